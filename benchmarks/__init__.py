@@ -1,0 +1,1 @@
+"""Long sweeps and timings. Each has a make target."""

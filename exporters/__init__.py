@@ -1,0 +1,1 @@
+"""PyTorch model to ONNX graph. The only code that imports torch or transformers."""

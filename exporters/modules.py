@@ -1,0 +1,103 @@
+"""Mark activations, norms and layer outputs. A module is recognised by what it computes, not by its name."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from onnxloss.graph.marks import DOMAIN
+
+
+def mark(
+    op_type: str, inputs: Sequence[torch.Tensor], attributes: dict[str, Any], shape: Any
+) -> torch.Tensor:
+    """A node of graph/marks.py. Outside a trace it gives zeros."""
+    name = f"{DOMAIN}::{op_type}"
+    return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=torch.float32, shape=shape, version=1)
+
+
+def mark_modules(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if forward := _flat_conv1d(module) or _gelu(module) or _rms_norm(module):
+            module.forward = forward
+    count = itertools.count()
+
+    def restart(*_: Any) -> None:
+        nonlocal count
+        count = itertools.count()
+
+    model.register_forward_pre_hook(restart)
+    on_layer_outputs(model, lambda x: mark("Layer", [x], {"index": next(count)}, x.shape))
+
+
+def on_layer_outputs(model: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Pass each decoder layer's hidden states through `change`."""
+
+    def hook(_: torch.nn.Module, __: Any, output: Any) -> Any:
+        if isinstance(output, torch.Tensor):
+            return change(output)
+        if type(output) in (tuple, list) and isinstance(output[0], torch.Tensor):
+            return type(output)([change(output[0]), *output[1:]])
+        return output
+
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.register_forward_hook(hook)
+
+
+def _flat_conv1d(module: Any) -> Callable | None:
+    """GPT-2's linear layer without its two reshapes."""
+    return (lambda x: x @ module.weight + module.bias) if type(module) is Conv1D else None
+
+
+def _gelu(module: torch.nn.Module) -> Callable | None:
+    if "gelu" not in type(module).__name__.lower() or list(module.parameters()):
+        return None
+    probe = torch.cat([torch.linspace(-6, 6, 97), torch.tensor([-1e3, 30, 1e3])])
+    for tanh in (0, 1):
+        if _agree(module, probe, functional.gelu(probe, approximate="tanh" if tanh else "none")):
+            return functools.partial(_marked_gelu, tanh)
+    return None
+
+
+def _marked_gelu(tanh: int, x: torch.Tensor) -> torch.Tensor:
+    return mark("Gelu", [x], {"tanh": tanh}, x.shape)
+
+
+def _rms_norm(module: Any) -> Callable | None:
+    weight = getattr(module, "weight", None)
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if "rms" not in type(module).__name__.lower() or weight is None or weight.ndim != 1 or not epsilon:
+        return None
+    sizes = torch.tensor([1e-3, 1, 1e2])[None, :, None]  # the smallest shows where epsilon goes
+    probe = sizes * (torch.randn(1, 3, len(weight), generator=torch.Generator().manual_seed(0)) + 0.5)
+    for offset in (0, 1):
+        if _agree(module, probe, functional.rms_norm(probe, weight.shape, weight + offset, epsilon)):
+            return functools.partial(_marked_rms_norm, module, module.forward, offset, float(epsilon))
+    return None
+
+
+def _marked_rms_norm(
+    module: Any, original: Callable, offset: int, epsilon: float, *given: torch.Tensor, **more: Any
+) -> torch.Tensor:
+    if len(given) != 1 or more:  # a gate, say
+        return original(*given, **more)
+    weight = module.weight + offset if offset else module.weight
+    return mark("RMSNorm", [given[0], weight], {"epsilon": epsilon}, given[0].shape)
+
+
+def _agree(module: torch.nn.Module, probe: torch.Tensor, expected: torch.Tensor) -> bool:
+    try:
+        found = module(probe)
+    except (TypeError, RuntimeError, ValueError):
+        return False
+    return (
+        torch.is_tensor(found)
+        and found.shape == expected.shape
+        and torch.allclose(found, expected, 1e-5, 1e-6)
+    )

@@ -1,0 +1,32 @@
+"""Keep other libraries' chatter off the terminal, unless the `onnxloss` logger asks for detail."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+
+import transformers
+
+from onnxloss.errors import OnnxLossWarning
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    if logging.getLogger("onnxloss").isEnabledFor(logging.INFO):
+        yield
+        return
+    disabled = logging.root.manager.disable
+    bars = transformers.logging.is_progress_bar_enabled()
+    logging.disable(logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+        if bars:
+            transformers.logging.enable_progress_bar()
+    for warning in caught:
+        if issubclass(warning.category, OnnxLossWarning):
+            warnings.warn(warning.message, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Parity with PyTorch, comparison of two models, and their reports."""

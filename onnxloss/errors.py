@@ -1,0 +1,50 @@
+"""The errors and warnings that users see."""
+
+import importlib.util
+import warnings
+from collections.abc import Collection
+
+
+class OnnxLossError(Exception):
+    """Bad input or set-up. The message names the cause and the fix."""
+
+
+class OnnxLossWarning(UserWarning):
+    """The result stands, but something about it deserves a look."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, OnnxLossWarning, stacklevel=3)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__
+
+
+def install_command(extra: str) -> str:
+    return f'pip install ".[{extra}]" (in a clone of onnxloss)'
+
+
+def require(extra: str, purpose: str, *modules: str) -> None:
+    """Stop with the install command unless every module is there."""
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise OnnxLossError(f"{purpose} needs {', '.join(missing)}. Run: {install_command(extra)}")
+
+
+def require_torch(purpose: str) -> None:
+    require("cpu", purpose, "torch", "transformers", "onnxscript")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise OnnxLossError(f"Unknown {name} {value!r}. Choose one of: {', '.join(choices)}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Accept None, or a whole number of at least `least`."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise OnnxLossError(f"{name} must be a whole number of at least {least}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""ONNX in, ONNX out: the loss head, the lowerings and the precisions."""

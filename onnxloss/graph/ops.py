@@ -1,0 +1,146 @@
+"""Write ONNX nodes as calls: `op.Add(x, 1)`.
+
+Python integers become int64 constants and floats float32 ones. The lower-case helpers hide the differences
+between opsets, back to 10, because an attached graph keeps its maker's opset.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+FLOAT = ir.DataType.FLOAT
+HALF = ir.DataType.FLOAT16
+INT64 = ir.DataType.INT64
+BOOL = ir.DataType.BOOL
+END = 2**62
+CONTRIB = "com.microsoft"
+
+
+def tensor(name: str, dtype: ir.DataType, shape: Sequence[int | str | None] | None = None) -> ir.Value:
+    return describe(ir.Value(), name, dtype, shape)
+
+
+def describe(
+    value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[int | str | None] | None = None
+) -> ir.Value:
+    value.name, value.type = name, ir.TensorType(dtype)
+    value.shape = None if shape is None else ir.Shape(shape)
+    return value
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    """Make all readers of `old` read `new`, which takes over its name, type and shape."""
+    new.type, new.shape = old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    if not old.is_initializer() and not old.is_graph_input():
+        new.name, old.name = old.name, None
+
+
+def input_of(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+class Ops:
+    """Appends nodes to one graph."""
+
+    def __init__(self, graph: ir.Graph, opset: int | None = None) -> None:
+        self.graph = graph
+        self.opset = opset or graph.opset_imports[""]
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        return lambda *inputs, **attributes: self.node(op_type, inputs, attributes)[0]
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[Any],
+        attributes: dict[str, Any] | None = None,
+        outputs: int = 1,
+        domain: str = "",
+    ) -> Sequence[ir.Value]:
+        values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
+        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs)
+        self.graph.append(node)
+        for value in node.outputs:
+            value.name = None  # named when the model is finished, uniquely across subgraphs
+        return node.outputs
+
+    def contrib(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.node(op_type, inputs, attributes, domain=CONTRIB)[0]
+
+    def constant(self, value: Any) -> ir.Value:
+        array = np.asarray(value)
+        if not isinstance(value, np.ndarray | np.generic) and array.dtype.kind in "if":
+            array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+        return self.Constant(value=ir.tensor(array))
+
+    def weight(self, name: str, data: ir.TensorProtocol) -> ir.Value:
+        """The initializer called `name`, made from `data` if the graph has none yet."""
+        if name not in self.graph.initializers:
+            value = tensor(name, data.dtype, list(data.shape.numpy()))
+            value.const_value = data
+            self.graph.register_initializer(value)
+        return self.graph.initializers[name]
+
+    def input(self, name: str, dtype: ir.DataType, shape: Sequence[int | str | None]) -> ir.Value:
+        self.graph.inputs.append(value := tensor(name, dtype, shape))
+        return value
+
+    def output(
+        self, value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[int | str | None] | None = None
+    ) -> None:
+        self.graph.outputs.append(describe(self.Identity(value), name, dtype, shape))
+
+    def cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return x if x.dtype == dtype else self.Cast(x, to=int(dtype))
+
+    def dims(self, x: ir.Value, *axes: int) -> ir.Value:
+        """The sizes of some axes, as a vector."""
+        return self.Gather(self.Shape(x), list(axes))
+
+    def join(self, *parts: Any) -> ir.Value:
+        return self.Concat(*parts, axis=0)
+
+    def full(self, shape: Any, value: np.generic) -> ir.Value:
+        return self.ConstantOfShape(shape, value=ir.tensor(np.array([value])))
+
+    def unsqueeze(self, x: ir.Value, *axes: int) -> ir.Value:
+        return self.Unsqueeze(x, list(axes)) if self.opset >= 13 else self.Unsqueeze(x, axes=list(axes))
+
+    def slice(self, x: ir.Value, start: int, stop: int, axis: int) -> ir.Value:
+        return self.Slice(x, [start], [stop], [axis])
+
+    def reduce(self, op_type: str, x: ir.Value, axis: int, keep: bool = False) -> ir.Value:
+        if self.opset >= (13 if op_type == "ReduceSum" else 18):
+            return self.node(op_type, [x, [axis]], {"keepdims": int(keep)})[0]
+        return self.node(op_type, [x], {"axes": [axis], "keepdims": int(keep)})[0]
+
+    def arange(self, size: ir.Value) -> ir.Value:
+        """0, 1, ... for a `size` of shape [1]."""
+        if self.opset >= 11:
+            return self.Range(0, self.Reshape(size, []), 1)
+        return self.Reshape(self.NonZero(self.full(size, np.float32(1))), [-1])
+
+    def take(self, x: ir.Value, indices: ir.Value) -> ir.Value:
+        """x[row, indices[row, column]] for a matrix `x`."""
+        if self.opset >= 11:
+            return self.GatherElements(x, indices, axis=1)
+        return self.Gather(self.Reshape(x, [-1]), self.Add(indices, self.row_offsets(x)))
+
+    def row_offsets(self, x: ir.Value) -> ir.Value:
+        """Where each row of a matrix starts once it is flattened, as a column."""
+        return self.unsqueeze(self.Mul(self.arange(self.dims(x, 0)), self.dims(x, 1)), 1)
+
+    def rows(self, x: ir.Value) -> ir.Value:
+        """Merge the first two axes."""
+        return self.Reshape(x, self.join([-1], self.slice(self.Shape(x), 2, END, 0)))

@@ -1,0 +1,1 @@
+"""Whole jobs as users name them, put together from the layers below."""

@@ -1,0 +1,185 @@
+"""Export: ask PyTorch for answers, trace, write, and keep the folder only if it gives those answers."""
+
+import dataclasses
+import functools
+import gc
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxloss.checks import cases, parity, reference
+from onnxloss.checks.reference import Reference
+from onnxloss.errors import OnnxLossError, check_count, require_torch, warn
+from onnxloss.jobs import folders
+from onnxloss.runtime.runner import Runner
+from onnxloss.runtime.session import RunOptions
+from onnxloss.store import hub, manifest, staging
+from onnxloss.store.manifest import Capabilities, ExportOptions, Manifest, ModelFacts, Source
+
+log = logging.getLogger("onnxloss")
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Any
+    options: ExportOptions
+    run: RunOptions
+    tokenizer: Any = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    context: int | None = None
+    trainable: tuple[str, ...] = ()
+
+
+def export(
+    model: Any,
+    output: str | Path | None = None,
+    *,
+    precision: str = "fp32",
+    opset: int = 18,
+    position_ids: bool = False,
+    logits: bool = False,
+    with_past: bool = False,
+    int32: bool = False,
+    single_file: bool = False,
+    for_training: bool = False,
+    trainable: str | list[str] | None = None,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    context: int | None = None,
+    provider: str = "cpu",
+    threads: int | None = None,
+) -> Path:
+    """Export a Hub name, a transformers folder or a live model with its loss, and return the folder."""
+    options = ExportOptions(
+        precision, opset, position_ids, logits, with_past, int32, single_file, for_training
+    )
+    patterns = (trainable,) if isinstance(trainable, str) else tuple(trainable or ())
+    job = Job(
+        model,
+        options,
+        RunOptions(provider, threads),
+        tokenizer,
+        revision,
+        trust_remote_code,
+        context,
+        patterns,
+    )
+    destination = Path(output) if output is not None else Path(f"{short_name(model)}-onnx")
+    with staging.staged_folder(destination) as folder:
+        write(job, folder)
+    return destination
+
+
+def short_name(model: Any) -> str:
+    name = model if isinstance(model, str | Path) else getattr(model, "name_or_path", "")
+    return Path(name).resolve().name if name else "model"
+
+
+def write(job: Job, folder: Path) -> None:
+    """Fill the empty `folder`."""
+    job.options.validate()
+    check_count("context", job.context, least=2)
+    if job.trainable and not job.options.for_training:
+        raise OnnxLossError("--trainable needs --for-training.")
+    if isinstance(job.model, str | Path) and (Path(job.model) / manifest.MANIFEST).exists():
+        raise OnnxLossError(f"{job.model} is already exported. To export it another way, name its source.")
+    job.run.ensure_usable()
+    require_torch("Exporting")
+    from onnxloss.exporters.quiet import quiet
+
+    with quiet():
+        record, answers = _first_that_is_right(job, folder)
+    if job.options.precision != "fp32" or job.options.single_file:
+        record = folders.convert(folder, record, job.options, job.run, answers)
+    manifest.write(folder, record)
+
+
+def _first_that_is_right(job: Job, folder: Path) -> tuple[Manifest, Reference]:
+    """Marked attention if that gives PyTorch's answers, else the model's own."""
+    reasons = []
+    for fused in (True, False):
+        record, answers, reason = _write_fp32(job, folder, fused)
+        gc.collect()  # PyTorch's copy of the weights goes before ONNX Runtime loads its own
+        if reason is None:
+            assert answers is not None
+            try:
+                notes = [f"Not fused: {earlier}" for earlier in reasons]
+                return _prove(folder, dataclasses.replace(record, notes=notes), job.run, answers), answers
+            except OnnxLossError as error:
+                reason = str(error)
+        log.info("No %s path: %s", "fused" if fused else "plain", reason)
+        reasons.append(reason)
+    raise OnnxLossError(
+        f"This {record.source.model_type} model cannot be exported right: {reasons[-1].rstrip('.')}. "
+        "docs/architectures.md says how to adapt a model."
+    )
+
+
+def _write_fp32(job: Job, folder: Path, fused: bool) -> tuple[Manifest, Reference | None, str | None]:
+    """Returns the manifest so far, and either PyTorch's answers or the reason that there is no graph."""
+    from onnxloss.exporters import adapter, source, tokenizer, trace
+    from onnxloss.exporters import reference as torch_reference
+
+    origin = source.Origin(job.model, job.revision, job.trust_remote_code)
+    model = source.load(origin)
+    behaviour = adapter.observe(model)
+    if job.options.position_ids and not behaviour.positions:
+        if behaviour.offset_positions:
+            raise OnnxLossError("This model does not count its positions from 0. Leave out --position-ids.")
+        warn("This model makes no use of position ids, so that input is ignored, as it is in PyTorch.")
+
+    config = source.text_config(model)
+    words = tokenizer.load(origin, job.tokenizer)
+    if words is not None:
+        tokenizer.save(words, folder)
+    settings = {"model_type": type(model).__name__} if config is None else model.config.to_diff_dict()
+    (folder / manifest.CONFIG).write_text(json.dumps(settings, indent=2, default=str) + "\n")
+    special = folders.special_ids(words if words is not None else config, behaviour.vocab_size)
+    facts = ModelFacts(behaviour.vocab_size, job.context or source.context(model), *special)
+    revision = (
+        getattr(config, "_commit_hash", None) if origin.is_live else hub.commit(str(job.model), job.revision)
+    )
+    where = Source(origin.name, settings["model_type"], source.fingerprint(model), revision)
+    options = dataclasses.replace(job.options, precision="fp32", single_file=False)
+    record = Manifest(where, options, facts, Capabilities(fused, False, behaviour.positions))
+
+    try:
+        traced = trace.trace(model, behaviour, options, fused)
+    except OnnxLossError as error:
+        return record, None, str(error)
+    if too_far := [length for length in traced.doubtful_lengths if length > cases.LONGEST + 1]:
+        return record, None, f"it takes another path by {too_far[0]:,} tokens, which a trace does not hold"
+    facts = dataclasses.replace(
+        facts, attention_window=traced.attention_window, length_switch=traced.length_switch
+    )
+    can = dataclasses.replace(record.capabilities, whole_rows=traced.length_switch is not None)
+    record = dataclasses.replace(record, model=facts, capabilities=can)
+    answers = reference.answer(
+        cases.quick(facts, traced.doubtful_lengths),
+        functools.partial(torch_reference.token_losses, model),
+        {"fp32", "fp16" if job.options.precision == "fp16" else "fp32"},
+    )
+    folders.write_graphs(folder, traced.core, record)
+    return record, answers, None
+
+
+def _prove(folder: Path, record: Manifest, run: RunOptions, answers: Reference) -> Manifest:
+    """Check both graphs, and find out by checking whether texts may be packed."""
+    limit = parity.tolerance("fp32", answers)
+    results = folders.insist(parity.check_public(folder, record, run, answers, limit))
+    if record.capabilities.fused and not record.capabilities.whole_rows:
+        packed = dataclasses.replace(
+            record, capabilities=dataclasses.replace(record.capabilities, packed=True)
+        )
+        try:
+            found = folders.insist(parity.check_runner(Runner(folder, packed, run), answers, limit))
+            return folders.with_parity(packed, results + found)
+        except OnnxLossError as error:
+            record = dataclasses.replace(record, notes=[f"Not packed: {error}"])
+        gc.collect()
+    found = folders.insist(parity.check_runner(Runner(folder, record, run), answers, limit))
+    return folders.with_parity(record, results + found)

@@ -1,0 +1,1 @@
+"""Sessions and providers: runs one batch."""

@@ -1,0 +1,90 @@
+"""Which ONNX Runtime is installed, and what stands between it and a GPU."""
+
+import ctypes
+import functools
+import os
+import re
+from importlib import metadata
+from typing import Any
+
+from onnxloss.errors import OnnxLossError, first_line, install_command
+
+WHEELS = (
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "onnxruntime-training",
+    "onnxruntime-training-cpu",
+    "onnxruntime-directml",
+    "onnxruntime-openvino",
+)
+
+
+def wheels() -> dict[str, str]:
+    found = {}
+    for name in WHEELS:
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+@functools.cache
+def runtime() -> Any:
+    """The onnxruntime module."""
+    if len(found := wheels()) > 1:
+        raise OnnxLossError(
+            f"{' and '.join(found)} are installed together and overwrite each other. "
+            f"Run: pip uninstall -y {' '.join(found)}, then {install_command('cpu')}, or [gpu] for CUDA."
+        )
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise OnnxLossError(
+            f"ONNX Runtime is not installed ({first_line(error)}). Run: {install_command('cpu')}, "
+            "or [gpu] for CUDA, or [runtime] to score without torch."
+        ) from error
+    return onnxruntime
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the NVIDIA driver runs, or None without a driver."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def wheel_cuda_version() -> int | None:
+    """The major CUDA version that the installed wheel was built for."""
+    try:
+        from onnxruntime.capi import build_and_package_info
+    except ImportError:
+        return None
+    major = re.match(r"\d+", str(getattr(build_and_package_info, "cuda_version", "")))
+    return int(major[0]) if major else None
+
+
+def cuda_obstacle() -> str | None:
+    """Why CUDA cannot work here, with the fix; None if nothing is known to be in its way."""
+    if "CUDAExecutionProvider" not in runtime().get_available_providers():
+        installed = " ".join(wheels()) or "onnxruntime"
+        return (
+            f"the installed {installed} has no CUDA provider. "
+            f"Run: pip uninstall -y {installed}, then {install_command('gpu')}"
+        )
+    if (driver := driver_version()) is None:
+        return (
+            "onnxruntime-gpu is installed, but there is no NVIDIA driver. Install one (in a container, "
+            "pass --gpus all), or use --provider cpu"
+        )
+    if (needed := wheel_cuda_version()) is not None and driver[0] < needed:
+        return (
+            f"onnxruntime-gpu was built for CUDA {needed}, and the driver runs up to CUDA "
+            f"{driver[0]}.{driver[1]}. Upgrade the driver, or install an onnxruntime-gpu built for CUDA {driver[0]}"
+        )
+    return None

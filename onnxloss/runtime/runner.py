@@ -1,0 +1,38 @@
+"""Run batches through a folder's tuned graph."""
+
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from onnxloss.graph.names import Span, Want
+from onnxloss.runtime import lowered
+from onnxloss.runtime.batch import Batch, blocks
+from onnxloss.runtime.session import RunOptions, Session
+from onnxloss.store.manifest import Manifest
+
+
+class Runner:
+    """Safe to share between threads. Each `Want` has its own session, opened when first needed."""
+
+    def __init__(self, folder: Path, manifest: Manifest, options: RunOptions, lowering: str | None = None):
+        """`lowering` picks another provider's graph, which lets a CPU test the CUDA one."""
+        self.folder, self.manifest, self.options = folder, manifest, options
+        self.lowering = lowering or options.kind
+        self._sessions: dict[Want, Session] = {}
+        self._lock = threading.Lock()
+
+    def session(self, want: Want) -> Session:
+        with self._lock:
+            if want not in self._sessions:
+                graph = lowered.runner_graph(self.folder, self.manifest, self.lowering, want)
+                self._sessions[want] = Session(graph, self.options)
+            return self._sessions[want]
+
+    def run(self, batch: Batch, want: Want) -> dict[str, np.ndarray]:
+        """One value for each of the batch's pairs, under the names in `want`."""
+        session = self.session(want)
+        feeds: dict[str, object] = {**vars(batch), "input_ids": batch.ids, "position_ids": batch.positions}
+        for span in {Span.from_input_name(name) for name in session.inputs if name.startswith("span/")}:
+            feeds.update({span.input_name(part): value for part, value in blocks(batch, span).items()})
+        return session.run(feeds)

@@ -1,0 +1,1 @@
+"""Text to requests, requests to batches, losses to totals."""

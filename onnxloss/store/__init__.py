@@ -1,0 +1,1 @@
+"""What onnxloss keeps on disk: exported folders and its cache."""

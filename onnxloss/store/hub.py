@@ -1,0 +1,51 @@
+"""Files from a local folder or the Hugging Face Hub, with errors that say which of the two failed."""
+
+import logging
+import re
+from pathlib import Path
+
+from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.store.manifest import CONFIG
+
+
+def fetch(name: str, file: str, revision: str | None = None, repo_type: str | None = None) -> Path | None:
+    """The local path of `file` in the folder or repository `name`, or None if it has no such file."""
+    if Path(name).is_dir():
+        return path if (path := Path(name) / file).is_file() else None
+    if Path(name).exists():
+        raise OnnxLossError(f"{name} is a file. Give the model's folder, or its name on the Hub.")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".onnx"):
+        raise OnnxLossError(f"{name} does not exist, and is not a name on the Hub. Check the path.")
+
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    if not logging.getLogger("onnxloss").isEnabledFor(logging.INFO):
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision, repo_type=repo_type))
+    except errors.LocalEntryNotFoundError as error:
+        raise OnnxLossError(
+            f"{name} is not a local folder and is not cached, and the Hub did not serve it "
+            f"({first_line(error.__cause__ or error)}). Check the name, the network and HF_HUB_OFFLINE."
+        ) from error
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # HTTP errors, and those of whichever client huggingface_hub uses
+        raise OnnxLossError(
+            f"{name} is not a local folder, and the Hub did not serve it ({first_line(error)}). Check the "
+            "name; for a private or gated repository, run `hf auth login`."
+        ) from error
+
+
+def config_file(name: str, revision: str | None = None) -> Path:
+    if (path := fetch(name, CONFIG, revision)) is None:
+        raise OnnxLossError(
+            f"{name} has no {CONFIG}. Give an exported folder, an ONNX file, or a transformers model."
+        )
+    return path
+
+
+def commit(name: str, revision: str | None = None) -> str | None:
+    """The commit that `revision` of a Hub model stands for now. None for a local folder."""
+    return None if Path(name).is_dir() else config_file(name, revision).parent.name

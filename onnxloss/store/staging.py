@@ -1,0 +1,110 @@
+"""Files and folders appear whole or not at all."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from onnxloss.errors import OnnxLossError
+from onnxloss.store import manifest
+
+
+def lock(path: Path, timeout: float = -1) -> FileLock:
+    """A lock between processes on `path`, kept out of the user's folders."""
+    digest = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]
+    return FileLock(Path(tempfile.gettempdir()) / f"onnxloss-{digest}.lock", timeout=timeout)
+
+
+def cannot_write(path: Path, error: OSError) -> OnnxLossError:
+    return OnnxLossError(
+        f"Cannot write {path}: {error.strerror or error}. "
+        "Free some space or fix the path, then run the same command again."
+    )
+
+
+def own_files(folder: Path) -> list[str]:
+    """The entries of `folder` that we wrote. Refuses a folder that is somebody else's."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return []
+    try:
+        return manifest.read(folder).files
+    except OnnxLossError as error:
+        raise OnnxLossError(
+            f"{folder} exists and is not an onnxloss folder that this version can replace, so it was left "
+            "alone. Choose another with -o, or remove it."
+        ) from error
+
+
+@contextmanager
+def staged_folder(destination: Path) -> Iterator[Path]:
+    """Yield an empty folder that replaces `destination` on success. Files that users added stay."""
+    destination = destination.resolve()
+    staging = destination.with_name(f".{destination.name}.onnxloss-new")
+    previous = destination.with_name(f".{destination.name}.onnxloss-old")
+    try:
+        with lock(destination):
+            _settle(previous, destination)
+            own_files(destination)
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+            try:
+                yield staging
+                ours = own_files(destination)
+                for entry in staging.iterdir():
+                    if entry.name not in ours and (destination / entry.name).exists():
+                        raise OnnxLossError(
+                            f"{destination / entry.name} was not written by onnxloss. Move it away first."
+                        )
+                if destination.exists():
+                    destination.rename(previous)
+                staging.rename(destination)
+            finally:
+                _settle(previous, destination)
+                shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        raise cannot_write(destination, error) from error
+
+
+def _settle(previous: Path, destination: Path) -> None:
+    """Finish a swap, or undo one that was cut off between its two renames."""
+    if not previous.exists():
+        return
+    if not destination.exists():
+        previous.rename(destination)
+        return
+    ours = manifest.read(previous).files if (previous / manifest.MANIFEST).exists() else []
+    for entry in list(previous.iterdir()):
+        if entry.name not in ours and not (destination / entry.name).exists():
+            entry.rename(destination / entry.name)
+    shutil.rmtree(previous)
+
+
+@contextmanager
+def staged_file(destination: Path) -> Iterator[Path]:
+    """Yield a path that replaces `destination` on success."""
+    if destination.exists() and not destination.is_file() and not destination.is_dir():
+        yield destination  # a device or a pipe is written to, never replaced
+        return
+    target = destination.resolve()
+    staging = target.with_name(f".{os.getpid()}.{target.name}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield staging
+            with staging.open("rb+") as file:
+                os.fsync(file.fileno())
+            staging.replace(target)
+        finally:
+            staging.unlink(missing_ok=True)
+    except OSError as error:
+        raise cannot_write(destination, error) from error
+
+
+def write_text(destination: Path, text: str) -> None:
+    with staged_file(destination) as path:
+        path.write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Models and truths that the tests and the benchmarks share."""

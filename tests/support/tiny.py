@@ -1,0 +1,125 @@
+"""Tiny random models of any architecture, with biases and norms random too."""
+
+import copy
+import inspect
+
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY = 320
+CONTEXT = 160
+WINDOW = 6
+
+_SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    CONTEXT: "max_position_embeddings n_positions max_seq_len max_target_positions n_ctx context_length",
+    WINDOW: "sliding_window window_size attention_chunk_size attention_window_size sliding_window_size",
+    64: "hidden_size n_embd d_model emb_dim word_embed_proj_dim embedding_size embedding_dim lru_width "
+    "attention_hidden_size input_embedding_size output_embedding_size mamba_d_ssm embed_dim",
+    48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff d_inner dim_ff "
+    "intermediate_size_mlp shared_intermediate_size dense_intermediate_size prefix_dense_intermediate_size",
+    24: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size "
+    "moe_shared_expert_intermediate_size",
+    16: "head_dim kv_lora_rank q_lora_rank v_head_dim kv_channels d_head linear_key_head_dim global_head_dim "
+    "linear_value_head_dim index_head_dim swa_head_dim attention_head_dim linear_head_dim o_lora_rank",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size laurel_rank "
+    "hidden_size_per_layer_input time_step_rank mamba_dt_rank",
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
+    "attention_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads "
+    "index_n_heads swa_num_attention_heads linear_num_heads",
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_key_value_heads "
+    "num_experts_per_tok moe_k moe_topk moe_top_k linear_num_key_heads top_k_experts zero_expert_num "
+    "swa_num_key_value_heads o_groups",
+    1: "n_group topk_group n_groups first_k_dense_replace num_dense_layers mamba_n_groups",
+    0: "num_kv_shared_layers num_nextn_predict_layers",
+}
+_SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()}
+_LATENT = {"num_key_value_heads": 4, "head_dim": 8}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_OVERRIDES = {
+    "bamba": {**_MAMBA, "attn_layer_indices": [1]},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4, "moe_top_k": 2, "hidden_size": 64},
+    },
+    "falcon_h1": {"mamba_n_heads": 4, "mamba_d_head": 16},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "recurrent_gemma": {"num_hidden_layers": 3},
+    "xmod": {"default_language": "en_XX"},
+}
+
+
+def config(model_type, **changes):
+    """The default config of `model_type` with every size shrunk."""
+    kind = transformers.CONFIG_MAPPING[model_type]
+    return kind(**{**_shrunk(kind()), **copy.deepcopy(_OVERRIDES.get(model_type, {})), **changes})
+
+
+def _shrunk(default):
+    stored = default.to_dict()
+    accepted = set(inspect.signature(type(default).__init__).parameters)
+    changes = {name: size for name, size in _SETTINGS.items() if name in accepted}
+    for name in ("sliding_window", "q_lora_rank", "attention_chunk_size"):
+        if stored.get(name) is None:
+            changes.pop(name, None)
+    if "kv_lora_rank" in changes:
+        changes |= {name: size for name, size in _LATENT.items() if name in accepted}
+    depth = getattr(default, "num_hidden_layers", None)
+    for name in accepted & stored.keys():
+        value = stored[name]
+        if name.endswith(("token_id", "token_index")) and value is not None:
+            changes[name] = {"pad": 0, "bos": 1, "eos": 2}.get(name[:3], VOCABULARY - 1)
+        elif isinstance(value, list) and len(value) == depth and name not in changes:
+            other = next((item for item in value if item != value[0]), value[0])
+            changes[name] = [value[0], other]  # one layer of each of the first two kinds
+        elif isinstance(inner := getattr(default, name, None), transformers.PreTrainedConfig):
+            changes[name] = {"model_type": inner.model_type, **_shrunk(inner)}
+    if "is_decoder" in accepted:
+        changes["is_decoder"] = True
+    return changes
+
+
+def model(model_type, loader=transformers.AutoModelForCausalLM, **changes):
+    settings = config(model_type, **changes)
+    with torch.device("meta"):
+        size = sum(p.numel() for p in loader.from_config(copy.deepcopy(settings)).parameters())
+    if size > 3e7 and not changes:
+        raise ValueError(f"{model_type} still has {size:,} parameters")
+    torch.manual_seed(0)
+    return randomise(loader.from_config(settings, attn_implementation="eager", dtype=torch.float32))
+
+
+def randomise(module):
+    """Weights large enough that attention, positions and every bias move the loss."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            parameter.copy_(noise * 0.12 if parameter.ndim > 1 else parameter + noise * 0.12)
+    return module.eval()
+
+
+def tokenizer(add_bos=False):
+    """Byte-level BPE that fits the tiny vocabulary."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<unk>", "<s>", "</s>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    words = "the cat sat on the mat and the dog ran in the park while it was raining there is one more text"
+    backend.train_from_iterator([words], trainer)
+    if add_bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", 1)]
+        )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")

@@ -1,0 +1,62 @@
+"""What PyTorch says, computed without any of onnxloss."""
+
+import numpy as np
+import onnxruntime
+import torch
+
+
+def logits(model, ids):
+    with torch.no_grad():
+        return (
+            model(torch.as_tensor(np.asarray(ids), dtype=torch.int64)[None], use_cache=False)
+            .logits[0]
+            .double()
+        )
+
+
+def losses(model, ids, labels=None):
+    """The loss of each token after the first, for one unpadded row."""
+    targets = torch.as_tensor(np.asarray(ids if labels is None else labels), dtype=torch.int64)[1:]
+    return torch.nn.functional.cross_entropy(logits(model, ids)[:-1], targets, reduction="none").numpy()
+
+
+def token_loss(model, ids, mask, labels=None):
+    """[batch, sequence], each row alone and unpadded."""
+    labels = ids if labels is None else labels
+    result = np.zeros(ids.shape)
+    for row in range(len(ids)):
+        columns = np.flatnonzero(mask[row])
+        if len(columns) > 1:
+            result[row, columns[1:]] = losses(model, ids[row, columns], labels[row, columns])
+    result[:, 1:] *= mask[:, :-1]
+    return result
+
+
+def padded(lengths, vocabulary, left=(), seed=5):
+    """Random ids and their mask. `left` numbers the rows that are padded on the left."""
+    ids = np.random.default_rng(seed).integers(3, vocabulary - 1, (len(lengths), max(lengths)))
+    mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+    for row in left:
+        mask[row] = mask[row, ::-1].copy()
+    return ids, mask
+
+
+def session(path):
+    return onnxruntime.InferenceSession(str(path / "model.onnx" if path.is_dir() else path))
+
+
+def run(bare, **feeds):
+    return dict(zip([output.name for output in bare.get_outputs()], bare.run(None, feeds), strict=True))
+
+
+def worst_error(model, loaded):
+    """The largest gap to PyTorch, in a bare session and on the runner's path, at shapes that export never saw."""
+    facts = loaded.manifest.model
+    bare, worst = session(loaded.folder), 0.0
+    for lengths in ([3], [29, 14, 5, 2, 29], [min(facts.context or 300, 300)]):
+        ids, mask = padded(lengths, facts.vocab_size, left=[1] if len(lengths) > 1 else [])
+        expected = token_loss(model, ids, mask)
+        batch = {"input_ids": ids, "attention_mask": mask, "labels": ids}
+        for found in (run(bare, **batch)["token_loss"], loaded.loss(**batch).token_loss):
+            worst = np.maximum(worst, np.abs(found - expected).max())
+    return float(worst)
