@@ -41,6 +41,7 @@ class Adapter(torch.nn.Module):
 @dataclass(frozen=True)
 class Behaviour:
     vocab_size: int
+    input_size: int
     positions: bool  # position ids count, and 0, 1, 2, ... is what the model uses without them
     offset_positions: bool  # they count, but the model's own are others
 
@@ -64,13 +65,15 @@ def observe(model: torch.nn.Module) -> Behaviour:
             f"{kind} sees ahead: a later token changes an earlier prediction, as in an encoder. Its loss would "
             "be no perplexity. Use a causal model (for BERT and its kin, one trained with is_decoder=True)."
         )
+    table = model.get_input_embeddings() if adapter.from_transformers else None  # type: ignore[operator]
+    sizes = logits.shape[2], min(logits.shape[2], getattr(table, "num_embeddings", logits.shape[2]))
     if "position_ids" not in adapter.accepted:
-        return Behaviour(logits.shape[2], False, False)
+        return Behaviour(*sizes, False, False)
     steps = torch.arange(6)[None]
     counted = adapter(ids, steps)
     matter = not torch.equal(counted, adapter(ids, steps.flip(1) // 2))
     own = _same(logits, counted)
-    return Behaviour(logits.shape[2], matter and own, matter and not own)
+    return Behaviour(*sizes, matter and own, matter and not own)
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -23,9 +23,9 @@ class AttentionMarks:
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self.spans: list[Span] = []
+        self.spans: list[Span | None] = []
         self.calls = 0
-        self._masks: list[tuple[torch.Tensor, Span]] = []
+        self._masks: list[tuple[torch.Tensor, Span | None]] = []
         transformers.AttentionInterface.register("onnxloss", self._attend)
         transformers.AttentionMaskInterface.register("onnxloss", self._mask)
         source.set_implementation(model, attention="onnxloss")
@@ -54,7 +54,7 @@ class AttentionMarks:
     ) -> tuple[torch.Tensor, None]:
         span = next((span for mask, span in self._masks if mask is attention_mask), None)
         if span is None:
-            raise NotMarkableError("it makes or changes its own mask")
+            raise NotMarkableError("its mask is not a causal, sliding or chunked one from transformers")
         if extra := [name for name, x in more.items() if torch.is_tensor(x) and name != "position_ids"]:
             raise NotMarkableError(f"its attention also takes {', '.join(extra)}")
         self.calls += 1
@@ -72,7 +72,7 @@ class AttentionMarks:
         return mark("Attention", inputs, attributes, (batch, length, heads, value.shape[3])), None
 
 
-def _span(mask_function: Callable, size: int) -> Span:
+def _span(mask_function: Callable, size: int) -> Span | None:
     """Which span gives the same answers as the model's mask, near its edges and far away."""
     places = torch.tensor(
         [max(base + step, 0) for base in (0, size, 2 * size, 10**6) for step in range(-2, 3)]
@@ -80,14 +80,11 @@ def _span(mask_function: Callable, size: int) -> Span:
     query, key, zero = places[:, None], places[None, :], torch.tensor(0)
     try:
         theirs = mask_function(zero, zero, query, key)
-    except (IndexError, RuntimeError) as error:
-        raise NotMarkableError("its mask depends on the tokens") from error
+    except (IndexError, RuntimeError):  # it depends on the tokens
+        return None
     causal = key <= query
     candidates = {Span(): causal}
     if size:
         candidates[Span(window=size)] = causal & (query - key < size)
         candidates[Span(chunk=size)] = causal & (query // size == key // size)
-    for span, ours in candidates.items():
-        if bool((ours == theirs).all()):
-            return span
-    raise NotMarkableError("its mask is not causal, sliding or chunked")
+    return next((span for span, ours in candidates.items() if bool((ours == theirs).all())), None)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.exporters import modules, source
 from onnxloss.exporters.adapter import Adapter
 
@@ -47,7 +48,13 @@ def token_losses(
     """For one row: the loss of each label, 0 in column 0 and where it is ignored."""
     with torch.no_grad():
         with Rounding(rounding) if rounding else contextlib.nullcontext():
-            logits = Adapter(model).call(torch.from_numpy(ids)[None])[0, :-1]
+            try:
+                logits = Adapter(model).call(torch.from_numpy(ids)[None])[0, :-1]
+            except Exception as error:  # the model's own code
+                raise OnnxLossError(
+                    f"PyTorch itself fails on a row of {len(ids):,} tokens ({first_line(error)}). If the model "
+                    "takes fewer, say so with context=N when you export."
+                ) from error
         targets = torch.from_numpy(labels[1:])
         parts = zip(logits.split(64), targets.split(64), strict=True)
         losses = [functional.cross_entropy(x.double(), y, reduction="none") for x, y in parts]

@@ -12,10 +12,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.store import hub
+from onnxloss.store import hub, settings
 
 _CAUSAL_ENDINGS = ("CausalLM", "LMHeadModel", "DoubleHeadsModel", "ConditionalGeneration", "Decoder")
-_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def text_config(model: torch.nn.Module) -> Any:
 
 def context(model: torch.nn.Module) -> int | None:
     config = text_config(model)
-    length = next((size for name in _CONTEXT_NAMES if (size := getattr(config, name, None))), None)
+    length = next((size for name in settings.CONTEXT_NAMES if (size := getattr(config, name, None))), None)
     if not isinstance(length, int) or length < 0:
         return None
     for name, table in model.named_modules():  # RoBERTa and its kin count from after the padding id

@@ -51,7 +51,7 @@ def trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, 
 def _trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, fused: bool) -> Traced:
     names, context = source.weight_names(model), source.context(model)
     length = min(_LENGTH, (context or 2**62) - _PAST)
-    ids = sample_ids(_ROWS, max(length, 3), behaviour.vocab_size)
+    ids = sample_ids(_ROWS, max(length, 3), behaviour.input_size)
     inputs: dict[str, Any] = {"input_ids": ids}
     if behaviour.positions:
         inputs["position_ids"] = torch.arange(ids.shape[1]).repeat(_ROWS, 1)
@@ -68,10 +68,10 @@ def _trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions,
         adapter(**inputs)
         if not marks.calls:
             raise NotMarkableError("it does not use transformers' attention interface")
-        window = max(span.window or span.chunk for span in marks.spans)
+        window = max(span.window or span.chunk for span in marks.spans if span)
     elif options.with_past:
         adapter = CachedAdapter(model)
-        earlier = sample_ids(_ROWS, _PAST, behaviour.vocab_size)
+        earlier = sample_ids(_ROWS, _PAST, behaviour.input_size)
         _, *past = adapter(earlier, torch.ones_like(earlier), None, [])
         mask = torch.ones(_ROWS, _PAST + ids.shape[1], dtype=torch.int64)
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": inputs.get("position_ids")}
@@ -144,6 +144,6 @@ def _simplify(core: ir.Model, weights: set[str]) -> None:
 
     common.InlinePass()(core)
     common.NameFixPass()(core)
-    optimizer.fold_constants(core, should_fold=should_fold)
+    optimizer.fold_constants(core, onnx_shape_inference=True, should_fold=should_fold)
     common.RemoveUnusedNodesPass()(core)
     common.CommonSubexpressionEliminationPass()(core)

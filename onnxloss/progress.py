@@ -4,9 +4,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TextIO
 
 Advance = Callable[[int], None]
 _SECONDS_BETWEEN_LINES = 15
+_stream: ContextVar[TextIO | None] = ContextVar("stream", default=None)
 
 
 def ignore(_: int) -> None:
@@ -14,12 +17,23 @@ def ignore(_: int) -> None:
 
 
 @contextmanager
+def to_current_stderr() -> Iterator[None]:
+    """Keep showing progress while standard error is redirected to silence another library."""
+    token = _stream.set(sys.stderr)
+    try:
+        yield
+    finally:
+        _stream.reset(token)
+
+
+@contextmanager
 def bar(title: str, total: int | None, enabled: bool = True) -> Iterator[Advance]:
     """Yield a function that takes the amount of work just done."""
+    stream = _stream.get() or sys.stderr
     if not enabled:
         yield ignore
-    elif not sys.stderr.isatty():
-        yield _log_lines(title, total)
+    elif not stream.isatty():
+        yield _log_lines(title, total, stream)
     else:
         from rich import progress
         from rich.console import Console
@@ -27,7 +41,7 @@ def bar(title: str, total: int | None, enabled: bool = True) -> Iterator[Advance
         with progress.Progress(
             *progress.Progress.get_default_columns(),
             progress.MofNCompleteColumn(),
-            console=Console(stderr=True),
+            console=Console(file=stream),
             transient=True,
             redirect_stdout=False,
         ) as display:
@@ -35,7 +49,7 @@ def bar(title: str, total: int | None, enabled: bool = True) -> Iterator[Advance
             yield lambda amount: display.advance(task, amount)
 
 
-def _log_lines(title: str, total: int | None) -> Advance:
+def _log_lines(title: str, total: int | None, stream: TextIO) -> Advance:
     done, printed = 0, time.monotonic()
 
     def advance(amount: int) -> None:
@@ -43,6 +57,6 @@ def _log_lines(title: str, total: int | None) -> Advance:
         done += amount
         if time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
             printed = time.monotonic()
-            print(f"{title}: {done:,}" + (f" of {total:,}" if total else ""), file=sys.stderr, flush=True)
+            print(f"{title}: {done:,}" + (f" of {total:,}" if total else ""), file=stream, flush=True)
 
     return advance

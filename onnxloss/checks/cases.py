@@ -39,14 +39,14 @@ class _Maker:
         self._random = np.random.default_rng(0)
 
     def ids(self, length: int) -> np.ndarray:
-        return self._random.integers(0, self.facts.vocab_size, min(length, self.limit))
+        return self._random.integers(0, self.facts.input_size, min(length, self.limit))
 
     def case(
         self, name: str, rows: Sequence[Sequence[int]], left: Sequence[int] = (), natural: bool = False
     ) -> Case:
         """`left` numbers the rows that are padded on the left. Padding holds ids and labels that would count."""
         width = max(map(len, rows))
-        ids = self._random.integers(0, self.facts.vocab_size, (len(rows), width))
+        ids = self._random.integers(0, self.facts.input_size, (len(rows), width))
         mask = np.zeros_like(ids)
         for number, row in enumerate(rows):
             where = slice(width - len(row), None) if number in left else slice(len(row))

@@ -73,12 +73,13 @@ def masked_kernel(op: Ops, a: Attention, added: ir.Value, half: bool) -> ir.Valu
     return op.Reshape(op.cast(merged, FLOAT) if half else merged, [0, 0, a.heads, a.value_size])
 
 
-def in_blocks(op: Ops, a: Attention, plan: dict[str, ir.Value]) -> ir.Value:
+def in_blocks(op: Ops, a: Attention, plan: dict[str, ir.Value], kernel: bool) -> ir.Value:
     """Loop over blocks of queries, each against only the keys that it can see, which suits a CPU.
 
     `plan` holds three sequences with an entry a block: `queries` and `keys` (columns), and `bias`.
     """
-    query = _merge_heads(op, a.query) if a.has_kernel else a.query
+    kernel = kernel and a.has_kernel
+    query = _merge_heads(op, a.query) if kernel else a.query
     key, value = _repeat_heads(op, a, a.key), _repeat_heads(op, a, a.value)
 
     index, going = tensor("block", INT64, []), tensor("going", BOOL, [])
@@ -86,7 +87,7 @@ def in_blocks(op: Ops, a: Attention, plan: dict[str, ir.Value]) -> ir.Value:
     body = Ops(ir.Graph([index, going, done], [], nodes=[], name="attention"), op.opset)
     queries, keys, added = (body.SequenceAt(plan[part], index) for part in ("queries", "keys", "bias"))
     key, value = body.Gather(key, keys, axis=2), body.Gather(value, keys, axis=2)
-    if a.has_kernel:
+    if kernel:
         inputs = (body.Gather(query, queries, axis=1), key, value, None, None, added)
         block = body.contrib("MultiHeadAttention", *inputs, num_heads=a.heads, scale=a.scale)
     else:

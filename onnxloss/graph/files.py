@@ -96,6 +96,13 @@ def save(model: ir.Model, path: Path, single_file: bool) -> None:
     path.write_bytes(ir.to_proto(model).SerializeToString())
 
 
+def embed(model: ir.Model) -> None:
+    """Bring every weight into memory."""
+    for value in weights(model):
+        if value.const_value is not None:
+            value.const_value = _in_memory(value.const_value)
+
+
 def finish(model: ir.Model) -> ir.Model:
     """Order, prune and name a graph that has been edited."""
     # onnx-ir names values within each graph, but a subgraph's must differ from all the others' too.

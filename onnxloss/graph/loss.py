@@ -20,6 +20,7 @@ DTYPES = {
     "fp16": ir.DataType.FLOAT16,
     "bf16": ir.DataType.BFLOAT16,
 }
+GRAPH_NAME = "onnxloss loss"
 ROWS = ["batch", "sequence"]
 
 
@@ -78,7 +79,7 @@ def stand_alone(form: LossForm, dtype: str, int32: bool) -> ir.Model:
     check_choice("dtype", dtype, DTYPES)
     if not 0 <= form.label_smoothing <= 1:
         raise OnnxLossError(f"Label smoothing must be between 0 and 1, not {form.label_smoothing}.")
-    op = Ops(ir.Graph([], [], nodes=[], opset_imports={"": 18}, name="loss"))
+    op = Ops(ir.Graph([], [], nodes=[], opset_imports={"": 18}, name=GRAPH_NAME))
     logits = op.input("logits", DTYPES[dtype], [*ROWS, "vocabulary"])
     labels = op.input("labels", ir.DataType.INT32 if int32 else INT64, ROWS)
     add_loss(op, logits, op.cast(labels, INT64), form)

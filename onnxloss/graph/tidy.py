@@ -70,8 +70,11 @@ def _store_transposed(op: Ops, matmul: ir.Node) -> None:
         or any(node.op_type != "Transpose" for node in weight.consumers())
     ):
         return
-    flipped = files.lazy(data.dtype, data.shape.numpy()[::-1], lambda: files.array(data).T)
-    matmul.replace_input_with(1, op.weight(f"{weight.name}{TRANSPOSED}", flipped))
+    matmul.replace_input_with(1, op.weight(f"{weight.name}{TRANSPOSED}", transposed(data)))
+
+
+def transposed(data: ir.TensorProtocol) -> ir.TensorProtocol:
+    return files.lazy(data.dtype, data.shape.numpy()[::-1], lambda: files.array(data).T)
 
 
 def _split_experts(op: Ops, node: ir.Node) -> ir.Value:

@@ -18,7 +18,7 @@ from onnxloss.store.manifest import Manifest
 
 
 def build(core: ir.Model, manifest: Manifest, provider: str, want: Want) -> ir.Model:
-    """Edits `core` in place."""
+    """Edits `core` in place. `provider` is cpu, cuda, or portable: the CPU's, with no attention kernel."""
     if len(core.graph.outputs) > 1:  # traced with its own cache
         foreign.close(core, {})
     op = Ops(core.graph)
@@ -29,7 +29,7 @@ def build(core: ir.Model, manifest: Manifest, provider: str, want: Want) -> ir.M
     if provider == "cuda":
         _lower_for_gpu(op, half=manifest.options.precision == "fp16")
     else:
-        _lower_for_cpu(op)
+        _lower_for_cpu(op, kernel=provider != "portable")
     marks.to_fused(op)
     _score(op, tiles, pairs, manifest.model.vocab_size, want)
     for node in core.graph:  # shapes after the cut have changed, and ONNX Runtime infers its own
@@ -69,7 +69,7 @@ def _attached_logits(op: Ops, logits: ir.Value, rows: ir.Value, manifest: Manife
     return op.rows(logits)
 
 
-def _lower_for_cpu(op: Ops) -> None:
+def _lower_for_cpu(op: Ops, kernel: bool) -> None:
     @functools.cache
     def plan(span: Span) -> dict[str, ir.Value]:
         parts = {
@@ -80,7 +80,9 @@ def _lower_for_cpu(op: Ops) -> None:
         return parts
 
     marks.lower(
-        op, "Attention", lambda op, node: attention.in_blocks(op, a := Attention.of(node), plan(a.span))
+        op,
+        "Attention",
+        lambda op, node: attention.in_blocks(op, a := Attention.of(node), plan(a.span), kernel),
     )
 
 

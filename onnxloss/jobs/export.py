@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ from typing import Any
 from onnxloss.checks import cases, parity, reference
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, check_count, require_torch, warn
+from onnxloss.graph.training import AdamW
 from onnxloss.jobs import folders
 from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import RunOptions
-from onnxloss.store import hub, manifest, staging
+from onnxloss.store import hub, manifest, settings, staging
 from onnxloss.store.manifest import Capabilities, ExportOptions, Manifest, ModelFacts, Source
+from onnxloss.training import artifacts
 
 log = logging.getLogger("onnxloss")
 
@@ -87,6 +90,8 @@ def write(job: Job, folder: Path) -> None:
         raise OnnxLossError("--trainable needs --for-training.")
     if isinstance(job.model, str | Path) and (Path(job.model) / manifest.MANIFEST).exists():
         raise OnnxLossError(f"{job.model} is already exported. To export it another way, name its source.")
+    if job.options.for_training:
+        artifacts.require_runtime()
     job.run.ensure_usable()
     require_torch("Exporting")
     from onnxloss.exporters.quiet import quiet
@@ -95,7 +100,20 @@ def write(job: Job, folder: Path) -> None:
         record, answers = _first_that_is_right(job, folder)
     if job.options.precision != "fp32" or job.options.single_file:
         record = folders.convert(folder, record, job.options, job.run, answers)
+    if job.options.for_training:
+        trained = artifacts.write(folder, record, folder, record.trainable, AdamW(), shared=False)
+        record = dataclasses.replace(record, trainable=trained)
     manifest.write(folder, record)
+
+
+def trainable_parameters(model: Any, patterns: Sequence[str]) -> list[str]:
+    """Refuses, before any slow work, what cannot be trained."""
+    from onnxloss.exporters import source, weights
+
+    chosen = artifacts.choose(weights.parameter_names(model), patterns)
+    kind = getattr(source.text_config(model), "model_type", type(model).__name__)
+    artifacts.check_trainable(kind, {name: weight.shape for name, weight in model.named_parameters()}, chosen)
+    return chosen
 
 
 def _first_that_is_right(job: Job, folder: Path) -> tuple[Manifest, Reference]:
@@ -136,16 +154,21 @@ def _write_fp32(job: Job, folder: Path, fused: bool) -> tuple[Manifest, Referenc
     words = tokenizer.load(origin, job.tokenizer)
     if words is not None:
         tokenizer.save(words, folder)
-    settings = {"model_type": type(model).__name__} if config is None else model.config.to_diff_dict()
-    (folder / manifest.CONFIG).write_text(json.dumps(settings, indent=2, default=str) + "\n")
-    special = folders.special_ids(words if words is not None else config, behaviour.vocab_size)
+    described = {"model_type": type(model).__name__} if config is None else model.config.to_diff_dict()
+    (folder / manifest.CONFIG).write_text(json.dumps(described, indent=2, default=str) + "\n")
+    named = {name: getattr(words or config, name, None) for name in ("bos_token_id", "eos_token_id")}
+    special = settings.special_ids(named, behaviour.vocab_size)
     facts = ModelFacts(behaviour.vocab_size, job.context or source.context(model), *special)
+    if behaviour.input_size < behaviour.vocab_size:
+        facts = dataclasses.replace(facts, embedded_ids=behaviour.input_size)
     revision = (
         getattr(config, "_commit_hash", None) if origin.is_live else hub.commit(str(job.model), job.revision)
     )
-    where = Source(origin.name, settings["model_type"], source.fingerprint(model), revision)
+    where = Source(origin.name, described["model_type"], source.fingerprint(model), revision)
     options = dataclasses.replace(job.options, precision="fp32", single_file=False)
     record = Manifest(where, options, facts, Capabilities(fused, False, behaviour.positions))
+    if options.for_training:
+        record = dataclasses.replace(record, trainable=trainable_parameters(model, job.trainable))
 
     try:
         traced = trace.trace(model, behaviour, options, fused)

@@ -3,7 +3,6 @@
 import dataclasses
 import shutil
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
@@ -57,22 +56,14 @@ def convert(
 def insist(results: list[CaseResult]) -> list[CaseResult]:
     for result in results:
         if not result.passed:
-            gap = f"differs from PyTorch by {result.error:.2g}, past the tolerance of {result.tolerance:.2g}"
+            gap = f"is off by {result.error:.2g}, past the tolerance of {result.tolerance:.2g}"
             raise OnnxLossError(f"{result.name}: {result.detail or gap}")
     return results
 
 
-def with_parity(record: Manifest, results: list[CaseResult]) -> Manifest:
+def with_parity(record: Manifest, results: list[CaseResult], against: str = "PyTorch") -> Manifest:
     worst = max(results, key=lambda result: result.error)
     measured = {"cases": len(results), "worst_error": worst.error, "tolerance": worst.tolerance}
-    return dataclasses.replace(record, parity={"passed": True, **measured, "provider": worst.provider})
-
-
-def special_ids(holder: Any, vocab_size: int) -> list[int | None]:
-    """The BOS and EOS ids of a tokenizer or a config."""
-    found = []
-    for name in ("bos_token_id", "eos_token_id"):
-        value = getattr(holder, name, None)
-        value = value[0] if isinstance(value, list) and value else value
-        found.append(value if isinstance(value, int) and 0 <= value < vocab_size else None)
-    return found
+    return dataclasses.replace(
+        record, parity={"passed": True, "against": against, **measured, "provider": worst.provider}
+    )

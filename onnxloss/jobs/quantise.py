@@ -76,6 +76,6 @@ def _sample(folder: Path, record: Manifest, text: str) -> np.ndarray:
     facts = record.model
     if (folder / TOKENIZER).exists():
         ids = Tokenizer(folder / TOKENIZER, facts).encode(text).ids
-        if ids.max() < facts.vocab_size:
+        if ids.max() < facts.input_size:
             return ids[: facts.context]
-    return np.random.default_rng(len(text)).integers(0, facts.vocab_size, len(text) // 4)[: facts.context]
+    return np.random.default_rng(len(text)).integers(0, facts.input_size, len(text) // 4)[: facts.context]

@@ -48,6 +48,11 @@ def runtime() -> Any:
     return onnxruntime
 
 
+def is_old() -> bool:
+    """onnxruntime-training ended at 1.19, before the attention bias and the weights folder that we rely on."""
+    return tuple(map(int, runtime().__version__.split(".")[:2])) < (1, 22)
+
+
 def driver_version() -> tuple[int, int] | None:
     """The newest CUDA that the NVIDIA driver runs, or None without a driver."""
     try:

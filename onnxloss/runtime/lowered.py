@@ -10,9 +10,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from onnxloss import graph
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.names import Want
+from onnxloss.runtime import installation
 from onnxloss.runtime.session import Graph
 from onnxloss.store import cache, staging
 from onnxloss.store.manifest import CORE, MODEL, WEIGHTS, Manifest
@@ -47,6 +50,9 @@ def serialise(model: "ir.Model", folder: Path) -> Graph:
 
     from onnxloss.graph import files
 
+    if installation.is_old():
+        for value in files.weights(model):
+            value.const_value = ir.Tensor(np.array(files.array(value.const_value)))
     on_disk = [
         (v, data) for v in files.weights(model) if isinstance(data := v.const_value, ir.ExternalTensor)
     ]

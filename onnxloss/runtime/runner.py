@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxloss.graph.names import Span, Want
-from onnxloss.runtime import lowered
+from onnxloss.runtime import installation, lowered
 from onnxloss.runtime.batch import Batch, blocks
 from onnxloss.runtime.session import RunOptions, Session
 from onnxloss.store.manifest import Manifest
@@ -18,7 +18,7 @@ class Runner:
     def __init__(self, folder: Path, manifest: Manifest, options: RunOptions, lowering: str | None = None):
         """`lowering` picks another provider's graph, which lets a CPU test the CUDA one."""
         self.folder, self.manifest, self.options = folder, manifest, options
-        self.lowering = lowering or options.kind
+        self.lowering = lowering or ("portable" if installation.is_old() else options.kind)
         self._sessions: dict[Want, Session] = {}
         self._lock = threading.Lock()
 

@@ -94,10 +94,10 @@ class Engine:
         )
 
     def _check(self, request: Request) -> None:
-        if len(request.ids) and (largest := int(request.ids.max())) >= self.facts.vocab_size:
+        if len(request.ids) and (largest := int(request.ids.max())) >= self.facts.input_size:
             raise OnnxLossError(
                 f"The tokenizer gave id {largest} at token {int(request.ids.argmax())}, and the model's "
-                f"vocabulary has {self.facts.vocab_size} entries. Use the model's own tokenizer."
+                f"vocabulary has {self.facts.input_size} entries. Use the model's own tokenizer."
             )
 
 

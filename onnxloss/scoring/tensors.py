@@ -73,7 +73,9 @@ def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_extras: bool = Fals
     _check_range("attention_mask", mask, present, 2, "it holds only 0 and 1")
     real = mask != 0
     vocabulary = f"the vocabulary has {facts.vocab_size} ids, 0 to {facts.vocab_size - 1}"
-    _check_range("input_ids", ids, real, facts.vocab_size, vocabulary)
+    _check_range(
+        "input_ids", ids, real, facts.input_size, f"the vocabulary has {facts.input_size} ids, from 0"
+    )
     _check_range(
         "labels", labels, labels != IGNORE, facts.vocab_size, f"{vocabulary}, and -100 ignores a label"
     )

@@ -85,6 +85,11 @@ class Tokenizer:
     def decode(self, ids: np.ndarray | list[int], special: bool = True) -> str:
         return self._backend.decode(np.asarray(ids).tolist(), skip_special_tokens=not special)
 
+    def pieces(self, ids: np.ndarray) -> list[str]:
+        """The text that each token adds. A character of several tokens goes with the last of them."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._backend, token) or "" for token in ids.tolist()]
+
     def _plain(self, text: str) -> Tokens:
         """Pieces are joined where both give the same run of tokens. Without such a run, the piece grows."""
         done: list[Tokens] = []

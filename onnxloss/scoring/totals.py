@@ -33,10 +33,14 @@ class Totals:
         return self.sum / self.count
 
     @property
+    def mean_square(self) -> float:
+        return self._squares / self.count
+
+    @property
     def stderr(self) -> float | None:
         if self.count < 2:
             return None
-        return math.sqrt(max(self._squares / self.count - self.mean**2, 0) / (self.count - 1))
+        return math.sqrt(max(self.mean_square - self.mean * self.mean, 0) / (self.count - 1))
 
 
 def warn_if_guessing(nll: float, tokens: int, vocab_size: int) -> None:

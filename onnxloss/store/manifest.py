@@ -40,8 +40,10 @@ class ExportOptions:
         check_choice("precision", self.precision, PRECISIONS)
         if self.opset not in OPSETS:
             raise OnnxLossError(f"Opset {self.opset} is not supported. Choose {OPSETS[0]} to {OPSETS[-1]}.")
-        if self.for_training and self.precision != "fp32":
-            raise OnnxLossError("Training needs fp32. Leave out --precision.")
+        if self.for_training and (self.precision != "fp32" or self.opset > 21):
+            raise OnnxLossError(
+                "Training needs fp32, and an opset of 21 or lower. Leave out --precision and --opset."
+            )
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class ModelFacts:
     eos_token_id: int | None = None
     attention_window: int | None = None
     length_switch: int | None = None  # rotary scaling changes for rows longer than this
+    embedded_ids: int | None = None  # where the model predicts more ids than it can be fed
+
+    @property
+    def input_size(self) -> int:
+        return self.embedded_ids or self.vocab_size
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,7 @@ class Manifest:
     capabilities: Capabilities
     parity: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # why a faster path is not taken
+    trainable: list[str] = field(default_factory=list)  # the parameters that the training files train
     drift: dict[str, Any] | None = None
     versions: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,9 +21,9 @@ def lock(path: Path, timeout: float = -1) -> FileLock:
     return FileLock(Path(tempfile.gettempdir()) / f"onnxloss-{digest}.lock", timeout=timeout)
 
 
-def cannot_write(path: Path, error: OSError) -> OnnxLossError:
+def cannot_write(path: Path, error: Exception) -> OnnxLossError:
     return OnnxLossError(
-        f"Cannot write {path}: {error.strerror or error}. "
+        f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "
         "Free some space or fix the path, then run the same command again."
     )
 
@@ -85,13 +86,16 @@ def _settle(previous: Path, destination: Path) -> None:
 
 
 @contextmanager
-def staged_file(destination: Path) -> Iterator[Path]:
-    """Yield a path that replaces `destination` on success."""
+def staged_file(destination: Path, exclusive: bool = False) -> Iterator[Path]:
+    """Yield a path that replaces `destination` on success.
+
+    With `exclusive` the caller holds the lock, so the path is always the same and a kill leaves no litter.
+    """
     if destination.exists() and not destination.is_file() and not destination.is_dir():
         yield destination  # a device or a pipe is written to, never replaced
         return
     target = destination.resolve()
-    staging = target.with_name(f".{os.getpid()}.{target.name}")
+    staging = target.with_name(f".{target.name}.{'new' if exclusive else uuid.uuid4().hex}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -1,0 +1,3 @@
+from onnxloss.cli.main import main
+
+main()

@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from onnxloss.cli import options, terminal
+
+
+def command(
+    model: Annotated[Path, Argument(help="An ONNX causal language model, or a folder that holds one.")],
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
+    tokenizer: options.Tokenizer = None,
+    provider: options.Provider = "cpu",
+    threads: options.Threads = None,
+    json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Give somebody else's ONNX model labels and a loss. Needs no torch."""
+    from onnxloss.jobs.attach import attach
+
+    with terminal.working(f"Attaching to {model}"):
+        folder = attach(model, output, tokenizer=tokenizer, provider=provider, threads=threads)
+    terminal.print_folder(folder, json)

@@ -1,0 +1,34 @@
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument
+
+from onnxloss.cli import options, terminal
+
+
+class Action(StrEnum):
+    list = "list"
+    clear = "clear"
+
+
+def command(
+    action: Annotated[Action, Argument(help="What to do.")] = Action.list,
+    json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """List or clear the models that were exported on the way to a score."""
+    from onnxloss.store import cache
+
+    sizes = {str(folder): cache.size(folder) for folder in cache.exports()}
+    if action is Action.clear:
+        cache.clear()
+    if json:
+        entries = [{"folder": folder, "bytes": size} for folder, size in sizes.items()]
+        terminal.print_json(
+            {"root": str(cache.root()), "entries": entries, "cleared": action is Action.clear}
+        )
+        return
+    if action is Action.list:
+        terminal.print_table([(f"{size / 1e6:,.0f} MB", folder) for folder, size in sizes.items()])
+    summary = f"{len(sizes)} model(s), {sum(sizes.values()) / 1e6:,.0f} MB, in {cache.root()}"
+    print(f"Removed {summary}" if action is Action.clear else summary)

@@ -1,0 +1,73 @@
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from onnxloss.cli import options, terminal
+
+
+def command(
+    base: Annotated[str, Argument(help="The model to compare with: anything that `perplexity` takes.")],
+    other: Annotated[str, Argument(help="The quantised or fine-tuned model.")],
+    files: Annotated[
+        list[str], Argument(help="Files, folders or patterns; - for standard input; or wikitext2.")
+    ],
+    max_ppl_increase: Annotated[
+        float | None, Option(help="Exit 1 if perplexity rises by more percent.")
+    ] = None,
+    max_kl: Annotated[float | None, Option(help="Exit 1 if the mean KL divergence is larger.")] = None,
+    protocol: Annotated[str, Option(help="sliding, gptq, llama.cpp, lm-eval or run-clm.")] = "sliding",
+    window: options.Window = None,
+    stride: options.Stride = None,
+    max_windows: options.MaxWindows = None,
+    html: options.Html = None,
+    field: options.Field = "text",
+    unit: options.UnitOption = options.Unit.file,
+    format: options.Format = None,
+    encoding: options.Encoding = None,
+    skip_bad_rows: options.SkipBadRows = False,
+    provider: options.Provider = "cpu",
+    threads: options.Threads = None,
+    batch_tokens: options.BatchTokens = None,
+    tf32: options.Tf32 = False,
+    tokenizer: options.Tokenizer = None,
+    trust_remote_code: options.Trust = False,
+    json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """What a quantisation or a fine-tune cost: perplexity, KL divergence, speed and size."""
+    from onnxloss.cli import inputs
+    from onnxloss.corpus.reader import ReadOptions
+    from onnxloss.jobs.compare import compare
+
+    result = compare(
+        base,
+        other,
+        inputs.documents(
+            files, ReadOptions(field, None, unit.value, format, encoding, skip_bad_rows), protocol
+        ),
+        max_ppl_increase=max_ppl_increase,
+        max_kl=max_kl,
+        protocol=protocol,
+        window=window,
+        stride=stride,
+        max_windows=max_windows,
+        html=html,
+        progress=True,
+        provider=provider,
+        threads=threads,
+        batch_tokens=batch_tokens,
+        tf32=tf32,
+        tokenizer=tokenizer,
+        trust_remote_code=trust_remote_code,
+    )
+    if json:
+        terminal.print_json(vars(result))
+    else:
+        terminal.print_table(result.rows())
+        print(
+            f"\n{result.tokens:,} tokens; {result.protocol}, window {result.window:,}, stride {result.stride:,}"
+        )
+        print("".join(f"{note}\n" for note in result.notes), end="")
+    for failure in result.failures:
+        terminal.status.error("FAILED: %s", failure)
+    raise Exit(0 if result.passed else 1)

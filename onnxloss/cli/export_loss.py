@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onnxloss.cli import options, terminal
+
+
+def command(
+    output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("loss.onnx"),
+    no_shift: Annotated[
+        bool, Option("--no-shift", help="Each label goes with the logits of its own column.")
+    ] = False,
+    int32: Annotated[bool, Option("--int32", help="Take int32 labels.")] = False,
+    dtype: Annotated[str, Option(help="Of the logits: float32, float16, bfloat16 or float64.")] = "float32",
+    label_smoothing: Annotated[float, Option(help="As in torch.nn.functional.cross_entropy.")] = 0.0,
+    json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Write the logits + labels -> loss graph. Needs no torch."""
+    from onnxloss.jobs.attach import export_loss
+
+    path = export_loss(output, shift=not no_shift, int32=int32, dtype=dtype, label_smoothing=label_smoothing)
+    if json:
+        terminal.print_json({"output": str(path)})
+    else:
+        print(f"Wrote {path}")

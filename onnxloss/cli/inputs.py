@@ -1,0 +1,30 @@
+"""The documents that a command was given."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from onnxloss.cli.terminal import status
+from onnxloss.corpus import files, wikitext
+from onnxloss.corpus.reader import Reader, ReadOptions
+from onnxloss.errors import OnnxLossError
+
+
+def documents(names: Sequence[str], options: ReadOptions, protocol: str = "sliding") -> Iterator[str]:
+    """A name that matches nothing fails here, before a model is loaded."""
+    if any(map(wikitext.is_named, names)):
+        if len(names) > 1:
+            raise OnnxLossError(f"{wikitext.NAME} is a whole data set. Give it alone.")
+        return iter(wikitext.documents(protocol))
+    return _read(Reader(files.expand(names), options))
+
+
+def _read(reader: Reader) -> Iterator[str]:
+    yield from reader.texts()
+    if reader.report:
+        status.warning(reader.report)
+
+
+def refuse_input_as_output(names: Sequence[str | Path | None], outputs: Sequence[Path | None]) -> None:
+    for output in filter(None, outputs):
+        if output.resolve() in [Path(name).resolve() for name in names if name]:
+            raise OnnxLossError(f"{output} is also an input, and is never overwritten. Choose another name.")

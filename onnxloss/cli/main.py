@@ -1,0 +1,111 @@
+"""The `onnxloss` command. Commands import what they need as they run, so that --help answers at once."""
+
+import functools
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from onnxloss.cli import (
+    attach,
+    cache,
+    check,
+    compare,
+    doctor,
+    evaluate,
+    export,
+    export_loss,
+    perplexity,
+    score,
+    train,
+)
+from onnxloss.cli.terminal import status
+from onnxloss.errors import OnnxLossError, OnnxLossWarning
+from onnxloss.version import VERSION
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"onnxloss {VERSION}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Export causal language models to ONNX with their loss, score text, and prove parity with PyTorch."""
+
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """Exit 2 with one message for bad input, and quietly on Ctrl-C or a closed pipe."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        verbose = arguments.get("verbose", False)
+        try:
+            with warnings.catch_warnings():
+                _set_noise(verbose)
+                command(**arguments)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            status.error("Interrupted.")
+            raise typer.Exit(130) from None
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise typer.Exit(141) from None
+        except (OnnxLossError, OSError) as error:
+            status.error("Error: %s", error, exc_info=verbose)
+            raise typer.Exit(2) from None
+
+    return run
+
+
+def _set_noise(verbose: bool) -> None:
+    status.handlers, status.propagate = [logging.StreamHandler(sys.stderr)], False
+    status.setLevel(logging.INFO)
+    logging.getLogger("onnxloss").setLevel(logging.INFO if verbose else logging.WARNING)
+    if verbose:
+        logging.basicConfig(format="%(message)s")
+    else:
+        warnings.simplefilter("ignore")
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    warnings.simplefilter("always", OnnxLossWarning)
+    shown, stream = set(), sys.stderr
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            print(f"Warning: {message}", file=stream)
+
+    warnings.showwarning = show
+
+
+for _name, _module in {
+    "export": export,
+    "perplexity": perplexity,
+    "score": score,
+    "check": check,
+    "compare": compare,
+    "attach": attach,
+    "export-loss": export_loss,
+    "eval": evaluate,
+    "train": train,
+    "cache": cache,
+    "doctor": doctor,
+}.items():
+    app.command(_name)(_guarded(_module.command))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
+    app(prog_name="onnxloss")

@@ -1,0 +1,58 @@
+"""Run lm-evaluation-harness on a loaded model."""
+
+import contextlib
+import io
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from onnxloss import progress
+from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.scoring.model import Model
+
+_KEPT = ("results", "groups", "versions", "n-shot", "n-samples", "higher_is_better")
+
+
+def evaluate(
+    model: Model, tasks: list[str], include_path: Path | None, num_fewshot: int | None, limit: int | None
+) -> tuple[dict[str, Any], str]:
+    """The harness's results, as JSON would hold them, and its table."""
+    import lm_eval
+    from lm_eval import utils
+    from lm_eval.tasks import TaskManager
+
+    from onnxloss.lm_eval import OnnxLossLM
+
+    if include_path is not None and not include_path.is_dir():
+        raise OnnxLossError(f"{include_path} is not a folder. Check --include-path.")
+    verbose = logging.getLogger("onnxloss").isEnabledFor(logging.INFO)
+    noise = sys.stderr if verbose else io.StringIO()
+    with progress.to_current_stderr(), contextlib.redirect_stdout(noise), contextlib.redirect_stderr(noise):
+        manager = TaskManager(include_path=include_path and str(include_path))
+        names = []
+        for task in tasks:
+            if not (found := [task] if Path(task).is_file() else manager.match_tasks([task])):
+                raise OnnxLossError(
+                    f"There is no task {task!r}. See `lm-eval ls tasks`, or pass --include-path."
+                )
+            names += found
+        try:
+            results = lm_eval.simple_evaluate(
+                OnnxLossLM(model),
+                tasks=names,
+                task_manager=manager,
+                num_fewshot=num_fewshot,
+                limit=limit,
+                log_samples=False,
+            )
+        except OnnxLossError:
+            raise
+        except Exception as error:  # a task file, or the data that it names
+            raise OnnxLossError(
+                f"lm-eval could not run the tasks ({type(error).__name__}: {first_line(error)}). "
+                "Check the task files and their data; --verbose shows more."
+            ) from error
+    kept = {name: results[name] for name in _KEPT if name in results}
+    return json.loads(json.dumps(kept, default=utils.handle_non_serializable)), utils.make_table(results)

@@ -1,0 +1,41 @@
+"""A callable for your own `ray.data.Dataset.map_batches`."""
+
+from typing import Any
+
+import numpy as np
+
+from onnxloss.corpus import writers
+from onnxloss.errors import OnnxLossError
+from onnxloss.jobs.load import load
+
+
+class Scorer:
+    """Adds `nll`, `tokens`, `loss` and `perplexity` to each batch; a row with nothing to score gets NaN.
+
+    Ray makes one for each actor, so each actor has one session. Other keywords go to `onnxloss.load`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        field: str = "text",
+        context_field: str | None = None,
+        bos: bool = False,
+        **options: Any,
+    ) -> None:
+        self._model = load(model, **{"threads": 1, **options})
+        self._field, self._context_field, self._bos = field, context_field, bos
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        for name in filter(None, (self._field, self._context_field)):
+            if name not in batch:
+                raise OnnxLossError(f"There is no column {name!r}. The columns are: {', '.join(batch)}.")
+        contexts = list(batch[self._context_field]) if self._context_field else None
+        scores = self._model.score(list(batch[self._field]), contexts=contexts, bos=self._bos)
+        figures = {
+            name: np.array(
+                [getattr(score, name) for score in scores], np.int64 if name == "tokens" else np.float64
+            )
+            for name in writers.FIGURES
+        }
+        return writers.merge(batch, figures)
