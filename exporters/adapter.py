@@ -67,10 +67,15 @@ def observe(model: torch.nn.Module) -> Behaviour:
         )
     table = model.get_input_embeddings() if adapter.from_transformers else None  # type: ignore[operator]
     sizes = logits.shape[2], min(logits.shape[2], getattr(table, "num_embeddings", logits.shape[2]))
-    if "position_ids" not in adapter.accepted:
+    if "position_ids" not in adapter.accepted and not (
+        adapter.from_transformers and "kwargs" in adapter.accepted
+    ):
         return Behaviour(*sizes, False, False)
     steps = torch.arange(6)[None]
-    counted = adapter(ids, steps)
+    try:
+        counted = adapter(ids, steps)
+    except TypeError:  # its **kwargs lead to a module that has positions of its own
+        return Behaviour(*sizes, False, False)
     matter = not torch.equal(counted, adapter(ids, steps.flip(1) // 2))
     own = _same(logits, counted)
     return Behaviour(*sizes, matter and own, matter and not own)

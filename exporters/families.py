@@ -1,18 +1,19 @@
-"""Replacements for the few modules that cannot be traced, by class name.
+"""Adapters for the few modules that cannot be traced, by class name.
 
-A replacement is a function in a small file of this folder that takes the module and its inputs. It changes
-only the copy that is traced; the self-check compares the result with the untouched model.
+An adapter is a function, in a small file of this folder, that changes one module of the copy that is traced.
+The self-check compares the result with the untouched model.
 """
 
-import functools
 from collections.abc import Callable
 
 import torch
 
-FORWARDS: dict[str, Callable] = {}
+from onnxloss.exporters import dbrx
+
+ADAPTERS: dict[str, Callable[[torch.nn.Module], None]] = {"DbrxExperts": dbrx.adapt}
 
 
 def adapt(model: torch.nn.Module) -> None:
     for module in model.modules():
-        if forward := FORWARDS.get(type(module).__name__):
-            module.forward = functools.partial(forward, module)
+        if adapter := ADAPTERS.get(type(module).__name__):
+            adapter(module)

@@ -94,7 +94,7 @@ def _marked_rms_norm(
 def _agree(module: torch.nn.Module, probe: torch.Tensor, expected: torch.Tensor) -> bool:
     try:
         found = module(probe)
-    except (TypeError, RuntimeError, ValueError):
+    except Exception:  # it needs other arguments, so it is something else
         return False
     return (
         torch.is_tensor(found)

@@ -12,7 +12,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import experts, families, guards, modules, rotary, source
+from onnxloss.exporters import experts, families, guards, modules, operators, recurrence, rotary, source
 from onnxloss.exporters.adapter import Adapter, Behaviour, sample_ids
 from onnxloss.exporters.attention import AttentionMarks, NotMarkableError
 from onnxloss.exporters.past import CachedAdapter
@@ -34,7 +34,7 @@ class Traced:
 def trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, fused: bool) -> Traced:
     """`fused` marks attention. `model` is left as it was."""
     try:
-        with _one_at_a_time, torch.no_grad():
+        with _one_at_a_time, torch.no_grad(), recurrence.marked(model):
             return _trace(source.private_copy(model), behaviour, options, fused)
     except OnnxLossError:
         raise
@@ -83,7 +83,9 @@ def _trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions,
 
     program = _export(adapter, inputs)
     doubtful = guards.doubtful_lengths(program, context)
-    onnx = torch.onnx.export(program, opset_version=options.opset, optimize=False, verbose=False)
+    onnx = torch.onnx.export(
+        operators.decompose(program), opset_version=options.opset, optimize=False, verbose=False
+    )
     assert onnx is not None
     core = onnx.model
     weights = _name_weights(core, names)

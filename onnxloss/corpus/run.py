@@ -171,12 +171,10 @@ def _identity(job: Job) -> dict[str, Any]:
             **vars(job.task.options),
             **vars(job.reader.options),
             **vars(job.filter),
-
-                "html": job.task.traced,
-                "provider": run.kind,
-                "tf32": run.tf32,
-                "batch_tokens": run.batch_tokens
-            ,
+            "html": job.task.traced,
+            "provider": run.kind,
+            "tf32": run.tf32,
+            "batch_tokens": run.batch_tokens,
         },
         "input": _input_digests(job),
     }

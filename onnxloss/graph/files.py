@@ -183,7 +183,7 @@ def _raw(data: ir.TensorProtocol) -> np.ndarray:
         return np.memmap(data.path, np.uint8, "r", data.offset or 0, (data.nbytes,))
     if data.dtype.bitwidth < 8:
         return np.frombuffer(data.tobytes(), np.uint8)
-    return np.ascontiguousarray(data.numpy()).reshape(-1).view(np.uint8)
+    return np.ascontiguousarray(data.numpy(), data.dtype.numpy()).reshape(-1).view(np.uint8)
 
 
 def _in_memory(data: ir.TensorProtocol) -> ir.TensorProtocol:

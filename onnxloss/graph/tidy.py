@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnxloss.graph import files, head, marks
+from onnxloss.graph import files, head, marks, recurrence
 from onnxloss.graph.names import LAYER_PREFIX
 from onnxloss.graph.ops import Ops, input_of, replace
 
@@ -36,6 +36,7 @@ def tidy(model: ir.Model, weight_names: Collection[str]) -> ir.Model:
     model.metadata_props.clear()
 
     marks.lower(op, "ExpertMatMul", _split_experts)
+    marks.lower(op, "Recurrence", recurrence.to_scan)
     for node in marks.find(model.graph, "Layer"):
         replace(node.outputs[0], named := op.Identity(node.inputs[0]))
         named.name = f"{LAYER_PREFIX}{node.attributes.get_int('index')}"

@@ -179,7 +179,10 @@ def _write_fp32(job: Job, folder: Path, fused: bool) -> tuple[Manifest, Referenc
     facts = dataclasses.replace(
         facts, attention_window=traced.attention_window, length_switch=traced.length_switch
     )
-    can = dataclasses.replace(record.capabilities, whole_rows=traced.length_switch is not None)
+    # Packing is still to be proved. Short cases would miss a model that counts columns only in long rows.
+    whole_rows = traced.length_switch is not None
+    packed = fused and not whole_rows and not any(node.op_type == "Range" for node in traced.core.graph)
+    can = dataclasses.replace(record.capabilities, whole_rows=whole_rows, packed=packed)
     record = dataclasses.replace(record, model=facts, capabilities=can)
     answers = reference.answer(
         cases.quick(facts, traced.doubtful_lengths),
@@ -194,15 +197,13 @@ def _prove(folder: Path, record: Manifest, run: RunOptions, answers: Reference) 
     """Check both graphs, and find out by checking whether texts may be packed."""
     limit = parity.tolerance("fp32", answers)
     results = folders.insist(parity.check_public(folder, record, run, answers, limit))
-    if record.capabilities.fused and not record.capabilities.whole_rows:
-        packed = dataclasses.replace(
-            record, capabilities=dataclasses.replace(record.capabilities, packed=True)
-        )
+    if record.capabilities.packed:
         try:
-            found = folders.insist(parity.check_runner(Runner(folder, packed, run), answers, limit))
-            return folders.with_parity(packed, results + found)
+            found = folders.insist(parity.check_runner(Runner(folder, record, run), answers, limit))
+            return folders.with_parity(record, results + found)
         except OnnxLossError as error:
-            record = dataclasses.replace(record, notes=[f"Not packed: {error}"])
+            unpacked = dataclasses.replace(record.capabilities, packed=False)
+            record = dataclasses.replace(record, capabilities=unpacked, notes=[f"Not packed: {error}"])
         gc.collect()
     found = folders.insist(parity.check_runner(Runner(folder, record, run), answers, limit))
     return folders.with_parity(record, results + found)

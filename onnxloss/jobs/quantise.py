@@ -39,7 +39,7 @@ def to_int8(core: ir.Model, folder: Path, record: Manifest, run: RunOptions) -> 
     watched = public.build(core, record)
     op = Ops(watched.graph)
     inputs = {name: node.inputs[0] for node in watched.graph for name in _weights_read(node)}
-    names = [str(readers[0].weight.name) for readers in int8.products(core).values()]
+    names = [readers[0].name for readers in int8.products(core).values()]
     for name in names:
         op.output(inputs[name], f"input of {name}", FLOAT)  # type: ignore[arg-type]
     ids = _sample(folder, record, _CALIBRATION)[None]

@@ -43,6 +43,7 @@ _OVERRIDES = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4, "moe_top_k": 2, "hidden_size": 64},
     },
+    "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_n_heads": 4, "mamba_d_head": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"]},
@@ -51,6 +52,7 @@ _OVERRIDES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
     "recurrent_gemma": {"num_hidden_layers": 3},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -63,6 +65,7 @@ def config(model_type, **changes):
 
 def _shrunk(default):
     stored = default.to_dict()
+    stored.pop("per_layer_config", None)
     accepted = set(inspect.signature(type(default).__init__).parameters)
     changes = {name: size for name, size in _SETTINGS.items() if name in accepted}
     for name in ("sliding_window", "q_lora_rank", "attention_chunk_size"):
