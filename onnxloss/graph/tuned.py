@@ -6,6 +6,7 @@ of blocks on a CPU and `ends` on a GPU. Outputs: those of a `Want`, one value fo
 """
 
 import functools
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +15,7 @@ from onnxloss.graph import attention, files, foreign, head, marks, select
 from onnxloss.graph.attention import Attention
 from onnxloss.graph.names import Span, Want
 from onnxloss.graph.ops import BOOL, FLOAT, INT64, Ops, input_of
-from onnxloss.store.manifest import Manifest
+from onnxloss.store.manifest import MANIFEST, Manifest, damaged
 
 
 def build(core: ir.Model, manifest: Manifest, provider: str, want: Want) -> ir.Model:
@@ -23,6 +24,11 @@ def build(core: ir.Model, manifest: Manifest, provider: str, want: Want) -> ir.M
         foreign.close(core, {})
     op = Ops(core.graph)
     logits = core.graph.outputs.pop()
+    width = logits.shape[-1] if logits.shape else None
+    if isinstance(width, int) and width != manifest.model.vocab_size:
+        raise damaged(
+            Path(MANIFEST), f"it gives a vocabulary of {manifest.model.vocab_size}, and the graph {width}"
+        )
     rows = op.input("rows", INT64, ["scored"])
     pairs = op.input("pairs", INT64, ["pairs", 2])
     tiles = _logit_tiles(op, logits, rows, manifest)

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import tokenizers
+import torch
+
+import onnxloss
+from support import corpora, truth
+
+TEXTS = corpora.texts(30)
+
+
+def test_every_figure_matches_pytorch(gpt2, exported):
+    other = exported("gpt2", precision="int8")
+    mistral = exported("mistral", add_bos=True)  # another model with the same vocabulary
+    rows = [gpt2.words(text).input_ids for text in TEXTS]
+    p, q = (
+        torch.cat([truth.logits(m.torch, row)[:-1] for row in rows]).log_softmax(-1) for m in (gpt2, mistral)
+    )
+    a, b = (np.concatenate([truth.losses(m.torch, row) for row in rows]) for m in (gpt2, mistral))
+    kl = torch.nn.functional.kl_div(q, p, log_target=True, reduction="none").sum(-1).numpy()
+    ratio = np.exp((b - a).mean())
+    expected = {
+        "base_perplexity": np.exp(a.mean()),
+        "other_perplexity": np.exp(b.mean()),
+        "perplexity_ratio": ratio,
+        "perplexity_ratio_stderr": ratio * (b - a).std(ddof=1) / len(a) ** 0.5,
+        "kl_mean": kl.mean(),
+        "kl_median": np.median(kl),
+        "kl_p99": np.quantile(kl, 0.99),
+        "kl_max": kl.max(),
+        "top1_agreement": (p.argmax(-1) == q.argmax(-1)).double().mean().item(),
+        "probability_change_mean": (np.exp(-b) - np.exp(-a)).mean(),
+    }
+    found = vars(onnxloss.compare(gpt2.folder, mistral.folder, TEXTS))
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    quantised = onnxloss.compare(gpt2.folder, other.folder, TEXTS)
+    assert 0 < quantised.kl_mean < 0.01 and quantised.other_bytes < quantised.base_bytes / 2
+
+
+def test_thresholds_set_the_exit_status(gpt2, exported, cli):
+    arguments = ("compare", gpt2.folder, exported("gpt2", precision="int8").folder, "-")
+    text = "\n".join(TEXTS)
+    assert cli(*arguments, "--max-kl", 0.1, "--max-ppl-increase", 5, "--json", input=text).json()["passed"]
+    assert "KL divergence" in cli(*arguments, "--max-kl", 1e-9, input=text, status=1).err
+    assert "Perplexity rose" in cli(*arguments, "--max-ppl-increase", -50, input=text, status=1).err
+
+
+def test_different_tokenizers_compare_by_the_byte(gpt2, copy):
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
+    letters.save(str(copy / "tokenizer.json"))
+    result = onnxloss.compare(gpt2.folder, copy, "the cat sat")
+    expected = truth.losses(gpt2.torch, list(b"the cat sat")).sum() / np.log(2) / 11
+    assert (result.other_bits_per_byte, result.kl_mean) == (pytest.approx(expected, abs=1e-4), None)
+    assert "tokenizers differ" in result.notes[0]
+    with pytest.raises(onnxloss.OnnxLossError, match="--max-kl"):
+        onnxloss.compare(gpt2.folder, copy, "the cat sat", max_kl=1)

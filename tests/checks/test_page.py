@@ -1,0 +1,70 @@
+"""The HTML page, in a real browser."""
+
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+
+from onnxloss.checks import page
+from support import corpora, truth
+
+HOSTILE = '</p><script>document.title = "ran"</script><img src=x onerror="alert(1)"> &amp; é'
+BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+
+
+class Document(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.hints, self.text = set(), [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.hints += [value for name, value in attributes if name == "title"]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def rendered(path):
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+    ]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={path.parent / 'profile'}"]
+    flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    result = subprocess.run(
+        [BROWSER, *flags, "--dump-dom", path.as_uri()], capture_output=True, text=True, timeout=120
+    )
+    return Document(result.stdout)
+
+
+@pytest.mark.skipif(BROWSER is None, reason="Chromium is not on PATH")
+@pytest.mark.parametrize("command", ["perplexity", "score", "compare"])
+def test_text_stays_text_and_each_token_has_its_figures(command, gpt2, cli, tmp_path):
+    models = [gpt2.folder] * (2 if command == "compare" else 1)
+    cli(command, *models, "-", "--html", tmp_path / "page.html", input=HOSTILE)
+    document = rendered(tmp_path / "page.html")
+    assert HOSTILE in document.text
+    assert "svg" in document.tags and not document.tags & {"script", "img", "link"}
+    expected = truth.losses(gpt2.torch, gpt2.words(HOSTILE).input_ids)
+    shown = [float(hint.split()[1].rstrip(",")) for hint in document.hints[-len(expected) :]]
+    assert shown == pytest.approx(expected, abs=0.006)
+
+
+def test_a_long_corpus_gives_a_bounded_page_that_says_so(gpt2, cli, tmp_path):
+    cli(
+        "perplexity",
+        gpt2.folder,
+        corpora.write(tmp_path / "in.jsonl", 2500),
+        "--html",
+        tmp_path / "page.html",
+    )
+    document = Document((tmp_path / "page.html").read_text())
+    assert f"The first {page.SHOWN_TOKENS:,} of" in document.text
+    assert len(document.hints) < page.SHOWN_TOKENS + 300

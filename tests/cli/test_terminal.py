@@ -1,0 +1,95 @@
+"""The command as a process."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support import corpora
+
+MAIN = "from onnxloss.cli.main import main; main()"
+COMMAND = [sys.executable, "-m", "onnxloss"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "export",
+        "perplexity",
+        "score",
+        "check",
+        "compare",
+        "attach",
+        "export-loss",
+        "eval",
+        "train",
+        "cache",
+        "doctor",
+    ],
+)
+def test_help_loads_no_heavy_library(command, python):
+    result = python(MAIN, command, "--help", without=["numpy", "onnx", "onnxruntime", "torch", "tokenizers"])
+    assert (result.returncode, result.stderr) == (0, "") and "--json" in result.stdout
+
+
+def test_the_json_has_the_promised_fields(gpt2, cli):
+    promised = {
+        "perplexity",
+        "loss",
+        "tokens",
+        "perplexity_stderr",
+        "bits_per_byte",
+        "word_perplexity",
+        "protocol",
+    }
+    promised |= {"window", "stride", "provider", "precision", "seconds"}
+    assert promised <= set(cli("perplexity", gpt2.folder, "--text", "the cat", "--json").json())
+
+
+@pytest.mark.parametrize(
+    ("missing", "arguments", "extra"),
+    [
+        ("onnxruntime", ["perplexity", "--text", "a b"], "cpu"),
+        ("pyarrow", ["score", "-", "-o", "out.parquet"], "parquet"),
+        ("lm_eval", ["eval", "--tasks", "a"], "eval"),
+    ],
+)
+def test_a_missing_extra_is_one_line(gpt2, python, missing, arguments, extra):
+    result = python(MAIN, arguments[0], gpt2.folder, *arguments[1:], without=[missing])
+    assert result.returncode == 2
+    assert len(result.stderr.splitlines()) == 1 and f'pip install ".[{extra}]"' in result.stderr
+
+
+@pytest.mark.parametrize(("how", "status"), [("closed pipe", 141), ("ctrl-c", 130)])
+def test_it_ends_cleanly(gpt2, tmp_path, how, status):
+    corpus = corpora.write(tmp_path / "in.jsonl", 20_000)
+    process = subprocess.Popen(
+        [*COMMAND, "score", gpt2.folder, corpus],
+        stdout=-1,
+        stderr=-1,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    process.stdout.readline()
+    if how == "ctrl-c":
+        process.send_signal(signal.SIGINT)
+        process.stdout.read()
+    process.stdout.close()
+    assert (process.wait(), process.stderr.read()) == (status, "Interrupted.\n" if how == "ctrl-c" else "")
+
+
+@pytest.mark.parametrize("command", ["score", "perplexity"])
+def test_per_token_shades_text_on_a_terminal_and_disarms_its_escapes(gpt2, command):
+    ours, theirs = pty.openpty()
+    subprocess.run(
+        [*COMMAND, command, gpt2.folder, "-", "--per-token"],
+        input=b"the cat \x1b[2J",
+        stdout=theirs,
+        check=True,
+    )
+    shown = os.read(ours, 2**16).decode()
+    assert "\x1b[38;5;16;48;5;" in shown and " cat" in shown
+    assert "\\x1b" in shown

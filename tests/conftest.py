@@ -1,0 +1,96 @@
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+from typer.testing import CliRunner
+
+import onnxloss
+from onnxloss.cli.main import app
+from support import tiny
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared(tmp_path_factory):
+    """One folder for all workers, which also holds the cache."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["ONNXLOSS_CACHE"] = str(base / "cache")
+    return base
+
+
+@pytest.fixture(scope="session")
+def exported(shared):
+    """A tiny model, saved as `source` and exported to `folder`. Each is made once, so do not change them."""
+
+    @functools.cache
+    def make(model_type="gpt2", add_bos=False, **options):
+        name = "-".join(map(str, [model_type, add_bos, *(f"{k}{v}" for k, v in sorted(options.items()))]))
+        model, words = tiny.model(model_type), tiny.tokenizer(add_bos)
+        source, folder = shared / f"{name}-source", shared / name
+        with FileLock(shared / f"{name}.lock"):
+            if not folder.exists():
+                model.save_pretrained(source)
+                words.save_pretrained(source)
+                onnxloss.export(source, folder, **options)
+        return SimpleNamespace(
+            torch=model, words=words, source=source, folder=folder, model=onnxloss.load(folder)
+        )
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def gpt2(exported):
+    """A tiny GPT-2, whose tokenizer adds nothing."""
+    return exported("gpt2")
+
+
+@pytest.fixture(scope="session")
+def mistral(exported):
+    """A tiny Mistral: rotary, grouped heads, a sliding window, and a tokenizer that adds BOS."""
+    return exported("mistral", add_bos=True)
+
+
+@pytest.fixture
+def copy(gpt2, tmp_path):
+    """The tiny GPT-2's folder, free to damage."""
+    return shutil.copytree(gpt2.folder, tmp_path / "copy")
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, status=0, input=None):
+        result = CliRunner().invoke(app, list(map(str, arguments)), input=input, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        rows = functools.partial(map, json.loads)
+        return SimpleNamespace(
+            out=result.stdout,
+            err=result.stderr,
+            json=lambda: json.loads(result.stdout),
+            rows=lambda: list(rows(result.stdout.splitlines())),
+        )
+
+    return run
+
+
+@pytest.fixture
+def python():
+    """Run code in a new process in which some modules are not installed."""
+
+    def run(code, *arguments, without=()):
+        hide = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"
+        return subprocess.run(
+            [sys.executable, "-c", hide + code, *map(str, arguments)], capture_output=True, text=True
+        )
+
+    return run

@@ -1,0 +1,166 @@
+"""Outputs, filters, and losing nothing."""
+
+import csv
+import datetime
+import gzip
+import json
+import resource
+import sqlite3
+import subprocess
+import sys
+import time
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from onnxloss.runtime.runner import Runner
+from support import corpora, damage, truth
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return corpora.write(tmp_path / "in.jsonl", 3000)
+
+
+def nll(made, text):
+    return truth.losses(made.torch, made.words(text).input_ids).sum()
+
+
+def test_formats_keep_every_field(gpt2, cli, tmp_path):
+    rows = [{"text": "=cat()", "loss": "theirs", "input_loss": -5}, {"text": "", "extra": {"a": [1]}}]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for name in ("out.jsonl.gz", "out.csv", "out.parquet"):
+        cli("score", gpt2.folder, source, "-o", tmp_path / name, "--per-token")
+    lines = list(map(json.loads, gzip.decompress((tmp_path / "out.jsonl.gz").read_bytes()).splitlines()))
+    for first, second in (lines, pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()):
+        assert (first["input_input_loss"], first["input_loss"], second["extra"]) == ("theirs", -5, {"a": [1]})
+        assert first["nll"] == pytest.approx(nll(gpt2, "=cat()"), abs=1e-4)
+        assert [second[name] for name in ("tokens", "nll", "loss", "perplexity")] == [0, None, None, None]
+    first, second = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert (first["text"], first["input_loss"], second["extra"], second["nll"]) == (
+        "'=cat()",
+        "-5",
+        '{"a": [1]}',
+        "",
+    )
+
+
+def test_parquet_types_survive(gpt2, cli, tmp_path):
+    row = {"text": "the cat", "when": datetime.datetime(2020, 1, 2, 3, 4), "blob": b"\xff"}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "in.parquet")
+    cli("score", gpt2.folder, tmp_path / "in.parquet", "-o", tmp_path / "out.parquet")
+    assert pyarrow.parquet.read_table(tmp_path / "out.parquet", columns=list(row)).to_pylist() == [row]
+    assert cli("score", gpt2.folder, tmp_path / "in.parquet").rows()[0]["when"] == "2020-01-02T03:04:00"
+
+
+def test_filters_and_contexts(gpt2, cli):
+    texts = ["the cat sat", "one more text", "in the park"]
+    by_perplexity = sorted(
+        (2.718281828 ** truth.losses(gpt2.torch, gpt2.words(t).input_ids).mean(), t) for t in texts
+    )
+    low, middle, high = by_perplexity
+    bounds = ("--min-perplexity", (low[0] + middle[0]) / 2, "--max-perplexity", (middle[0] + high[0]) / 2)
+    summary = cli("score", gpt2.folder, "-", *bounds, "--json", input="\n".join([*texts, "a"])).json()
+    assert ([row["text"] for row in summary["results"]], summary["filtered"], summary["null_rows"]) == (
+        [middle[1]],
+        2,
+        1,
+    )
+    (row,) = cli(
+        "score", gpt2.folder, "-", "--context-field", "q", input='{"q": "the cat", "text": " sat"}'
+    ).rows()
+    assert row["nll"] == pytest.approx(nll(gpt2, "the cat sat") - nll(gpt2, "the cat"), abs=1e-4)
+
+
+def command(gpt2, corpus, output):
+    return [sys.executable, "-m", "onnxloss", "score", gpt2.folder, corpus, "-o", output]
+
+
+def assert_whole(gpt2, corpus, output):
+    rows = [json.loads(line) for line in output.read_text().splitlines()]
+    assert [row["id"] for row in rows] == list(range(3000))
+    assert [row["nll"] for row in rows[::300]] == pytest.approx(
+        [nll(gpt2, row["text"]) for row in rows[::300]], abs=1e-3
+    )
+    subprocess.run(command(gpt2, corpus, straight := output.with_name("straight.jsonl")), check=True)
+    assert output.read_bytes() == straight.read_bytes()
+
+
+def chunks_done(journal):
+    try:
+        return (
+            sqlite3.connect(f"file:{journal}?mode=ro", uri=True)
+            .execute("SELECT count(*) FROM chunks")
+            .fetchone()[0]
+        )
+    except sqlite3.OperationalError:
+        return 0
+
+
+def test_kill_9_then_resume_then_nothing_to_do(gpt2, cli, corpus, tmp_path):
+    output = tmp_path / "out.jsonl"
+    process = subprocess.Popen(command(gpt2, corpus, output))
+    while process.poll() is None and chunks_done(tmp_path / ".out.jsonl.onnxloss") < 2:
+        time.sleep(0.01)
+    process.kill()
+    assert (process.wait(), output.exists()) == (-9, False)
+    assert "Resuming" in cli("score", gpt2.folder, corpus, "-o", output).err
+    assert_whole(gpt2, corpus, output)
+    assert "Already finished" in cli("score", gpt2.folder, corpus, "-o", output).err
+
+
+@pytest.mark.parametrize("room", [60_000, 520_000], ids=["while scoring", "while writing"])
+def test_a_full_disk_then_resume(gpt2, cli, corpus, tmp_path, room):
+    output = tmp_path / "out.jsonl"
+    full = subprocess.run(
+        command(gpt2, corpus, output),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        capture_output=True,
+        text=True,
+    )
+    assert (full.returncode, output.exists()) == (2, False)
+    assert "Free some space" in full.stderr and "Traceback" not in full.stderr
+    cli("score", gpt2.folder, corpus, "-o", output)
+    assert_whole(gpt2, corpus, output)
+
+
+def test_no_batch_runs_twice_and_any_change_is_refused(copy, cli, tmp_path, monkeypatch):
+    corpus, run, seen = corpora.write(tmp_path / "in.jsonl", 300), Runner.run, []
+
+    def interrupted(self, batch, want):
+        if len(seen) == 9 and not (tmp_path / "interrupted").exists():
+            (tmp_path / "interrupted").touch()
+            raise KeyboardInterrupt
+        seen.append(batch.ids.tobytes())
+        return run(self, batch, want)
+
+    monkeypatch.setattr(Runner, "run", interrupted)
+    arguments = ("score", copy, corpus, "-o", tmp_path / "out.csv")
+    cli(*arguments, status=130)
+    assert "the options changed" in cli(*arguments, "--bos", status=2).err
+    corpus.write_text((text := corpus.read_text()).replace("cat", "dog", 1))
+    assert "the input changed" in cli(*arguments, status=2).err
+    corpus.write_text(text)
+    cli(*arguments)
+    assert len(seen) == len(set(seen)) > 9
+    damage.scale_weight(copy, "transformer.wpe.weight", 2)
+    assert "the model changed" in cli(*arguments, status=2).err
+    assert "Scored 300 rows" in cli(*arguments, "--overwrite").err
+
+
+def test_inputs_and_other_files_are_never_overwritten(gpt2, cli, tmp_path):
+    corpus = corpora.write(tmp_path / "in.jsonl", 3)
+    before = corpus.read_bytes()
+    (tmp_path / "link.jsonl").symlink_to(corpus)
+    for given, output in ((corpus, corpus), (corpus, tmp_path / "link.jsonl"), (tmp_path, corpus)):
+        assert "also an input" in cli("score", gpt2.folder, given, "-o", output, "--overwrite", status=2).err
+    assert "--overwrite" in cli("score", gpt2.folder, "-", "-o", corpus, input="a b", status=2).err
+    assert "not an onnxloss page" in cli("score", gpt2.folder, corpus, "--html", corpus, status=2).err
+    assert corpus.read_bytes() == before
+
+
+def test_an_output_inside_the_input_folder_is_not_read_back(gpt2, cli, tmp_path):
+    corpora.write(tmp_path / "in.jsonl", 3)
+    cli("score", gpt2.folder, tmp_path, "-o", tmp_path / "out.jsonl")
+    assert "Already finished" in cli("score", gpt2.folder, tmp_path, "-o", tmp_path / "out.jsonl").err

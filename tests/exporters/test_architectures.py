@@ -1,0 +1,91 @@
+"""A representative dozen, and the mechanisms that they leave out. `make architectures` runs them all."""
+
+import copy
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import transformers
+
+import onnxloss
+from support import signatures, tiny, truth
+
+PACKED, FUSED, PLAIN = "fused, packed", "fused", "plain"
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+MODELS = {
+    "gpt_neox": ({"vocab_size": 5000}, PACKED),  # an untied head of three tiles
+    "phi": ({"vocab_size": 4100}, PACKED),  # an output bias across tiles
+    "gemma2": ({"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, PACKED),
+    "cohere": ({}, PACKED),  # a logit scale
+    "opt": ({}, PACKED),  # flattened tokens, and offset positions
+    "gpt_oss": ({}, PACKED),  # sinks, experts with biases, YaRN
+    "deepseek_v3": ({}, PACKED),  # latent attention
+    "dbrx": ({}, PACKED),  # its own adapter
+    "phi3": ({"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}, FUSED),
+    "llama4_text": ({}, FUSED),  # chunked attention, complex rotary
+    "roberta": ({}, FUSED),  # its own positions
+    "qwen3_next": ({}, FUSED),  # linear attention
+    "bloom": ({}, PLAIN),  # ALiBi
+    "mamba": ({}, PLAIN),
+}
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_it_matches_pytorch_on_the_expected_path(model_type, tmp_path):
+    changes, path = MODELS[model_type]
+    model = tiny.model(model_type, **changes)
+    loaded = onnxloss.load(onnxloss.export(model, tmp_path / "out"))
+    assert loaded.path == path, loaded.manifest.notes
+    assert truth.worst_error(model, loaded) < 1e-4
+    onnx.checker.check_model(tmp_path / "out" / "model.onnx", full_check=True)
+
+
+def test_dynamic_rotary_scaling_follows_each_row(tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    model = tiny.model("llama", rope_parameters=rope, max_position_embeddings=24)
+    ids, mask = truth.padded([50, 20, 31], tiny.VOCABULARY, left=[1])
+    session = truth.session(onnxloss.export(model, tmp_path / "out"))
+    found = truth.run(session, input_ids=ids, attention_mask=mask, labels=ids)["token_loss"]
+    for row in range(3):  # a fresh model each time, because it remembers its longest row
+        expected = truth.token_loss(copy.deepcopy(model), ids[row : row + 1], mask[row : row + 1])
+        np.testing.assert_allclose(found[row], expected[0], atol=2e-5)
+
+
+def test_experts_are_read_in_place(exported):
+    graph = onnx.load(exported("mixtral", precision="fp16").folder / "model.onnx").graph
+    experts = {weight.name for weight in graph.initializer if "experts" in weight.name}
+    assert len(experts) == 2 * 4 * 2
+    assert {node.op_type for node in graph.node if experts & set(node.input)} == {"MatMul"}
+
+
+def test_the_text_decoder_of_a_sharded_bf16_multimodal_checkpoint(tmp_path):
+    tiny.model("gemma3").bfloat16().save_pretrained(tmp_path / "source", max_shard_size="100KB")
+    assert len(list((tmp_path / "source").glob("*.safetensors"))) > 1
+    loaded = onnxloss.load(onnxloss.export(tmp_path / "source", tmp_path / "out"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source", dtype=torch.float32)
+    assert truth.worst_error(model, loaded) < 1e-4
+    assert loaded.path == PACKED
+    assert b"vision_tower" not in (tmp_path / "out" / "model.onnx").read_bytes()
+
+
+def test_a_users_own_module(tmp_path):
+    folder = onnxloss.export(signatures.Model(), tmp_path / "out", tokenizer=tiny.tokenizer(), context=64)
+    expected = signatures.losses(tiny.tokenizer()("the cat sat on the mat").input_ids).mean()
+    assert onnxloss.load(folder).perplexity("the cat sat on the mat").loss == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+@pytest.mark.parametrize(("threshold", "message"), [(300, "off the traced path"), (5000, "another path by")])
+def test_a_branch_on_the_length_is_never_frozen_in(threshold, message, tmp_path):
+    class Branching(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(50, 50)
+
+        def forward(self, ids):
+            return self.table(ids) * (2 if ids.shape[1] % 100_000 > threshold else 1)
+
+    with pytest.raises(onnxloss.OnnxLossError, match=message):
+        onnxloss.export(Branching(), tmp_path / "out", context=8192)

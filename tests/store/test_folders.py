@@ -1,0 +1,105 @@
+"""Stored folders, sound and damaged, and the cache."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import onnx
+import pytest
+
+import onnxloss
+from support import damage, tiny, truth
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+TEXT = "the cat sat on the mat"
+
+
+def expected(model):
+    return pytest.approx(truth.losses(model, tiny.tokenizer()(TEXT).input_ids).mean(), abs=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_format_1_still_opens(precision):
+    """Never export these again: they stand for the folders that users have."""
+    report = onnxloss.check(FORMAT_1 / precision, reference_file=FORMAT_1 / "reference.json")
+    assert report.passed and len(report.cases) > 20
+    assert onnxloss.load(FORMAT_1 / precision).path == "fused, packed"
+
+
+def test_links_as_backups_and_the_hub_make_them(gpt2, copy, tmp_path):
+    hard = shutil.copytree(copy, tmp_path / "hard", copy_function=os.link)
+    (soft := tmp_path / "snapshot").mkdir()
+    for number, file in enumerate(list(copy.iterdir())):
+        (soft / file.name).symlink_to(file.rename(copy / f"blob{number}"))
+    for folder in (hard, soft):
+        assert onnxloss.load(folder).perplexity(TEXT).loss == expected(gpt2.torch)
+        assert onnxloss.check(folder, max_length=8).passed
+
+
+@pytest.mark.parametrize(
+    "name", ["model.onnx", "model.onnx.data", "onnxloss.graph", "onnxloss.json", "tokenizer.json"]
+)
+@pytest.mark.parametrize("harm", ["cut", "gone"])
+def test_a_damaged_folder_is_refused(copy, cli, name, harm):
+    cli("perplexity", copy, "--text", TEXT)
+    content = (copy / name).read_bytes()
+    (copy / name).unlink() if harm == "gone" else (copy / name).write_bytes(content[: len(content) // 2])
+    assert name in cli("perplexity", copy, "--text", TEXT, status=2).err
+    assert name in cli("check", copy, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda record: record.update(format_version=2), "Upgrade onnxloss"),
+        (lambda record: record["files"].append("../other"), "outside the folder"),
+        (lambda record: record["model"].update(context="long"), "context is 'long'"),
+        (lambda record: record.pop("capabilities"), "damaged"),
+        (lambda record: record["model"].update(vocab_size=300), "vocabulary"),
+    ],
+)
+def test_a_wrong_manifest_is_refused(copy, cli, change, message):
+    damage.edit_json(copy / "onnxloss.json", change)
+    assert message in cli("perplexity", copy, "--text", TEXT, status=2).err
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+def test_weights_outside_the_folder_are_refused(copy, cli, tmp_path, way):
+    outside = (copy / "model.onnx.data").rename(tmp_path / "outside")
+    model = onnx.load(copy / "model.onnx", load_external_data=False)
+    for entry in (entry for weight in model.graph.initializer for entry in weight.external_data):
+        if entry.key == "location":
+            entry.value = {"relative": "../outside", "absolute": str(outside), "link": entry.value}[way]
+    (copy / "model.onnx").write_bytes(model.SerializeToString())
+    (copy / "model.onnx.data").symlink_to(outside)
+    assert "outside its folder" in cli("perplexity", copy, "--text", TEXT, status=2).err
+
+
+def test_the_cache_is_shared_follows_its_source_and_clears(gpt2, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXLOSS_CACHE", str(tmp_path / "cache"))
+    source = shutil.copytree(gpt2.source, tmp_path / "source")
+    command = [sys.executable, "-m", "onnxloss", "perplexity", source, "--text", TEXT, "--json"]
+    both = [subprocess.Popen(command, stdout=-1, stderr=-1, text=True) for _ in range(2)]
+    outputs, notices = zip(*(process.communicate() for process in both), strict=True)
+    assert [json.loads(output)["loss"] for output in outputs] == [expected(gpt2.torch)] * 2
+    said = [line.split()[0] for line in "".join(notices).splitlines() if "uniform guess" not in line]
+    assert said == ["Preparing"]  # once, and with no noise from other libraries
+
+    (changed := tiny.model("gpt2", n_layer=1)).save_pretrained(source)
+    assert onnxloss.load(source).perplexity(TEXT).loss == expected(changed)
+    assert len(cli("cache", "list", "--json").json()["entries"]) == 1
+    cli("cache", "clear")
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_with_no_network_a_cached_model_works_and_an_unknown_one_says_why(cli, monkeypatch):
+    onnxloss.load("distilgpt2")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    found = cli("perplexity", "distilgpt2", "--text", "here is an example of gpt2 model", "--json").json()
+    np.testing.assert_allclose(found["loss"], 5.67944, atol=1e-4)
+    assert "is not cached" in cli("perplexity", "nobody/nothing", "--text", TEXT, status=2).err

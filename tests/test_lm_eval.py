@@ -1,0 +1,96 @@
+"""Our backend against the harness's own `hf`, on task files that point at local data."""
+
+import json
+from importlib import metadata
+
+import lm_eval
+import pytest
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
+
+import onnxloss.lm_eval
+from onnxloss.scoring.wikitext import detokenize
+from support import corpora, tiny
+
+TEXTS = corpora.texts(12)
+DOCUMENTS = [
+    {"q": text, "choices": [" cat", "dog ran", " the park "], "gold": n % 3, "long": text * (n + 1)}
+    for n, text in enumerate(TEXTS)
+]
+DOCUMENTS += [
+    {"q": query, "choices": [" a", "<s>b", " c"], "gold": 0, "long": "a b"}
+    for query in ("", "ends in space ", "x" * 400)
+]
+TASKS = {
+    "choose": {
+        "output_type": "multiple_choice",
+        "doc_to_text": "{{q}}",
+        "doc_to_choice": "choices",
+        "doc_to_target": "gold",
+        "target_delimiter": "",
+    },
+    "roll": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "long"},
+    "write": {
+        "output_type": "generate_until",
+        "doc_to_text": "a{{q}}",
+        "doc_to_target": "q",
+        "generation_kwargs": {"until": ["e"], "max_gen_toks": 5, "do_sample": False},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, DOCUMENTS)))
+    source = {"data_files": {"test": str(folder / "data.jsonl")}, "cache_dir": str(folder / "cache")}
+    for name, task in TASKS.items():
+        shared = {"task": name, "dataset_path": "json", "dataset_kwargs": source, "test_split": "test"}
+        (folder / f"{name}.yaml").write_text(json.dumps(shared | task))
+    return folder
+
+
+def evaluate(tasks, backend, pretrained):
+    manager = TaskManager(include_path=str(tasks), include_defaults=False)
+    arguments = {"pretrained": str(pretrained)}
+    return lm_eval.simple_evaluate(
+        backend, arguments, list(TASKS), task_manager=manager, device="cpu", bootstrap_iters=0
+    )
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_each_request_equals_the_hf_backends(name, tasks, request):
+    made = request.getfixturevalue(name)
+    theirs, ours = evaluate(tasks, "hf", made.source), evaluate(tasks, "onnxloss", made.folder)
+
+    def responses(results, task):
+        return [response for sample in results["samples"][task] for response in sample["filtered_resps"]]
+
+    for found, expected in zip(responses(ours, "choose"), responses(theirs, "choose"), strict=True):
+        assert found == (pytest.approx(expected[0], abs=1e-3), expected[1])
+    assert responses(ours, "roll") == pytest.approx(responses(theirs, "roll"), abs=1e-3, rel=1e-6)
+    assert responses(ours, "write") == responses(theirs, "write")
+    assert ours["results"]["choose"]["acc,none"] == theirs["results"]["choose"]["acc,none"]
+
+    direct = made.model.perplexity([document["long"] for document in DOCUMENTS], protocol="lm-eval")
+    assert direct.window == tiny.CONTEXT
+    assert direct.word_perplexity == pytest.approx(theirs["results"]["roll"]["word_perplexity,none"], 1e-4)
+    assert direct.bits_per_byte == pytest.approx(theirs["results"]["roll"]["bits_per_byte,none"], 1e-5)
+
+
+def test_the_command(gpt2, tasks, cli):
+    result = cli("eval", gpt2.folder, "--tasks", "roll", "--include-path", tasks, "--json")
+    expected = evaluate(tasks, "hf", gpt2.source)["results"]["roll"]["bits_per_byte,none"]
+    assert (result.json()["results"]["roll"]["bits_per_byte,none"], result.err) == (
+        pytest.approx(expected, 1e-5),
+        "",
+    )
+
+
+def test_the_entry_point():
+    assert metadata.entry_points(group="lm_eval.models")["onnxloss"].load() is onnxloss.lm_eval.OnnxLossLM
+
+
+def test_wikitext_spacing_is_undone_as_the_harness_does():
+    text = " = = A = = \n \n It 's ( a ) \" b \" [ c ] { d } ' e ' , 1 @,@ 000 @.@ 5 ° N ; x @-@ y : cats ' z ? N . ! \n "
+    assert detokenize(text) == wikitext_detokenizer({"page": text}) != text
