@@ -101,10 +101,7 @@ def write_table():
         ]
         for name, r in exported.items()
     ]
-    failures = [
-        [name, short(r.get("reason") or f"WRONG by {r['error']:.0e}")]
-        for name, r in (refused | wrong).items()
-    ]
+    failures = [[name, short(r.get("reason") or f"WRONG by {r['error']:.0e}")] for name, r in (refused | wrong).items()]
     parts = [
         summary,
         markdown(["Model type", "Exported", "Fused", "Packed", "Worst error"], rows),

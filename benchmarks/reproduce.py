@@ -64,9 +64,7 @@ def llama_cpp():
 
 def lambada():
     parts = [row["text"].rpartition(" ") for row in data.rows("lambada_test.jsonl")]
-    results = onnxloss.load("gpt2", threads=THREADS).loglikelihood(
-        [(a, b + c) for a, b, c in parts], progress=True
-    )
+    results = onnxloss.load("gpt2", threads=THREADS).loglikelihood([(a, b + c) for a, b, c in parts], progress=True)
     mean = -sum(result.logprob for result in results) / len(results)
     return [
         ("LAMBADA, perplexity", "lm-eval issue 2159", 40.0554, math.exp(mean)),
@@ -77,9 +75,7 @@ def lambada():
 def sentences():
     texts = ["lorem ipsum", "Happy Birthday!", "Bienvenue"]
     mean = onnxloss.load("gpt2").perplexity(texts, protocol="evaluate", bos=False).perplexity
-    keys = onnxloss.load("distilgpt2").score(
-        [f"The keys to the cabinet {v} on the table." for v in ("are", "is")]
-    )
+    keys = onnxloss.load("distilgpt2").score([f"The keys to the cabinet {v} on the table." for v in ("are", "is")])
     losses = {
         "gpt2": 5.35063,
         "distilgpt2": 5.67944,

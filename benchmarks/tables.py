@@ -7,9 +7,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def markdown(header, rows):
-    return "\n".join(
-        "| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows]
-    )
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
 def write_section(page, name, text):

@@ -24,9 +24,7 @@ class Adapter(torch.nn.Module):
         mask = {"attention_mask": torch.ones_like(input_ids)} if "attention_mask" in self.accepted else {}
         return self.call(input_ids, position_ids, **mask)
 
-    def call(
-        self, input_ids: torch.Tensor, position_ids: torch.Tensor | None = None, **more: Any
-    ) -> torch.Tensor:
+    def call(self, input_ids: torch.Tensor, position_ids: torch.Tensor | None = None, **more: Any) -> torch.Tensor:
         if position_ids is not None:
             more["position_ids"] = position_ids
         if self.from_transformers:
@@ -67,9 +65,7 @@ def observe(model: torch.nn.Module) -> Behaviour:
         )
     table = model.get_input_embeddings() if adapter.from_transformers else None  # type: ignore[operator]
     sizes = logits.shape[2], min(logits.shape[2], getattr(table, "num_embeddings", logits.shape[2]))
-    if "position_ids" not in adapter.accepted and not (
-        adapter.from_transformers and "kwargs" in adapter.accepted
-    ):
+    if "position_ids" not in adapter.accepted and not (adapter.from_transformers and "kwargs" in adapter.accepted):
         return Behaviour(*sizes, False, False)
     steps = torch.arange(6)[None]
     try:

@@ -74,9 +74,7 @@ class AttentionMarks:
 
 def _span(mask_function: Callable, size: int) -> Span | None:
     """Which span gives the same answers as the model's mask, near its edges and far away."""
-    places = torch.tensor(
-        [max(base + step, 0) for base in (0, size, 2 * size, 10**6) for step in range(-2, 3)]
-    )
+    places = torch.tensor([max(base + step, 0) for base in (0, size, 2 * size, 10**6) for step in range(-2, 3)])
     query, key, zero = places[:, None], places[None, :], torch.tensor(0)
     try:
         theirs = mask_function(zero, zero, query, key)

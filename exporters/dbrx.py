@@ -14,9 +14,7 @@ def adapt(module: Any) -> None:
     module.forward = functools.partial(_forward, module.mlp, module.num_experts)
 
 
-def _forward(
-    mlp: Any, experts: int, x: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor
-) -> torch.Tensor:
+def _forward(mlp: Any, experts: int, x: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
     routing = Routing(choices, experts)
     visits = routing.spread(x.flatten(0, 1))
     gate, up = (routing.linear(visits, weight, in_first=False) for weight in (mlp.w1, mlp.v1))

@@ -47,11 +47,7 @@ def _sorted_experts(
         return x + getattr(module, f"{name}_bias").index_select(0, routing.expert) if module.has_bias else x
 
     x = routing.spread(hidden_states)
-    x = (
-        module._apply_gate(project(x, "gate_up_proj"))
-        if module.has_gate
-        else module.act_fn(project(x, "up_proj"))
-    )
+    x = module._apply_gate(project(x, "gate_up_proj")) if module.has_gate else module.act_fn(project(x, "up_proj"))
     x = project(x, "down_proj")
     if module.has_post_expert_norm:
         x = module._apply_post_expert_norm(x, routing.expert)

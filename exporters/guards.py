@@ -26,8 +26,6 @@ def doubtful_lengths(program: torch.export.ExportedProgram, context: int | None)
         if length.node.expr not in condition.free_symbols:
             continue
         condition = condition.xreplace({rows.node.expr: sympy.Integer(rows.node.hint)})
-        failing = (
-            n for n in lengths if condition.xreplace({length.node.expr: sympy.Integer(n)}) is sympy.false
-        )
+        failing = (n for n in lengths if condition.xreplace({length.node.expr: sympy.Integer(n)}) is sympy.false)
         found.add(next(failing, 0))
     return sorted(found - {0})

@@ -13,9 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from onnxloss.graph.marks import DOMAIN
 
 
-def mark(
-    op_type: str, inputs: Sequence[torch.Tensor], attributes: dict[str, Any], shape: Any
-) -> torch.Tensor:
+def mark(op_type: str, inputs: Sequence[torch.Tensor], attributes: dict[str, Any], shape: Any) -> torch.Tensor:
     """A node of graph/marks.py. Outside a trace it gives zeros."""
     name = f"{DOMAIN}::{op_type}"
     return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=torch.float32, shape=shape, version=1)
@@ -72,7 +70,9 @@ def _marked_gelu(tanh: int, x: torch.Tensor) -> torch.Tensor:
 def _rms_norm(module: Any) -> Callable | None:
     weight = getattr(module, "weight", None)
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if "rms" not in type(module).__name__.lower() or weight is None or weight.ndim != 1 or not epsilon:
+    if "rms" not in type(module).__name__.lower() or not epsilon:
+        return None
+    if not isinstance(weight, torch.nn.Parameter) or weight.ndim != 1:
         return None
     sizes = torch.tensor([1e-3, 1, 1e2])[None, :, None]  # the smallest shows where epsilon goes
     probe = sizes * (torch.randn(1, 3, len(weight), generator=torch.Generator().manual_seed(0)) + 0.5)
@@ -96,8 +96,4 @@ def _agree(module: torch.nn.Module, probe: torch.Tensor, expected: torch.Tensor)
         found = module(probe)
     except Exception:  # it needs other arguments, so it is something else
         return False
-    return (
-        torch.is_tensor(found)
-        and found.shape == expected.shape
-        and torch.allclose(found, expected, 1e-5, 1e-6)
-    )
+    return torch.is_tensor(found) and found.shape == expected.shape and torch.allclose(found, expected, 1e-5, 1e-6)

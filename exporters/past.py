@@ -23,7 +23,5 @@ class CachedAdapter(Adapter):
         cache = transformers.DynamicCache()
         for layer, (key, value) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(key, value, layer)
-        logits = self.call(
-            input_ids, position_ids, attention_mask=attention_mask, use_cache=True, **{keyword: cache}
-        )
+        logits = self.call(input_ids, position_ids, attention_mask=attention_mask, use_cache=True, **{keyword: cache})
         return logits, *(state for layer in cache.layers for state in (layer.keys, layer.values))

@@ -52,9 +52,7 @@ def _mamba(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **more: Any) 
 
 
 def _mamba2(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, *_: Any, **more: Any) -> Tensor:
-    dt = _time_step(dt, more.get("dt_bias"), more.get("dt_softplus")).clamp(
-        *more.get("dt_limit", (0.0, math.inf))
-    )
+    dt = _time_step(dt, more.get("dt_bias"), more.get("dt_softplus")).clamp(*more.get("dt_limit", (0.0, math.inf)))
     b, c = (group.repeat_interleave(x.shape[2] // group.shape[2], dim=2) for group in (b, c))
     y = _recur((dt * a).exp()[..., None], b, x * dt[..., None], c)
     return y if more.get("D") is None else y + x * more["D"][..., None]

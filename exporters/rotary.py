@@ -24,9 +24,7 @@ def per_row(model: torch.nn.Module) -> int | None:
 
 
 def _replace(module: Any) -> int:
-    unsupported = OnnxLossError(
-        f"{type(module).__name__} switches its rotary scaling in a way that is not known"
-    )
+    unsupported = OnnxLossError(f"{type(module).__name__} switches its rotary scaling in a way that is not known")
     if not isinstance(module.rope_type, str):
         raise unsupported
     settings = module.config.rope_parameters

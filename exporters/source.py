@@ -46,9 +46,7 @@ def load(origin: Origin) -> torch.nn.Module:
     elif isinstance(origin.model, str | Path):
         model = _from_pretrained(origin)
     else:
-        raise OnnxLossError(
-            f"Expected a Hub name, a folder or a PyTorch model, and got {type(origin.model).__name__}."
-        )
+        raise OnnxLossError(f"Expected a Hub name, a folder or a PyTorch model, and got {type(origin.model).__name__}.")
     set_implementation(model, attention="eager", experts="eager")
     for config in _configs(model):
         config.use_cache = False
@@ -74,9 +72,7 @@ def private_copy(model: torch.nn.Module) -> torch.nn.Module:
     return copy.deepcopy(model, shared)
 
 
-def set_implementation(
-    model: torch.nn.Module, attention: str | None = None, experts: str | None = None
-) -> None:
+def set_implementation(model: torch.nn.Module, attention: str | None = None, experts: str | None = None) -> None:
     for config in _configs(model):
         if attention:
             config._attn_implementation = attention
@@ -88,6 +84,11 @@ def text_config(model: torch.nn.Module) -> Any:
     """The decoder's settings, or None for a module from outside transformers."""
     config = getattr(model, "config", None)
     return config.get_text_config(decoder=True) if isinstance(config, transformers.PreTrainedConfig) else None
+
+
+def described(model: Any) -> dict[str, Any]:
+    """What config.json holds."""
+    return {"model_type": type(model).__name__} if text_config(model) is None else model.config.to_diff_dict()
 
 
 def context(model: torch.nn.Module) -> int | None:
@@ -132,9 +133,7 @@ def _from_pretrained(origin: Origin) -> torch.nn.Module:
         if getattr(config, "quantization_config", None):
             raise OnnxLossError(f"{name} is a quantised checkpoint. Export the floating-point one instead.")
         loader = transformers.AutoModelForCausalLM
-        if config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and _is_multimodal(
-            config
-        ):
+        if config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and _is_multimodal(config):
             loader = transformers.AutoModelForImageTextToText
         model, report = loader.from_pretrained(
             name, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **how

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -41,11 +42,10 @@ def trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, 
     except NotMarkableError as error:
         raise OnnxLossError(str(error)) from None
     except Exception as error:  # the model's code, torch.export and onnxscript raise all kinds
+        logging.getLogger("onnxloss").info("The trace failed:", exc_info=True)
         while isinstance(error, torch.onnx.OnnxExporterError) and isinstance(error.__cause__, Exception):
             error = error.__cause__
-        raise OnnxLossError(
-            f"PyTorch cannot trace it ({type(error).__name__}: {first_line(error)})"
-        ) from error
+        raise OnnxLossError(f"PyTorch cannot trace it ({type(error).__name__}: {first_line(error)})") from error
 
 
 def _trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, fused: bool) -> Traced:
@@ -83,9 +83,7 @@ def _trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions,
 
     program = _export(adapter, inputs)
     doubtful = guards.doubtful_lengths(program, context)
-    onnx = torch.onnx.export(
-        operators.decompose(program), opset_version=options.opset, optimize=False, verbose=False
-    )
+    onnx = torch.onnx.export(operators.decompose(program), opset_version=options.opset, optimize=False, verbose=False)
     assert onnx is not None
     core = onnx.model
     weights = _name_weights(core, names)

@@ -33,9 +33,7 @@ def rebuild(folder: Path, record: Manifest) -> torch.nn.Module | None:
         return None
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=False
-        )
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except (ValueError, OSError):
         return None
     arrays = {}

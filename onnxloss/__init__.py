@@ -45,6 +45,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("onnxloss.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'onnxloss' has no attribute {name!r}")
     return getattr(importlib.import_module(f"onnxloss.{_HOMES[name]}"), name)

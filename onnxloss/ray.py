@@ -33,9 +33,7 @@ class Scorer:
         contexts = list(batch[self._context_field]) if self._context_field else None
         scores = self._model.score(list(batch[self._field]), contexts=contexts, bos=self._bos)
         figures = {
-            name: np.array(
-                [getattr(score, name) for score in scores], np.int64 if name == "tokens" else np.float64
-            )
+            name: np.array([getattr(score, name) for score in scores], np.int64 if name == "tokens" else np.float64)
             for name in writers.FIGURES
         }
         return writers.merge(batch, figures)

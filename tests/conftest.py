@@ -42,9 +42,7 @@ def exported(shared):
                 model.save_pretrained(source)
                 words.save_pretrained(source)
                 onnxloss.export(source, folder, **options)
-        return SimpleNamespace(
-            torch=model, words=words, source=source, folder=folder, model=onnxloss.load(folder)
-        )
+        return SimpleNamespace(torch=model, words=words, source=source, folder=folder, model=onnxloss.load(folder))
 
     return make
 
@@ -89,8 +87,6 @@ def python():
 
     def run(code, *arguments, without=()):
         hide = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"
-        return subprocess.run(
-            [sys.executable, "-c", hide + code, *map(str, arguments)], capture_output=True, text=True
-        )
+        return subprocess.run([sys.executable, "-c", hide + code, *map(str, arguments)], capture_output=True, text=True)
 
     return run

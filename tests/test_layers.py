@@ -43,9 +43,7 @@ def test_each_layer_imports_only_those_below():
 
 
 def test_only_exporters_import_torch_or_transformers():
-    users = {
-        layer for path, layer in sources() for name in imports(path) if name[0] in ("torch", "transformers")
-    }
+    users = {layer for path, layer in sources() for name in imports(path) if name[0] in ("torch", "transformers")}
     assert users == {"exporters"}
 
 

@@ -92,5 +92,7 @@ def test_the_entry_point():
 
 
 def test_wikitext_spacing_is_undone_as_the_harness_does():
-    text = " = = A = = \n \n It 's ( a ) \" b \" [ c ] { d } ' e ' , 1 @,@ 000 @.@ 5 ° N ; x @-@ y : cats ' z ? N . ! \n "
+    text = (
+        " = = A = = \n \n It 's ( a ) \" b \" [ c ] { d } ' e ' , 1 @,@ 000 @.@ 5 ° N ; x @-@ y : cats ' z ? N . ! \n "
+    )
     assert detokenize(text) == wikitext_detokenizer({"page": text}) != text

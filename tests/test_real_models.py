@@ -36,9 +36,7 @@ def test_the_command_the_api_and_a_bare_session_give_pytorchs_loss(name, cli):
     assert model.path == "fused, packed"
 
     long = model.tokenizer.encode(" ".join(PROSE * 2)).ids
-    assert model.loss(input_ids=long).loss == pytest.approx(
-        truth.losses(pytorch(name), long).mean(), abs=1e-4
-    )
+    assert model.loss(input_ids=long).loss == pytest.approx(truth.losses(pytorch(name), long).mean(), abs=1e-4)
     report = onnxloss.check(model.folder, max_length=200)
     assert report.passed, str(report)
 
@@ -72,9 +70,7 @@ def test_int8_stays_near_pytorch():
 
 
 def test_published_scores():
-    scores = onnxloss.load("distilgpt2").score(
-        [f"The keys to the cabinet {v} on the table." for v in ("are", "is")]
-    )
+    scores = onnxloss.load("distilgpt2").score([f"The keys to the cabinet {v} on the table." for v in ("are", "is")])
     assert [score.nll for score in scores] == pytest.approx([39.8797, 42.7585], abs=1e-3)
     texts = ["lorem ipsum", "Happy Birthday!", "Bienvenue"]
     result = onnxloss.load("gpt2").perplexity(texts, protocol="evaluate", bos=False)

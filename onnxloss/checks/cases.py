@@ -42,7 +42,7 @@ class _Maker:
         return self._random.integers(0, self.facts.input_size, min(length, self.limit))
 
     def case(
-        self, name: str, rows: Sequence[Sequence[int]], left: Sequence[int] = (), natural: bool = False
+        self, name: str, rows: Sequence[np.ndarray | Sequence[int]], left: Sequence[int] = (), natural: bool = False
     ) -> Case:
         """`left` numbers the rows that are padded on the left. Padding holds ids and labels that would count."""
         width = max(map(len, rows))
@@ -65,9 +65,7 @@ class _Maker:
 
     def shared_prefixes(self) -> Case:
         stem = self.ids(min(9, self.limit // 2))
-        rows = [
-            np.concatenate([stem[:kept], self.ids(n)])[: self.limit] for kept, n in ((9, 4), (9, 3), (4, 6))
-        ]
+        rows = [np.concatenate([stem[:kept], self.ids(n)])[: self.limit] for kept, n in ((9, 4), (9, 3), (4, 6))]
         return self.case(SHARED_PREFIXES, [*rows, stem, self.ids(6)])
 
     def past_limits(self, longest: int) -> list[Case]:
@@ -94,9 +92,7 @@ def quick(facts: ModelFacts, doubtful_lengths: Sequence[int] = ()) -> list[Case]
     ]
 
 
-def full(
-    facts: ModelFacts, encode: Encode | None, texts: Sequence[str], longest: int
-) -> tuple[list[Case], list[str]]:
+def full(facts: ModelFacts, encode: Encode | None, texts: Sequence[str], longest: int) -> tuple[list[Case], list[str]]:
     """What `onnxloss check` checks, and notes on what it leaves out."""
     make = _Maker(facts)
     longest = min(longest, make.limit)

@@ -16,9 +16,7 @@ def lines(x: np.ndarray, series: Mapping[str, np.ndarray], x_label: str) -> str:
     marks = []
     for index, (name, values) in enumerate(series.items()):
         points = " ".join(f"{_x(a / right):.1f},{_y(b / top):.1f}" for a, b in zip(x, values, strict=True))
-        marks.append(
-            f'<polyline points="{points}" fill="none" stroke="{_COLOURS[index]}" stroke-width="1.8"/>'
-        )
+        marks.append(f'<polyline points="{points}" fill="none" stroke="{_COLOURS[index]}" stroke-width="1.8"/>')
         marks.append(_text(_WIDTH - 150 + 70 * index, 12, name, "start", _COLOURS[index]))
     ticks = [(share, f"{share * right:,.0f}") for share in (0, 0.25, 0.5, 0.75, 1)]
     return _frame(marks, ticks, top, x_label)

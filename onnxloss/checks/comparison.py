@@ -135,9 +135,7 @@ def by_token(
 
 
 def by_byte(base: Model, other: Model, documents: Sequence[str], method: Method, show: bool) -> Comparison:
-    results = [
-        perplexity.measure(m.open().engine, m.tokenizer, documents, method, show) for m in (base, other)
-    ]
+    results = [perplexity.measure(m.open().engine, m.tokenizer, documents, method, show) for m in (base, other)]
     sides = [
         _side(model, result.perplexity, result.bits_per_byte, result.tokens / result.seconds)
         for model, result in zip((base, other), results, strict=True)
@@ -157,9 +155,7 @@ def _side(model: Model, ppl: float, bits_per_byte: float, speed: float) -> dict[
 
 
 def _comparison(sides: list[dict[str, object]], base: Model, **rest: object) -> Comparison:
-    named = {
-        f"{who}_{k}": v for who, side in zip(("base", "other"), sides, strict=True) for k, v in side.items()
-    }
+    named = {f"{who}_{k}": v for who, side in zip(("base", "other"), sides, strict=True) for k, v in side.items()}
     return Comparison(passed=True, provider=base.engine.runner.options.provider, **named, **rest)  # type: ignore[arg-type]
 
 

@@ -27,9 +27,7 @@ h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.1em; margin: 
 td { padding: .1em 2em .1em 0; font-variant-numeric: tabular-nums } td:first-child, .note { color: #555 }
 .text { font: 14px/1.7 ui-monospace, monospace; white-space: pre-wrap; overflow-wrap: anywhere; margin: 0 0 .7em }
 .text span:hover { outline: 1px solid #000 } .context { color: #888 }
-""" + "".join(
-    f".s{n} {{ background: rgba(230, 90, 30, {0.75 * n / (SHADES - 1):.2f}) }}\n" for n in range(SHADES)
-)
+""" + "".join(f".s{n} {{ background: rgba(230, 90, 30, {0.75 * n / (SHADES - 1):.2f}) }}\n" for n in range(SHADES))
 
 
 def shade(loss: float) -> int:
@@ -82,12 +80,8 @@ class Page:
             self._kl_counts += np.histogram(decades, _KL_DECADES)[0]
         self._tokens += len(figures)
 
-    def write(
-        self, path: Path, title: str, table: Sequence[Sequence[str]], notes: Sequence[str] = ()
-    ) -> None:
-        rows = "".join(
-            "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in table
-        )
+    def write(self, path: Path, title: str, table: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> None:
+        rows = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in table)
         parts = [
             _SIGNATURE,
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
@@ -114,13 +108,9 @@ class Page:
             parts.append(f'<div class="note">From token {passage.first_token + 1:,}, {mean}</div>')
             parts.append(f'<p class="text">{self._spans(passage)}</p>')
         extent = (
-            f"The first {SHOWN_TOKENS:,} of {self._tokens:,} tokens"
-            if self._tokens > SHOWN_TOKENS
-            else "All tokens"
+            f"The first {SHOWN_TOKENS:,} of {self._tokens:,} tokens" if self._tokens > SHOWN_TOKENS else "All tokens"
         )
-        parts.append(
-            f'<h2>The text</h2><p class="note">{extent}. Darker is more surprising; hover for figures.</p>'
-        )
+        parts.append(f'<h2>The text</h2><p class="note">{extent}. Darker is more surprising; hover for figures.</p>')
         text = "".join(
             ("\n\n" if index and len(passage.ids) > len(passage.figures) else "") + self._spans(passage)
             for index, passage in enumerate(self._shown)

@@ -70,9 +70,7 @@ def check_public(
 
     def whole(t: Tensors) -> np.ndarray:
         if manifest.capabilities.one_row and len(t.ids) > 1:
-            rows = (
-                Tensors(*(x[row : row + 1] for x in (t.ids, t.mask, t.labels))) for row in range(len(t.ids))
-            )
+            rows = (Tensors(*(x[row : row + 1] for x in (t.ids, t.mask, t.labels))) for row in range(len(t.ids)))
             return np.concatenate([whole(row) for row in rows])
         outputs = bare.run(session, t.ids, t.mask, t.labels)
         _check_sums(outputs, t)

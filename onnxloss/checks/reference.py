@@ -44,9 +44,7 @@ def answer(cases: Sequence[Case], row_losses: RowLosses, precisions: Iterable[st
         raise OnnxLossError("The model gives NaN or infinite losses in PyTorch itself. Check its weights.")
     rounding = {}
     for precision in precisions:
-        moves = np.concatenate(
-            [(losses(c, precision) - x).ravel() for c, x in zip(cases, exact, strict=True)]
-        )
+        moves = np.concatenate([(losses(c, precision) - x).ravel() for c, x in zip(cases, exact, strict=True)])
         rounding[precision] = float(np.abs(moves[np.isfinite(moves)]).max())
     return Reference(list(cases), exact, rounding)
 
@@ -82,21 +80,15 @@ def load(path: Path) -> Reference:
             raise OnnxLossError(f"{path} was written by a newer onnxloss. Upgrade onnxloss.")
         cases, losses = [], []
         for case in document["cases"]:
-            ids, mask, labels = np.array(
-                [case[n] for n in ("input_ids", "attention_mask", "labels")], np.int64
-            )
+            ids, mask, labels = np.array([case[n] for n in ("input_ids", "attention_mask", "labels")], np.int64)
             cases.append(Case(case["name"], Tensors(ids, mask, labels), case["natural"]))
             losses.append(np.array(case["token_loss"], np.float64).reshape(ids.shape))
         rounding = {name: float(document["rounding"][name]) for name in ("fp32", "fp16")}
         if not cases:
             raise ValueError("it has no cases")
-        return Reference(
-            cases, losses, rounding, document["fingerprint"], document["tokenised"], document["notes"]
-        )
+        return Reference(cases, losses, rounding, document["fingerprint"], document["tokenised"], document["notes"])
     except OSError as error:
-        raise OnnxLossError(
-            f"Cannot read {path}: {error.strerror}. Make it with --save-reference."
-        ) from error
+        raise OnnxLossError(f"Cannot read {path}: {error.strerror}. Make it with --save-reference.") from error
     except (ValueError, KeyError, TypeError) as error:
         raise OnnxLossError(
             f"{path} is not a whole reference file ({type(error).__name__}: {error}). "

@@ -24,9 +24,7 @@ def command(
         cache.clear()
     if json:
         entries = [{"folder": folder, "bytes": size} for folder, size in sizes.items()]
-        terminal.print_json(
-            {"root": str(cache.root()), "entries": entries, "cleared": action is Action.clear}
-        )
+        terminal.print_json({"root": str(cache.root()), "entries": entries, "cleared": action is Action.clear})
         return
     if action is Action.list:
         terminal.print_table([(f"{size / 1e6:,.0f} MB", folder) for folder, size in sizes.items()])

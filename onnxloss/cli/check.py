@@ -9,21 +9,13 @@ from onnxloss.cli import options, terminal
 def command(
     model: options.Model,
     reference: Annotated[str | None, Option(help="The PyTorch model. Default: the recorded source.")] = None,
-    reference_file: Annotated[
-        Path | None, Option(help="Check against stored answers, with no torch.")
-    ] = None,
+    reference_file: Annotated[Path | None, Option(help="Check against stored answers, with no torch.")] = None,
     save_reference: Annotated[Path | None, Option(help="Store PyTorch's answers in this file.")] = None,
-    text_file: Annotated[
-        list[str] | None, Option(help="Check your own text too. Repeat it for several.")
-    ] = None,
-    max_length: Annotated[
-        int | None, Option(help="The longest case. Default: the context, up to 2,048.")
-    ] = None,
+    text_file: Annotated[list[str] | None, Option(help="Check your own text too. Repeat it for several.")] = None,
+    max_length: Annotated[int | None, Option(help="The longest case. Default: the context, up to 2,048.")] = None,
     tolerance: Annotated[float | None, Option(help="In nats, in place of the precision's own.")] = None,
     junit: Annotated[Path | None, Option(help="Write JUnit XML to this file.")] = None,
-    markdown: Annotated[
-        Path | None, Option(help="Append Markdown to this file, such as a job summary.")
-    ] = None,
+    markdown: Annotated[Path | None, Option(help="Append Markdown to this file, such as a job summary.")] = None,
     field: options.Field = "text",
     unit: options.UnitOption = options.Unit.file,
     format: options.Format = None,

@@ -8,12 +8,8 @@ from onnxloss.cli import options, terminal
 def command(
     base: Annotated[str, Argument(help="The model to compare with: anything that `perplexity` takes.")],
     other: Annotated[str, Argument(help="The quantised or fine-tuned model.")],
-    files: Annotated[
-        list[str], Argument(help="Files, folders or patterns; - for standard input; or wikitext2.")
-    ],
-    max_ppl_increase: Annotated[
-        float | None, Option(help="Exit 1 if perplexity rises by more percent.")
-    ] = None,
+    files: Annotated[list[str], Argument(help="Files, folders or patterns; - for standard input; or wikitext2.")],
+    max_ppl_increase: Annotated[float | None, Option(help="Exit 1 if perplexity rises by more percent.")] = None,
     max_kl: Annotated[float | None, Option(help="Exit 1 if the mean KL divergence is larger.")] = None,
     protocol: Annotated[str, Option(help="sliding, gptq, llama.cpp, lm-eval or run-clm.")] = "sliding",
     window: options.Window = None,
@@ -42,9 +38,7 @@ def command(
     result = compare(
         base,
         other,
-        inputs.documents(
-            files, ReadOptions(field, None, unit.value, format, encoding, skip_bad_rows), protocol
-        ),
+        inputs.documents(files, ReadOptions(field, None, unit.value, format, encoding, skip_bad_rows), protocol),
         max_ppl_increase=max_ppl_increase,
         max_kl=max_kl,
         protocol=protocol,
@@ -64,9 +58,7 @@ def command(
         terminal.print_json(vars(result))
     else:
         terminal.print_table(result.rows())
-        print(
-            f"\n{result.tokens:,} tokens; {result.protocol}, window {result.window:,}, stride {result.stride:,}"
-        )
+        print(f"\n{result.tokens:,} tokens; {result.protocol}, window {result.window:,}, stride {result.stride:,}")
         print("".join(f"{note}\n" for note in result.notes), end="")
     for failure in result.failures:
         terminal.status.error("FAILED: %s", failure)

@@ -12,17 +12,13 @@ def command(
     model: Annotated[str, Argument(help="A Hub name or a transformers folder.")],
     output: Annotated[Path | None, Option("--output", "-o", help="Default: MODEL-onnx.")] = None,
     precision: Annotated[options.Precision, Option(help="Of the weights.")] = options.Precision.fp32,
-    position_ids: Annotated[
-        bool, Option("--position-ids", help="Add that input.", rich_help_panel=_FORM)
-    ] = False,
+    position_ids: Annotated[bool, Option("--position-ids", help="Add that input.", rich_help_panel=_FORM)] = False,
     logits: Annotated[bool, Option("--logits", help="Add that output.", rich_help_panel=_FORM)] = False,
     with_past: Annotated[
         bool, Option("--with-past", help="Add past and present state.", rich_help_panel=_FORM)
     ] = False,
     int32: Annotated[bool, Option("--int32", help="Take int32 inputs.", rich_help_panel=_FORM)] = False,
-    single_file: Annotated[
-        bool, Option("--single-file", help="Embed the weights.", rich_help_panel=_FORM)
-    ] = False,
+    single_file: Annotated[bool, Option("--single-file", help="Embed the weights.", rich_help_panel=_FORM)] = False,
     opset: Annotated[int, Option(help="18 to 23.", rich_help_panel=_FORM)] = 18,
     for_training: Annotated[
         bool, Option("--for-training", help="Add ONNX Runtime's training files.", rich_help_panel=_FORM)

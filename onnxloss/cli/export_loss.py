@@ -8,9 +8,7 @@ from onnxloss.cli import options, terminal
 
 def command(
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("loss.onnx"),
-    no_shift: Annotated[
-        bool, Option("--no-shift", help="Each label goes with the logits of its own column.")
-    ] = False,
+    no_shift: Annotated[bool, Option("--no-shift", help="Each label goes with the logits of its own column.")] = False,
     int32: Annotated[bool, Option("--int32", help="Take int32 labels.")] = False,
     dtype: Annotated[str, Option(help="Of the logits: float32, float16, bfloat16 or float64.")] = "float32",
     label_smoothing: Annotated[float, Option(help="As in torch.nn.functional.cross_entropy.")] = 0.0,

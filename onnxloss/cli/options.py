@@ -22,9 +22,7 @@ _RUNNING, _READING = "Running", "Reading"
 
 Model = Annotated[
     str,
-    Argument(
-        help="An exported folder; or a Hub name, transformers folder or ONNX file, prepared in a cache once."
-    ),
+    Argument(help="An exported folder; or a Hub name, transformers folder or ONNX file, prepared in a cache once."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show other libraries' messages, and tracebacks.")]
@@ -34,16 +32,12 @@ Stride = Annotated[int | None, Option(help="Tokens between the starts of windows
 MaxWindows = Annotated[int | None, Option(help="Stop after this many windows.")]
 
 Provider = Annotated[str, Option(help="cpu, cuda, or cuda:N for GPU N.", rich_help_panel=_RUNNING)]
-Threads = Annotated[
-    int | None, Option(help="CPU threads. Default: one for each core.", rich_help_panel=_RUNNING)
-]
+Threads = Annotated[int | None, Option(help="CPU threads. Default: one for each core.", rich_help_panel=_RUNNING)]
 BatchTokens = Annotated[
     int | None,
     Option(help="Tokens in a batch. Default: 1,024 on a CPU, 16,384 on a GPU.", rich_help_panel=_RUNNING),
 ]
-Tf32 = Annotated[
-    bool, Option("--tf32", help="Let CUDA round fp32 products to TF32.", rich_help_panel=_RUNNING)
-]
+Tf32 = Annotated[bool, Option("--tf32", help="Let CUDA round fp32 products to TF32.", rich_help_panel=_RUNNING)]
 CachedPrecision = Annotated[
     Precision | None,
     Option(help="For a model that is not exported yet. Default: fp32.", rich_help_panel=_RUNNING),
@@ -61,13 +55,9 @@ Field = Annotated[str, Option(help="The field or column that holds the text.", r
 UnitOption = Annotated[Unit, Option(help="What a document is in a text file.", rich_help_panel=_READING)]
 Format = Annotated[
     str | None,
-    Option(
-        help="text, jsonl, json, csv, tsv or parquet. Default: by the file's name.", rich_help_panel=_READING
-    ),
+    Option(help="text, jsonl, json, csv, tsv or parquet. Default: by the file's name.", rich_help_panel=_READING),
 ]
-Encoding = Annotated[
-    str | None, Option(help="For text that is not UTF-8 and has no BOM.", rich_help_panel=_READING)
-]
+Encoding = Annotated[str | None, Option(help="For text that is not UTF-8 and has no BOM.", rich_help_panel=_READING)]
 SkipBadRows = Annotated[
     bool,
     Option("--skip-bad-rows", help="Count rows that cannot be read, and go on.", rich_help_panel=_READING),

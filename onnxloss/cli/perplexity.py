@@ -15,9 +15,7 @@ def command(
         list[str] | None, Argument(help="Files, folders or patterns; - for standard input; or wikitext2.")
     ] = None,
     text: Annotated[list[str] | None, Option(help="A text to score. Repeat it for several.")] = None,
-    protocol: Annotated[
-        str, Option(help="sliding, hf, gptq, llama.cpp, lm-eval, evaluate or run-clm.")
-    ] = "sliding",
+    protocol: Annotated[str, Option(help="sliding, hf, gptq, llama.cpp, lm-eval, evaluate or run-clm.")] = "sliding",
     window: options.Window = None,
     stride: options.Stride = None,
     max_windows: options.MaxWindows = None,
@@ -85,9 +83,7 @@ def command(
     if html is not None:
         page.write(html, f"Perplexity of {model}", _table(result))
     if json:
-        listed = (
-            {"per_token": [{"token": token, "loss": loss} for token, loss in tokens]} if per_token else {}
-        )
+        listed = {"per_token": [{"token": token, "loss": loss} for token, loss in tokens]} if per_token else {}
         terminal.print_json(vars(result) | listed)
         return
     if per_token and terminal.is_terminal():

@@ -19,12 +19,8 @@ def command(
         Option("--output", "-o", help="A .jsonl, .csv, .tsv or .parquet file. The same command resumes it."),
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, and replace the output.")] = False,
-    context_field: Annotated[
-        str | None, Option(help="Score --field as the continuation of this field.")
-    ] = None,
-    per_token: Annotated[
-        bool, Option("--per-token", help="Add each token, its offsets and its loss.")
-    ] = False,
+    context_field: Annotated[str | None, Option(help="Score --field as the continuation of this field.")] = None,
+    per_token: Annotated[bool, Option("--per-token", help="Add each token, its offsets and its loss.")] = False,
     rank: Annotated[bool, Option("--rank", help="Add each token's rank.")] = False,
     entropy: Annotated[bool, Option("--entropy", help="Add the entropy before each token.")] = False,
     per_word: Annotated[bool, Option("--per-word", help="Add each word's surprisal.")] = False,
@@ -66,9 +62,7 @@ def command(
     if html is not None:
         Page.refuse_overwrite(html)
     if context_field is not None and stride is not None:
-        raise OnnxLossError(
-            "A continuation keeps as much context as fits, so it has no stride. Leave out --stride."
-        )
+        raise OnnxLossError("A continuation keeps as much context as fits, so it has no stride. Leave out --stride.")
     # A folder or pattern must not take in what an earlier run of this command wrote there.
     ours = output if output is not None and journal.path_for(output).exists() else None
     reading = ReadOptions(field, context_field, unit.value, format, encoding, skip_bad_rows, limit_files=True)
@@ -85,32 +79,29 @@ def command(
     )
     protocols.windows("sliding", loaded.manifest.model.context, window, stride)
     page = Page(loaded.tokenizer)
-    task = Task(
-        ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy), traced=html is not None
-    )
+    task = Task(ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy), traced=html is not None)
     on_screen = output is None and not json and terminal.is_terminal()
     job = run.Job(loaded, reader, task, bounds, ray, page.add if html else None, show_progress=not on_screen)
 
     rows: list[dict[str, Any]] = []
+    stdout = sys.stdout  # Ray runs with it redirected
 
     def emit(record: dict[str, Any]) -> None:
         if json:
             rows.append(record)
         elif on_screen and per_token:
-            print(_shaded_row(record, field))
+            print(_shaded_row(record, field), file=stdout)
         else:
-            sys.stdout.buffer.write(writers.json_line(record))
-            sys.stdout.buffer.flush()
+            stdout.buffer.write(writers.json_line(record))
+            stdout.buffer.flush()
 
     summary = run.to_stream(job, emit) if output is None else run.to_file(job, output, overwrite)
     if html is not None and not summary.already_done:
-        page.write(
-            html, f"Scores by {model}", [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}")]
-        )
+        page.write(html, f"Scores by {model}", [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}")])
     terminal.status.info(_sentence(summary, output, filtering=bounds != run.Filter()))
     if json:
         result = {"results": rows} if output is None else {"output": str(output)}
-        sys.stdout.buffer.write(writers.json_line(vars(summary) | result))
+        stdout.buffer.write(writers.json_line(vars(summary) | result))
 
 
 def _shaded_row(record: dict[str, Any], field: str) -> str:

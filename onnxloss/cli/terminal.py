@@ -31,13 +31,10 @@ def shaded(tokens: Iterable[tuple[str, float | None]]) -> str:
     parts = []
     for text, loss in tokens:
         lines = [
-            "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in line)
-            for line in text.split("\n")
+            "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in line) for line in text.split("\n")
         ]
         if loss is not None:
-            lines = [
-                line and f"\x1b[38;5;16;48;5;{_BACKGROUNDS[shade(loss)]}m{line}\x1b[0m" for line in lines
-            ]
+            lines = [line and f"\x1b[38;5;16;48;5;{_BACKGROUNDS[shade(loss)]}m{line}\x1b[0m" for line in lines]
         parts.append("\n".join(lines))
     return "".join(parts)
 
@@ -85,8 +82,6 @@ def print_folder(folder: Path, as_json: bool) -> None:
     )
     if drift := record.drift:
         change = drift["perplexity_change_percent"]
-        print(
-            f"Perplexity moved by {change:+.2f}% from fp32 on {drift['tokens']} tokens of {drift['measured_on']}"
-        )
+        print(f"Perplexity moved by {change:+.2f}% from fp32 on {drift['tokens']} tokens of {drift['measured_on']}")
     for note in record.notes:
         status.info(note)

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,9 +15,7 @@ def command(
     ] = None,
     steps: Annotated[int | None, Option(help="Optimizer steps. Default: one pass over the text.")] = None,
     lr: Annotated[float, Option(help="The peak learning rate.")] = 5e-5,
-    find_lr: Annotated[
-        bool, Option("--find-lr", help="Only suggest a rate, and plot the range test.")
-    ] = False,
+    find_lr: Annotated[bool, Option("--find-lr", help="Only suggest a rate, and plot the range test.")] = False,
     batch_size: Annotated[int, Option(help="Blocks in a batch.")] = 2,
     block: Annotated[
         int | None, Option("--block", "--block-size", help="Tokens in a block. Default: up to 128.")
@@ -27,15 +25,9 @@ def command(
     schedule: Annotated[str, Option(help="After the warm-up: linear (down to 0) or constant.")] = "linear",
     weight_decay: Annotated[float, Option(help="AdamW's.")] = 0.0,
     clip: Annotated[float, Option(help="The largest gradient norm; 0 for no clipping.")] = 1.0,
-    trainable: Annotated[
-        list[str] | None, Option(help="Train only parameters that match, such as '*.mlp.*'.")
-    ] = None,
-    held_out: Annotated[
-        float, Option(help="The share of the text that is kept to measure perplexity.")
-    ] = 0.05,
-    save_every: Annotated[
-        int | None, Option(help="Steps between checkpoints. Default: by the clock.")
-    ] = None,
+    trainable: Annotated[list[str] | None, Option(help="Train only parameters that match, such as '*.mlp.*'.")] = None,
+    held_out: Annotated[float, Option(help="The share of the text that is kept to measure perplexity.")] = 0.05,
+    save_every: Annotated[int | None, Option(help="Steps between checkpoints. Default: by the clock.")] = None,
     seed: Annotated[int, Option(help="For the order of the blocks.")] = 0,
     field: options.Field = "text",
     unit: options.UnitOption = options.Unit.file,
@@ -55,7 +47,7 @@ def command(
     from onnxloss.jobs import train
 
     documents = inputs.documents(files, ReadOptions(field, None, unit.value, format, encoding, skip_bad_rows))
-    shared = {
+    shared: dict[str, Any] = {
         "steps": steps,
         "batch_size": batch_size,
         "block": block,
@@ -79,7 +71,13 @@ def command(
         return
     if output is None:
         raise OnnxLossError("Name the folder to write with -o.")
-    own = {"lr": lr, "warmup": warmup, "schedule": schedule, "held_out": held_out, "save_every": save_every}
+    own: dict[str, Any] = {
+        "lr": lr,
+        "warmup": warmup,
+        "schedule": schedule,
+        "held_out": held_out,
+        "save_every": save_every,
+    }
     result = train.train(model, documents, output, **own, **shared)
     if json:
         terminal.print_json(vars(result) | {"output": str(result.output)})

@@ -82,9 +82,7 @@ def _files_in(path: Path) -> list[Path]:
         if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
     if other := [file.name for file in visible if format_of(file) is None]:
-        warn(
-            f"{path} holds {len(other)} file(s) of no known type, such as {other[0]}. Name them to read them."
-        )
+        warn(f"{path} holds {len(other)} file(s) of no known type, such as {other[0]}. Name them to read them.")
     return [file for file in visible if format_of(file)]
 
 
@@ -93,9 +91,7 @@ def open_bytes(source: Input) -> Iterator[Any]:
     """A binary stream that can `peek`, with gzip undone."""
     try:
         with contextlib.ExitStack() as stack:
-            stream: Any = (
-                sys.stdin.buffer if source.path is None else stack.enter_context(source.path.open("rb"))
-            )
+            stream: Any = sys.stdin.buffer if source.path is None else stack.enter_context(source.path.open("rb"))
             stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
             yield gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -116,9 +116,7 @@ def table(stream: IO[str], field: str, tabs: bool) -> Records:
     if header is None:
         return
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
-    splits = {
-        mark: [name.strip() for name in _cells(header, mark)] for mark in ("\t,;|" if tabs else ",;\t|")
-    }
+    splits = {mark: [name.strip() for name in _cells(header, mark)] for mark in ("\t,;|" if tabs else ",;\t|")}
     separator = max(splits, key=lambda mark: (field in splits[mark], len(splits[mark])))
     names = splits[separator]
     if doubled := [name for name in names if name and names.count(name) > 1]:
@@ -171,9 +169,7 @@ def parquet(stream: Any, seekable: bool) -> Records:
         if not seekable:
             shutil.copyfileobj(stream, spool)
         try:
-            file = pyarrow.parquet.ParquetFile(
-                stream if seekable else spool, buffer_size=2**20, pre_buffer=False
-            )
+            file = pyarrow.parquet.ParquetFile(stream if seekable else spool, buffer_size=2**20, pre_buffer=False)
             for batch in file.iter_batches(batch_size=256):
                 yield from ((next(number), record) for record in batch.to_pylist())
         except (pyarrow.ArrowException, OSError, ValueError) as error:

@@ -100,9 +100,7 @@ def opened(output: Path, afresh: bool) -> Iterator[Journal]:
             with contextlib.closing(sqlite3.connect(path)) as database:
                 journal = Journal(database)
                 if (journal.fact("format") or FORMAT) > FORMAT:
-                    raise OnnxLossError(
-                        f"{path} was written by a newer onnxloss. Upgrade, or pass --overwrite."
-                    )
+                    raise OnnxLossError(f"{path} was written by a newer onnxloss. Upgrade, or pass --overwrite.")
                 yield journal
     except Timeout:
         raise OnnxLossError(f"Another run is writing {output}. Wait for it, or choose another -o.") from None

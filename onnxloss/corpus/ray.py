@@ -33,9 +33,7 @@ class _Worker:
     def _score(self, pairs: str) -> str:
         try:
             self._model = model = self._model or Model(*self._arguments)
-            return json.dumps(
-                chunks.score(model, self._task, chunks.prepare(model, self._task, json.loads(pairs)))
-            )
+            return json.dumps(chunks.score(model, self._task, chunks.prepare(model, self._task, json.loads(pairs))))
         except OnnxLossError as error:  # as data, so that it reaches the user without Ray's traceback
             return json.dumps(str(error))
 
@@ -55,13 +53,10 @@ def score_on_cluster(
         actors = int(resources.get("GPU", 0) if gpus else resources.get("CPU", 0) // threads)
         if not actors:
             need = "a GPU" if gpus else f"{threads} CPU(s)"
-            raise OnnxLossError(
-                f"The Ray cluster has no room for a worker with {need}. Add nodes, or lower --threads."
-            )
+            raise OnnxLossError(f"The Ray cluster has no room for a worker with {need}. Add nodes, or lower --threads.")
         while wave := list(itertools.islice(remaining, _WAVE)):
             items = [
-                {"index": n, "pairs": json.dumps([(r.context, r.text) for r in c.rows])}
-                for n, c in enumerate(wave)
+                {"index": n, "pairs": json.dumps([(r.context, r.text) for r in c.rows])} for n, c in enumerate(wave)
             ]
             scored = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
                 _Worker,
@@ -81,23 +76,26 @@ def score_on_cluster(
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    verbose = logging.getLogger("onnxloss").isEnabledFor(logging.INFO)
+    if not verbose:
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     import ray
 
-    verbose = logging.getLogger("onnxloss").isEnabledFor(logging.INFO)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
+    # Ray reports a dead worker on standard output, where the rows go.
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
             local = {"include_dashboard": False} if address == "local" else {}
             ray.init(address, log_to_driver=verbose, logging_level="info" if verbose else "error", **local)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise OnnxLossError(
-            f"Cannot reach Ray at {address}: {first_line(error)} Check it, or use local."
-        ) from error
-    context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
-    if not verbose:
-        logging.getLogger("ray.data").setLevel(logging.ERROR)
-    try:
-        yield ray
-    finally:
-        ray.shutdown()
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise OnnxLossError(
+                f"Cannot reach Ray at {address}: {first_line(error)} Check it, or use local."
+            ) from error
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        if not verbose:
+            logging.getLogger("ray.data").setLevel(logging.ERROR)
+        try:
+            yield ray
+        finally:
+            ray.shutdown()

@@ -103,9 +103,7 @@ class Reader:
                 there = ", ".join(map(repr, fields))[:300] or "none"
                 return Fault(f"there is no field {name!r}. The fields are: {there}. Pick one with --field")
             if not isinstance(value := fields[name], str):
-                return Fault(
-                    f"the field {name!r} is {'null' if value is None else repr(value)[:40]}, not text"
-                )
+                return Fault(f"the field {name!r} is {'null' if value is None else repr(value)[:40]}, not text")
             if _SURROGATE.search(value):
                 return Fault(f"the field {name!r} holds half of a surrogate pair, which is not Unicode")
             if options.limit_files and len(value) > formats.ROW_LIMIT:

@@ -157,9 +157,7 @@ def _resume(done: Journal, identity: dict[str, Any], output: Path, overwrite: bo
 
 def _refuse_existing(output: Path) -> None:
     if output.exists() and output.stat().st_size:
-        raise OnnxLossError(
-            f"{output} exists, and this run did not write it. Pass --overwrite, or choose another -o."
-        )
+        raise OnnxLossError(f"{output} exists, and this run did not write it. Pass --overwrite, or choose another -o.")
 
 
 def _identity(job: Job) -> dict[str, Any]:
@@ -206,9 +204,7 @@ def _unscored(source: Iterable[Chunk], done: Journal, advance: progress.Advance)
             yield chunk
 
 
-def _records(
-    job: Job, chunk: Chunk, figures: Figures, summary: Summary, observe: Observer | None
-) -> Iterator[Record]:
+def _records(job: Job, chunk: Chunk, figures: Figures, summary: Summary, observe: Observer | None) -> Iterator[Record]:
     for row, ours in zip(chunk.rows, figures, strict=True):
         windows, losses = ours.pop(chunks.WINDOWS, ([], []))
         for ids, first in windows if observe else ():
@@ -228,12 +224,8 @@ def _records(
 
 def _conclude(job: Job, summary: Summary) -> Summary:
     if not summary.tokens:
-        found = (
-            f"all {summary.rows:,} rows are empty or a single token" if summary.rows else "there are no rows"
-        )
-        raise OnnxLossError(
-            f"Nothing to score: {found}. Check the input and --field; --bos scores a single token."
-        )
+        found = f"all {summary.rows:,} rows are empty or a single token" if summary.rows else "there are no rows"
+        raise OnnxLossError(f"Nothing to score: {found}. Check the input and --field; --bos scores a single token.")
     summary.bad_rows = job.reader.skipped
     if job.reader.report:
         status.warning(job.reader.report)

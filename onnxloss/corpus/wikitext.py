@@ -31,4 +31,5 @@ def documents(protocol: str) -> list[str]:
     if protocol != "lm-eval":
         return ["\n\n".join(rows)]
     starts = [index for index, line in enumerate(raw) if _TITLE.fullmatch(line)]
-    return ["".join(raw[start:stop]) for start, stop in zip(starts, [*starts[1:], None], strict=False)]
+    articles = ["".join(raw[start:stop]) for start, stop in zip(starts, [*starts[1:], None], strict=False)]
+    return [article.removesuffix("\n") for article in articles[:-1]] + articles[-1:]

@@ -26,9 +26,7 @@ _PARQUET_ROWS = 2048
 def format_for(path: Path) -> str:
     kind = files.format_of(path)
     if kind not in ("jsonl", "csv", "tsv", "parquet") or path.name.lower().endswith(".parquet.gz"):
-        raise OnnxLossError(
-            f"Cannot tell how to write {path}. End its name in .jsonl, .csv, .tsv or .parquet."
-        )
+        raise OnnxLossError(f"Cannot tell how to write {path}. End its name in .jsonl, .csv, .tsv or .parquet.")
     if kind == "parquet":
         require("parquet", "Writing Parquet", "pyarrow")
     return kind

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +51,12 @@ def load_core(folder: Path) -> ir.Model:
     core = load(folder / manifest.CORE)
     stored = load(folder / manifest.MODEL).graph.initializers
     for value in list(core.graph.inputs):
-        if str(value.name).startswith(("input_ids", "position_ids", "attention_mask", "past_key_values.")):
+        if (name := str(value.name)).startswith(("input_ids", "position_ids", "attention_mask", "past_key_values.")):
             continue
-        if value.name not in stored or stored[value.name].shape != value.shape:
-            raise manifest.damaged(folder / manifest.MODEL, f"its weight {value.name} is gone or reshaped")
+        if name not in stored or stored[name].shape != value.shape:
+            raise manifest.damaged(folder / manifest.MODEL, f"its weight {name} is gone or reshaped")
         core.graph.inputs.remove(value)
-        value.const_value = stored[value.name].const_value
+        value.const_value = stored[name].const_value
         core.graph.register_initializer(value)
     return core
 
@@ -152,7 +152,7 @@ def row_range(data: ir.TensorProtocol, start: int, stop: int) -> ir.TensorProtoc
 
 
 def _external(
-    like: ir.TensorProtocol, file: Path, offset: int, shape: tuple[int, ...] | None = None
+    like: ir.TensorProtocol, file: Path, offset: int, shape: Sequence[int] | None = None
 ) -> ir.ExternalTensor:
     shape = like.shape.numpy() if shape is None else shape
     length = (int(np.prod(shape)) * like.dtype.bitwidth + 7) // 8

@@ -79,9 +79,7 @@ def scales_across_batch(model: ir.Model) -> bool:
 
 def precision(model: ir.Model) -> str:
     """The narrowest type among the matrices."""
-    bits = {
-        node.attributes.get_int("bits", 4) or 4 for node in model.graph.all_nodes() if "NBits" in node.op_type
-    }
+    bits = {node.attributes.get_int("bits", 4) or 4 for node in model.graph.all_nodes() if "NBits" in node.op_type}
     for value in files.weights(model):
         if (data := value.const_value) is not None and len(data.shape) > 1 and data.dtype != ir.DataType.BOOL:
             bits.add(data.dtype.bitwidth if data.size > 256 else 32)
@@ -90,14 +88,10 @@ def precision(model: ir.Model) -> str:
 
 
 def _ids(inputs: list[ir.Value]) -> ir.Value:
-    found = next(
-        (value for value in inputs if value.name == "input_ids"), inputs[0] if len(inputs) == 1 else None
-    )
+    found = next((value for value in inputs if value.name == "input_ids"), inputs[0] if len(inputs) == 1 else None)
     if found is None or found.dtype is None or not found.dtype.is_integer():
         names = ", ".join(str(value.name) for value in inputs[:6])
-        raise OnnxLossError(
-            f"The graph takes no token ids (its inputs: {names}). Give a causal language model."
-        )
+        raise OnnxLossError(f"The graph takes no token ids (its inputs: {names}). Give a causal language model.")
     if found.shape is not None and isinstance(found.shape[-1], int):
         raise OnnxLossError(
             f"The graph takes exactly {found.shape[-1]} token(s) a row, so it cannot give full logits for a "

@@ -98,9 +98,7 @@ def convert(core: ir.Model, statistics: Mapping[str, Statistics]) -> ir.Model:
         for product in readers:
             width = product.matrix().shape[1]
             size = head.TILE if product.is_head else width
-            parts = [
-                _multiply(op, rounded, product, at, min(at + size, width)) for at in range(0, width, size)
-            ]
+            parts = [_multiply(op, rounded, product, at, min(at + size, width)) for at in range(0, width, size)]
             joined = op.Concat(*parts, axis=1) if product.is_head else parts[0]
             replace(product.node.outputs[0], op.Reshape(joined, op.join(leading, [width]), allowzero=1))
     return half.convert(files.finish(core), only="Gather")

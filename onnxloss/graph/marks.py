@@ -62,6 +62,4 @@ def _standard_rms_norm(op: Ops, node: ir.Node) -> ir.Value:
 
 
 def _fused_rms_norm(op: Ops, node: ir.Node) -> ir.Value:
-    return op.SimplifiedLayerNormalization(
-        *node.inputs, axis=-1, epsilon=node.attributes.get_float("epsilon")
-    )
+    return op.SimplifiedLayerNormalization(*node.inputs, axis=-1, epsilon=node.attributes.get_float("epsilon"))

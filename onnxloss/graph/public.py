@@ -80,9 +80,7 @@ def _without_past(
         places = op.unsqueeze(columns, 0)
         return attention.bias(op, attention.causal(op, columns, columns), span, places, places)
 
-    marks.lower(
-        op, "Attention", lambda op, node: attention.standard(op, a := Attention.of(node), bias(a.span))
-    )
+    marks.lower(op, "Attention", lambda op, node: attention.standard(op, a := Attention.of(node), bias(a.span)))
 
     def move_back(x: ir.Value) -> ir.Value:
         return op.Gather(op.rows(x), op.Add(back, op.row_offsets(order)))

@@ -8,6 +8,20 @@ import onnx_ir as ir
 
 from onnxloss.graph.ops import Ops
 
+_KEEPS_NUMBERS = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "Cast",
+    "Expand",
+    "Reshape",
+    "Slice",
+    "Unsqueeze",
+    "Identity",
+}
+
 
 def gather(op: Ops, x: ir.Value, rows: ir.Value) -> ir.Value:
     """[batch, sequence, ...] to [1, scored, ...], where `rows` indexes the flattened batch."""
@@ -46,3 +60,13 @@ def _reached_from(sources: set[ir.Value], nodes: list[ir.Node]) -> set[ir.Value]
         if any(value in reached for value in node.inputs):
             reached.update(node.outputs)
     return reached
+
+
+def counts_columns(graph: ir.Graph) -> bool:
+    """Whether column numbers enter the arithmetic, as against only indexing. A packed row would change them."""
+    nodes = list(graph)
+    counting = {node.outputs[0] for node in nodes if node.op_type == "Range"}
+    for node in nodes:
+        if node.op_type in _KEEPS_NUMBERS and any(value in counting for value in node.inputs):
+            counting.update(node.outputs)
+    return any(value.dtype is not None and value.dtype.is_floating_point() for value in counting)

@@ -65,11 +65,7 @@ def _store_transposed(op: Ops, matmul: ir.Node) -> None:
         return
     weight = input_of(transpose, 0)
     data = weight.const_value
-    if (
-        data is None
-        or len(data.shape) != 2
-        or any(node.op_type != "Transpose" for node in weight.consumers())
-    ):
+    if data is None or len(data.shape) != 2 or any(node.op_type != "Transpose" for node in weight.consumers()):
         return
     matmul.replace_input_with(1, op.weight(f"{weight.name}{TRANSPOSED}", transposed(data)))
 
@@ -88,7 +84,5 @@ def _split_experts(op: Ops, node: ir.Node) -> ir.Value:
     for expert, tokens in enumerate(op.node("Split", [node.inputs[0], node.inputs[2]], {"axis": 0}, count)):
         one = files.lazy(data.dtype, shape, lambda expert=expert: files.array(data)[expert])
         weight = op.weight(f"{stacked.name}.{expert}", one)
-        products.append(
-            op.MatMul(tokens, weight if node.attributes.get_int("in_first") else op.Transpose(weight))
-        )
+        products.append(op.MatMul(tokens, weight if node.attributes.get_int("in_first") else op.Transpose(weight)))
     return op.Concat(*products, axis=0)

@@ -48,9 +48,7 @@ def optimizer(settings: AdamW) -> ir.Model:
     op = Ops(ir.Graph([], [], nodes=[], opset_imports={"": 18}, name="optimizer"))
     rate, step = op.input("learning_rate", FLOAT, [1]), op.input("step", INT64, [1])
     names = ("params", "gradients", "first_order_moments", "second_order_moments")
-    params, gradients, *moments = (
-        ir.Value(name=name, type=ir.SequenceType(ir.TensorType(FLOAT))) for name in names
-    )
+    params, gradients, *moments = (ir.Value(name=name, type=ir.SequenceType(ir.TensorType(FLOAT))) for name in names)
     op.graph.inputs.extend([params, gradients, *moments])
     if settings.clip:
         gradients = op.contrib("InplaceClipGradNorm", gradients, max_norm=float(settings.clip))

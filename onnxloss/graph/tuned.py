@@ -26,9 +26,7 @@ def build(core: ir.Model, manifest: Manifest, provider: str, want: Want) -> ir.M
     logits = core.graph.outputs.pop()
     width = logits.shape[-1] if logits.shape else None
     if isinstance(width, int) and width != manifest.model.vocab_size:
-        raise damaged(
-            Path(MANIFEST), f"it gives a vocabulary of {manifest.model.vocab_size}, and the graph {width}"
-        )
+        raise damaged(Path(MANIFEST), f"it gives a vocabulary of {manifest.model.vocab_size}, and the graph {width}")
     rows = op.input("rows", INT64, ["scored"])
     pairs = op.input("pairs", INT64, ["pairs", 2])
     tiles = _logit_tiles(op, logits, rows, manifest)

@@ -36,9 +36,7 @@ def export_loss(
     path = Path(output)
     model = loss.stand_alone(loss.LossForm(shift, label_smoothing), dtype, int32)
     if path.exists() and not _is_loss_graph(path):
-        raise OnnxLossError(
-            f"{path} exists and is not a loss graph, so it was left alone. Choose another -o."
-        )
+        raise OnnxLossError(f"{path} exists and is not a loss graph, so it was left alone. Choose another -o.")
     with staging.staged_file(path) as staged:
         files.save(model, staged, single_file=True)
     return path
@@ -101,18 +99,12 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
     can = Capabilities(positions=positions, whole_rows=True, one_row=one_row)
     record = Manifest(where, ExportOptions(precision, core.opset_imports[""]), facts, can)
     folders.write_graphs(folder, core, record)
-    limit = (
-        parity.Tolerance(_SELF_TOLERANCE[precision], "mean")
-        if precision != "fp32"
-        else parity.Tolerance(0.02)
-    )
+    limit = parity.Tolerance(_SELF_TOLERANCE[precision], "mean") if precision != "fp32" else parity.Tolerance(0.02)
     try:
         results = folders.insist(parity.check_public(folder, record, run, answers, limit))
         results += folders.insist(parity.check_runner(Runner(folder, record, run), answers, limit))
     except OnnxLossError as error:
-        raise OnnxLossError(
-            f"{file} does not give the same losses once they are attached: {error}"
-        ) from error
+        raise OnnxLossError(f"{file} does not give the same losses once they are attached: {error}") from error
     manifest.write(folder, folders.with_parity(record, results, against="the original graph"))
 
 
@@ -130,9 +122,7 @@ class _Logits:
     def losses(self, ids: np.ndarray, labels: np.ndarray, _: str | None) -> np.ndarray:
         logits = self(ids)[0, :-1].astype(np.float64)
         logits -= logits.max(axis=1, keepdims=True)
-        losses = (
-            np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(logits)), np.maximum(labels[1:], 0)]
-        )
+        losses = np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(logits)), np.maximum(labels[1:], 0)]
         return np.concatenate([[0], np.where(labels[1:] < 0, 0, losses)])
 
     def vocab_size(self, tokenizer_size: int, exact: bool) -> int:
@@ -170,19 +160,15 @@ class _Logits:
 def _copy_tokenizer(file: Path, chosen: Any, folder: Path) -> tuple[int, dict[str, int]]:
     """Returns its size and the ids of its BOS and EOS."""
     if chosen is not None and not isinstance(chosen, str | Path):
-        raise OnnxLossError(
-            "For an ONNX file, give the tokenizer as a Hub name, a folder or a tokenizer.json."
-        )
+        raise OnnxLossError("For an ONNX file, give the tokenizer as a Hub name, a folder or a tokenizer.json.")
     if chosen is not None and Path(chosen).is_file():
         home, path = str(Path(chosen).parent), Path(chosen)
     else:
         homes = [str(chosen)] if chosen is not None else list(map(str, layouts.homes(file)))
-        found = [(home, path) for home in homes if (path := hub.fetch(home, manifest.TOKENIZER))]
+        found = [(home, fetched) for home in homes if (fetched := hub.fetch(home, manifest.TOKENIZER))]
         if not found:
             place = f"beside {file}" if chosen is None else f"in {chosen}"
-            raise OnnxLossError(
-                f"There is no {manifest.TOKENIZER} {place}. Pass --tokenizer with the model's own."
-            )
+            raise OnnxLossError(f"There is no {manifest.TOKENIZER} {place}. Pass --tokenizer with the model's own.")
         home, path = found[0]
     try:
         words = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))

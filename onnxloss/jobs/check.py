@@ -16,6 +16,7 @@ from onnxloss.checks.parity import CaseResult
 from onnxloss.checks.reference import Reference
 from onnxloss.checks.report import Report
 from onnxloss.errors import OnnxLossError, check_count, require_torch
+from onnxloss.graph import files
 from onnxloss.jobs.load import resolve
 from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import RunOptions
@@ -66,9 +67,8 @@ def check(
         references.refuse_overwrite(Path(save_reference))
     folder = resolve(model, runs[0], None, tokenizer, trust_remote_code)
     record = manifest.read(folder)
-    words = (
-        Tokenizer(folder / manifest.TOKENIZER, record.model) if manifest.TOKENIZER in record.files else None
-    )
+    files.load_core(folder)  # a damaged folder is bad input, not a failed check
+    words = Tokenizer(folder / manifest.TOKENIZER, record.model) if manifest.TOKENIZER in record.files else None
 
     layer_outputs = None
     if reference_file is not None:
@@ -92,9 +92,7 @@ def check(
 
     notes = list(answers.notes)
     if record.source.fingerprint not in (None, answers.fingerprint):
-        subject = (
-            "The reference" if reference or reference_file else f"The recorded source, {record.source.name},"
-        )
+        subject = "The reference" if reference or reference_file else f"The recorded source, {record.source.name},"
         verb = "does not have" if reference or reference_file else "no longer has"
         notes.append(f"{subject} {verb} the weights that were exported.")
     results = _check_tokenizer(words, answers)
@@ -127,9 +125,7 @@ def _ask_pytorch(
     if question.model is not None:
         origin = source.Origin(question.model, None, question.trust_remote_code)
     else:
-        origin = source.Origin(
-            recorded_source(folder, record), record.source.revision, question.trust_remote_code
-        )
+        origin = source.Origin(recorded_source(folder, record), record.source.revision, question.trust_remote_code)
     with quiet():
         model = source.load(origin)
         if (size := adapter.observe(model).vocab_size) > record.model.vocab_size:
@@ -145,23 +141,15 @@ def _ask_pytorch(
             encode = functools.cache(lambda text: words.encode(text).ids.tolist())
         if encode is None and question.texts:
             raise OnnxLossError("There is no tokenizer for your text. Export with --tokenizer.")
-        limits = (
-            [n for n in (record.model.context, source.context(model)) if n] if record.source.attached else []
-        )
-        facts = dataclasses.replace(
-            record.model, vocab_size=size, context=min(limits, default=record.model.context)
-        )
+        limits = [n for n in (record.model.context, source.context(model)) if n] if record.source.attached else []
+        facts = dataclasses.replace(record.model, vocab_size=size, context=min(limits, default=record.model.context))
         made, notes = cases.full(facts, encode, question.texts, question.longest)
         if theirs is None and words is not None:
             notes.append("The reference has no tokenizer, so the folder's was not compared with one.")
-        answers = references.answer(
-            made, functools.partial(torch_reference.token_losses, model), question.precisions
-        )
+        answers = references.answer(made, functools.partial(torch_reference.token_losses, model), question.precisions)
         texts = (*cases.PROSE, *question.texts) if theirs is not None else ()
         tokenised = {text: list(encode(text)) for text in texts if encode is not None}
-    answers = dataclasses.replace(
-        answers, fingerprint=source.fingerprint(model), tokenised=tokenised, notes=notes
-    )
+    answers = dataclasses.replace(answers, fingerprint=source.fingerprint(model), tokenised=tokenised, notes=notes)
     return answers, functools.partial(torch_reference.layer_outputs, model)
 
 
@@ -188,9 +176,7 @@ def _check_tokenizer(words: Tokenizer | None, answers: Reference) -> list[CaseRe
     for text, theirs in answers.tokenised.items():
         ours = words.encode(text).ids.tolist()
         if ours != theirs and not (theirs[:2] == [words.added_bos] * 2 and ours == theirs[1:]):
-            wrong.append(
-                f"tokenizer.json gives {ours[:8]} where the reference gives {theirs[:8]}, for {text[:40]!r}"
-            )
+            wrong.append(f"tokenizer.json gives {ours[:8]} where the reference gives {theirs[:8]}, for {text[:40]!r}")
     return [CaseResult("tokenizer", float(len(wrong)), 0.0, not wrong, wrong[0] if wrong else None)]
 
 
@@ -198,8 +184,6 @@ def _explain(results: list[CaseResult], answers: Reference, words: Tokenizer | N
     return [
         result
         if result.passed or result.case is None or result.worst is None
-        else dataclasses.replace(
-            result, detail=diagnosis.worst_token(answers.cases[result.case], result.worst, words)
-        )
+        else dataclasses.replace(result, detail=diagnosis.worst_token(answers.cases[result.case], result.worst, words))
         for result in results
     ]

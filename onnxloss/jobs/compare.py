@@ -39,20 +39,14 @@ def compare(
             f"The {protocol} protocol does not weigh tokens alike, so it has no paired ratio. Use sliding."
         )
     if isinstance(text, str) and files.format_of(Path(text[-200:])) and Path(text[-200:]).is_file():
-        raise OnnxLossError(
-            f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r})."
-        )
-    documents = (
-        Reader(files.expand([text]), ReadOptions()).texts() if isinstance(text, Path) else as_documents(text)
-    )
+        raise OnnxLossError(f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r}).")
+    documents = Reader(files.expand([text]), ReadOptions()).texts() if isinstance(text, Path) else as_documents(text)
     if html is not None:
         Page.refuse_overwrite(Path(html))
     tokenizer = options.pop("tokenizer", None)
     a, b = (_load(model, tokenizer, options) for model in (base, other))
     context = min((m.manifest.model.context for m in (a, b) if m.manifest.model.context), default=None)
-    method = Method(
-        protocol, protocols.windows(protocol, context, window, stride).window, stride, None, max_windows
-    )
+    method = Method(protocol, protocols.windows(protocol, context, window, stride).window, stride, None, max_windows)
 
     page = Page(a.tokenizer)
     if comparison.same_tokens(a, b):
@@ -73,9 +67,7 @@ def compare(
         failures.append(f"The mean KL divergence is {result.kl_mean:.3g}, past the limit of {max_kl:g}.")
     result = dataclasses.replace(result, passed=not failures, failures=failures)
     if html is not None:
-        names = [
-            Path(x).name if isinstance(x, str | Path) else m.folder.name for x, m in ((base, a), (other, b))
-        ]
+        names = [Path(x).name if isinstance(x, str | Path) else m.folder.name for x, m in ((base, a), (other, b))]
         page.write(Path(html), " against ".join(reversed(names)), result.rows(), [*result.notes, *failures])
     return result
 

@@ -23,7 +23,7 @@ def evaluate(
     from lm_eval import utils
     from lm_eval.tasks import TaskManager
 
-    from onnxloss.lm_eval import OnnxLossLM
+    from onnxloss.jobs.harness import OnnxLossLM
 
     if include_path is not None and not include_path.is_dir():
         raise OnnxLossError(f"{include_path} is not a folder. Check --include-path.")
@@ -31,12 +31,10 @@ def evaluate(
     noise = sys.stderr if verbose else io.StringIO()
     with progress.to_current_stderr(), contextlib.redirect_stdout(noise), contextlib.redirect_stderr(noise):
         manager = TaskManager(include_path=include_path and str(include_path))
-        names = []
+        names: list[Any] = []
         for task in tasks:
             if not (found := [task] if Path(task).is_file() else manager.match_tasks([task])):
-                raise OnnxLossError(
-                    f"There is no task {task!r}. See `lm-eval ls tasks`, or pass --include-path."
-                )
+                raise OnnxLossError(f"There is no task {task!r}. See `lm-eval ls tasks`, or pass --include-path.")
             names += found
         try:
             results = lm_eval.simple_evaluate(

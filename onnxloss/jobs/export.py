@@ -13,6 +13,7 @@ from typing import Any
 from onnxloss.checks import cases, parity, reference
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, check_count, require_torch, warn
+from onnxloss.graph import select
 from onnxloss.graph.training import AdamW
 from onnxloss.jobs import folders
 from onnxloss.runtime.runner import Runner
@@ -57,9 +58,7 @@ def export(
     threads: int | None = None,
 ) -> Path:
     """Export a Hub name, a transformers folder or a live model with its loss, and return the folder."""
-    options = ExportOptions(
-        precision, opset, position_ids, logits, with_past, int32, single_file, for_training
-    )
+    options = ExportOptions(precision, opset, position_ids, logits, with_past, int32, single_file, for_training)
     patterns = (trainable,) if isinstance(trainable, str) else tuple(trainable or ())
     job = Job(
         model,
@@ -118,14 +117,14 @@ def trainable_parameters(model: Any, patterns: Sequence[str]) -> list[str]:
 
 def _first_that_is_right(job: Job, folder: Path) -> tuple[Manifest, Reference]:
     """Marked attention if that gives PyTorch's answers, else the model's own."""
-    reasons = []
+    reasons: list[str] = []
     for fused in (True, False):
         record, answers, reason = _write_fp32(job, folder, fused)
         gc.collect()  # PyTorch's copy of the weights goes before ONNX Runtime loads its own
         if reason is None:
             assert answers is not None
             try:
-                notes = [f"Not fused: {earlier}" for earlier in reasons]
+                notes = [f"Not fused: {earlier}" for earlier in reasons] + record.notes
                 return _prove(folder, dataclasses.replace(record, notes=notes), job.run, answers), answers
             except OnnxLossError as error:
                 reason = str(error)
@@ -154,16 +153,14 @@ def _write_fp32(job: Job, folder: Path, fused: bool) -> tuple[Manifest, Referenc
     words = tokenizer.load(origin, job.tokenizer)
     if words is not None:
         tokenizer.save(words, folder)
-    described = {"model_type": type(model).__name__} if config is None else model.config.to_diff_dict()
+    described = source.described(model)
     (folder / manifest.CONFIG).write_text(json.dumps(described, indent=2, default=str) + "\n")
     named = {name: getattr(words or config, name, None) for name in ("bos_token_id", "eos_token_id")}
     special = settings.special_ids(named, behaviour.vocab_size)
     facts = ModelFacts(behaviour.vocab_size, job.context or source.context(model), *special)
     if behaviour.input_size < behaviour.vocab_size:
         facts = dataclasses.replace(facts, embedded_ids=behaviour.input_size)
-    revision = (
-        getattr(config, "_commit_hash", None) if origin.is_live else hub.commit(str(job.model), job.revision)
-    )
+    revision = getattr(config, "_commit_hash", None) if origin.is_live else hub.commit(str(job.model), job.revision)
     where = Source(origin.name, described["model_type"], source.fingerprint(model), revision)
     options = dataclasses.replace(job.options, precision="fp32", single_file=False)
     record = Manifest(where, options, facts, Capabilities(fused, False, behaviour.positions))
@@ -176,14 +173,13 @@ def _write_fp32(job: Job, folder: Path, fused: bool) -> tuple[Manifest, Referenc
         return record, None, str(error)
     if too_far := [length for length in traced.doubtful_lengths if length > cases.LONGEST + 1]:
         return record, None, f"it takes another path by {too_far[0]:,} tokens, which a trace does not hold"
-    facts = dataclasses.replace(
-        facts, attention_window=traced.attention_window, length_switch=traced.length_switch
-    )
-    # Packing is still to be proved. Short cases would miss a model that counts columns only in long rows.
+    facts = dataclasses.replace(facts, attention_window=traced.attention_window, length_switch=traced.length_switch)
     whole_rows = traced.length_switch is not None
-    packed = fused and not whole_rows and not any(node.op_type == "Range" for node in traced.core.graph)
-    can = dataclasses.replace(record.capabilities, whole_rows=whole_rows, packed=packed)
-    record = dataclasses.replace(record, model=facts, capabilities=can)
+    # Packing is still to be proved, but the self-check's rows would be too short to show these two.
+    obstacle = whole_rows or select.counts_columns(traced.core.graph)
+    notes = ["Not packed: its results depend on the length or the column"] if fused and obstacle else []
+    can = dataclasses.replace(record.capabilities, whole_rows=whole_rows, packed=fused and not obstacle)
+    record = dataclasses.replace(record, model=facts, capabilities=can, notes=notes)
     answers = reference.answer(
         cases.quick(facts, traced.doubtful_lengths),
         functools.partial(torch_reference.token_losses, model),

@@ -24,9 +24,7 @@ def write_graphs(folder: Path, core: ir.Model, record: Manifest) -> None:
     files.save_core(core, model, folder / CORE)
 
 
-def convert(
-    folder: Path, record: Manifest, options: ExportOptions, run: RunOptions, answers: Reference
-) -> Manifest:
+def convert(folder: Path, record: Manifest, options: ExportOptions, run: RunOptions, answers: Reference) -> Manifest:
     """Rewrite a proved fp32 folder in its final precision and form, and check it again."""
     original = folder / "fp32"
     shutil.copytree(folder, original, ignore=shutil.ignore_patterns(WEIGHTS))

@@ -90,14 +90,10 @@ def _exported(model: Any, run: RunOptions, precision: str, tokenizer: Any, trust
     def write(folder: Path) -> None:
         from onnxloss.jobs import export
 
-        export.write(
-            export.Job(model, ExportOptions(precision), run, tokenizer, None, trust_remote_code), folder
-        )
+        export.write(export.Job(model, ExportOptions(precision), run, tokenizer, None, trust_remote_code), folder)
 
     words = (
-        tokenizer
-        if isinstance(tokenizer, str | Path | None)
-        else cache.digest(sorted(tokenizer.get_vocab().items()))
+        tokenizer if isinstance(tokenizer, str | Path | None) else cache.digest(sorted(tokenizer.get_vocab().items()))
     )
     return _cached(f"{Path(name).name}-{precision}", (name, str(words)), (state, _state(tokenizer)), write)
 

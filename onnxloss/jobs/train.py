@@ -76,9 +76,7 @@ def train(
     if isinstance(model, str | Path) and Path(model).resolve() == output.resolve():
         raise OnnxLossError(f"{output} is the model that training starts from. Choose another -o.")
     staging.own_files(output)
-    start = _start(
-        model, corpus, _settings(settings), RunOptions(provider, threads), tokenizer, trust_remote_code
-    )
+    start = _start(model, corpus, _settings(settings), RunOptions(provider, threads), tokenizer, trust_remote_code)
     work = output.resolve().with_name(f"{output.resolve().name}.checkpoints")
     with staging.lock(work):
         _prepare(start, work)
@@ -123,9 +121,7 @@ def find_lr(
     with tempfile.TemporaryDirectory() as scratch:
         _prepare(start, work := Path(scratch) / "work")
         source, _, steps = _data(start, work)
-        return range_test.run(
-            Trainer(work, threads), source, steps or 0, Path(plot) if plot else None, progress
-        )
+        return range_test.run(Trainer(work, threads), source, steps or 0, Path(plot) if plot else None, progress)
 
 
 def _settings(given: dict[str, Any]) -> Settings:
@@ -135,13 +131,9 @@ def _settings(given: dict[str, Any]) -> Settings:
     return Settings(**given)
 
 
-def _start(
-    model: Any, corpus: Any, settings: Settings, run: RunOptions, tokenizer: Any, trust: bool
-) -> _Start:
+def _start(model: Any, corpus: Any, settings: Settings, run: RunOptions, tokenizer: Any, trust: bool) -> _Start:
     if run.kind != "cpu":
-        raise OnnxLossError(
-            "Training runs on the CPU only: the train extra is the CPU wheel. Use --provider cpu."
-        )
+        raise OnnxLossError("Training runs on the CPU only: the train extra is the CPU wheel. Use --provider cpu.")
     artifacts.require_runtime()
     require_torch("Training")
     given, is_text = _peek(corpus)
@@ -156,20 +148,14 @@ def _start(
             record = manifest.read(folder)
             patterns = patterns or record.trainable
             if (model := weights.rebuild(folder, record)) is None:
-                raise OnnxLossError(
-                    f"{folder} does not hold all of its source's fp32 weights. Train from that source."
-                )
+                raise OnnxLossError(f"{folder} does not hold all of its source's fp32 weights. Train from that source.")
         model = source.load(source.Origin(model, None, trust))
     if is_text and words is None:
         raise OnnxLossError("The model has no tokenizer, so it cannot train on text. Pass --tokenizer.")
     context = source.context(model)
     if context is not None and (settings.block or 0) > context:
-        raise OnnxLossError(
-            f"A block of {settings.block:,} is past the model's context. Use {context:,} or less."
-        )
-    settings = dataclasses.replace(
-        settings, block=settings.block or min(_DEFAULT_BLOCK, context or _DEFAULT_BLOCK)
-    )
+        raise OnnxLossError(f"A block of {settings.block:,} is past the model's context. Use {context:,} or less.")
+    settings = dataclasses.replace(settings, block=settings.block or min(_DEFAULT_BLOCK, context or _DEFAULT_BLOCK))
     trainable = export.trainable_parameters(model, patterns)
     return _Start(model, words, trainable, source.fingerprint(model), given, is_text, settings, run)
 
@@ -188,9 +174,7 @@ def _peek(corpus: Any) -> tuple[Iterable[Any], bool]:
 
 def _prepare(start: _Start, work: Path) -> None:
     """Export into `work` and add the training files, unless an earlier try of this very run did."""
-    settings = {
-        name: value for name, value in vars(start.settings).items() if name not in ("save_every", "trainable")
-    }
+    settings = {name: value for name, value in vars(start.settings).items() if name not in ("save_every", "trainable")}
     identity = {"model": start.fingerprint, "trainable": start.trainable, **settings}
     if (work / _RUN).exists():
         before = json.loads((work / _RUN).read_text())
@@ -222,9 +206,7 @@ def _data(start: _Start, work: Path) -> tuple[data.Steps, list[Tensors], int | N
     blocks = data.Blocks(
         start.given, words, facts.eos_token_id, settings.block or 0, settings.held_out, _HELD_OUT_BLOCKS
     )
-    source = data.Steps(
-        blocks.batches(settings.batch_size, settings.seed), facts, settings.accumulate, repeat=False
-    )
+    source = data.Steps(blocks.batches(settings.batch_size, settings.seed), facts, settings.accumulate, repeat=False)
     held_out = [tensors.read({"input_ids": block}, facts) for block in blocks.held_out]
     one_pass = math.ceil(len(blocks.train) / settings.batch_size / settings.accumulate)
     return source, held_out, settings.steps or one_pass

@@ -53,15 +53,11 @@ def serialise(model: "ir.Model", folder: Path) -> Graph:
     if installation.is_old():
         for value in files.weights(model):
             value.const_value = ir.Tensor(np.array(files.array(value.const_value)))
-    on_disk = [
-        (v, data) for v in files.weights(model) if isinstance(data := v.const_value, ir.ExternalTensor)
-    ]
+    on_disk = [(v, data) for v in files.weights(model) if isinstance(data := v.const_value, ir.ExternalTensor)]
     base = Path(os.path.commonpath([data.base_dir for _, data in on_disk])) if on_disk else folder
     for value, data in on_disk:
         location = os.path.relpath(data.path, base)
-        value.const_value = ir.ExternalTensor(
-            location, data.offset, data.length, data.dtype, shape=data.shape, name=""
-        )
+        value.const_value = ir.ExternalTensor(location, data.offset, data.length, data.dtype, shape=data.shape, name="")
     arrays = {}
     for name, value in model.graph.initializers.items():
         held = value.const_value

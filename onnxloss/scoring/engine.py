@@ -79,9 +79,7 @@ class Engine:
         nothing = {name: np.zeros(0, np.float32) for name in want.value}
         return [answers.get(index, nothing) for index in range(len(requests))]
 
-    def stream(
-        self, requests: Iterable[Request], advance: progress.Advance = progress.ignore
-    ) -> Iterator[Answer]:
+    def stream(self, requests: Iterable[Request], advance: progress.Advance = progress.ignore) -> Iterator[Answer]:
         """Answers in order, holding only a group of requests at a time."""
         for group in groups(requests, _GROUP_TOKENS):
             yield from self.answer(group, advance=advance)
@@ -89,9 +87,7 @@ class Engine:
     def _shrink(self, layout: batching.Layout, failed: int) -> None:
         budget = max(min(layout.batch_tokens, failed) // 2, _SMALLEST_BUDGET)
         warn(f"Out of memory with {failed:,} tokens in a batch. Going on with --batch-tokens {budget}.")
-        self.layout = dataclasses.replace(
-            layout, batch_tokens=budget, row_tokens=min(layout.row_tokens, budget)
-        )
+        self.layout = dataclasses.replace(layout, batch_tokens=budget, row_tokens=min(layout.row_tokens, budget))
 
     def _check(self, request: Request) -> None:
         if len(request.ids) and (largest := int(request.ids.max())) >= self.facts.input_size:

@@ -74,9 +74,7 @@ class Model:
         if contexts is not None and (isinstance(contexts, str) or len(contexts) != len(texts)):
             raise OnnxLossError(f"contexts must be a list with one text for each of the {len(texts)} texts.")
         pairs = zip([None] * len(texts) if contexts is None else contexts, texts, strict=True)
-        scores = [
-            rows.to_score(self.tokenizer, *row, options) for row in self._answer(pairs, options, progress)
-        ]
+        scores = [rows.to_score(self.tokenizer, *row, options) for row in self._answer(pairs, options, progress)]
         nll, tokens = sum(score.nll or 0 for score in scores), sum(score.tokens for score in scores)
         warn_if_guessing(nll, tokens, self.manifest.model.vocab_size)
         return scores
@@ -88,9 +86,7 @@ class Model:
         pairs = list(as_documents(pairs))
         for pair in pairs:
             if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[0] is None:
-                raise OnnxLossError(
-                    f"Expected a list of (context, continuation) pairs, and found {pair!r:.60}."
-                )
+                raise OnnxLossError(f"Expected a list of (context, continuation) pairs, and found {pair!r:.60}.")
         answers = self._answer(pairs, rows.ScoreOptions(window=window), progress)
         return [rows.to_loglikelihood(found) for _, found in answers]
 

@@ -71,9 +71,7 @@ class Corpus:
         self.total = sum(request.count for request in ahead) if ended else None
         self.requests = itertools.chain(ahead, requests)
         if self.total == 0:
-            need = (
-                "two tokens" if self._protocol.covers_text else f"a whole window of {self.windows.window:,}"
-            )
+            need = "two tokens" if self._protocol.covers_text else f"a whole window of {self.windows.window:,}"
             raise OnnxLossError(
                 f"Nothing to score: the {method.protocol} protocol needs {need}, and every text is empty or "
                 "shorter. Give more text; --bos scores a single token."

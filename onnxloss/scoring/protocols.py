@@ -105,9 +105,7 @@ PROTOCOLS = {
 }
 
 
-def windows(
-    name: str, context: int | None, window: int | None, stride: int | None, bos: bool | None = None
-) -> Windows:
+def windows(name: str, context: int | None, window: int | None, stride: int | None, bos: bool | None = None) -> Windows:
     """Fill in the protocol's defaults, and refuse what it would ignore."""
     check_choice("protocol", name, PROTOCOLS)
     check_count("window", window, least=2)

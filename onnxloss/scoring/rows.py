@@ -78,9 +78,7 @@ class Prepared:
     requests: list[Request]
 
 
-def prepare(
-    tokenizer: Tokenizer, limit: int | None, text: str, context: str | None, options: ScoreOptions
-) -> Prepared:
+def prepare(tokenizer: Tokenizer, limit: int | None, text: str, context: str | None, options: ScoreOptions) -> Prepared:
     """`limit` is the model's context. With a `context`, text is split as lm-eval splits it."""
     w = protocols.windows("sliding", limit, options.window, options.stride)
     if context is None:
@@ -118,9 +116,7 @@ def answer(
     joined = []
     for row in rows:
         parts = [next(answers) for _ in row.requests]
-        joined.append(
-            {name: np.concatenate([p[name] for p in parts] or [np.zeros(0)]) for name in want.value}
-        )
+        joined.append({name: np.concatenate([p[name] for p in parts] or [np.zeros(0)]) for name in want.value})
     return joined
 
 
@@ -142,9 +138,7 @@ def to_score(tokenizer: Tokenizer, row: Prepared, found: Answer, options: ScoreO
 
     per_token = None
     if options.per_token or options.rank or options.entropy:
-        figures = zip(
-            column("loss"), column("rank", options.rank), column("entropy", options.entropy), strict=True
-        )
+        figures = zip(column("loss"), column("rank", options.rank), column("entropy", options.entropy), strict=True)
         per_token = [
             TokenScore(row.text[start:end] or tokenizer.decode([token]), token, start, end, *rest)
             for token, (start, end), rest in zip(

@@ -13,8 +13,14 @@ from onnxloss.scoring.request import Request
 from onnxloss.store.manifest import ModelFacts
 
 _USED = ("input_ids", "attention_mask", "labels", "position_ids")
-_HARMLESS = ("offset_mapping", "special_tokens_mask", "length", "overflow_to_sample_mapping", "use_cache")
-_HARMLESS += ("return_dict",)
+_HARMLESS = (
+    "offset_mapping",
+    "special_tokens_mask",
+    "length",
+    "overflow_to_sample_mapping",
+    "use_cache",
+    "return_dict",
+)
 
 
 @dataclass(frozen=True)
@@ -73,12 +79,8 @@ def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_extras: bool = Fals
     _check_range("attention_mask", mask, present, 2, "it holds only 0 and 1")
     real = mask != 0
     vocabulary = f"the vocabulary has {facts.vocab_size} ids, 0 to {facts.vocab_size - 1}"
-    _check_range(
-        "input_ids", ids, real, facts.input_size, f"the vocabulary has {facts.input_size} ids, from 0"
-    )
-    _check_range(
-        "labels", labels, labels != IGNORE, facts.vocab_size, f"{vocabulary}, and -100 ignores a label"
-    )
+    _check_range("input_ids", ids, real, facts.input_size, f"the vocabulary has {facts.input_size} ids, from 0")
+    _check_range("labels", labels, labels != IGNORE, facts.vocab_size, f"{vocabulary}, and -100 ignores a label")
     limit = f"the model has {facts.context} positions; use .perplexity or .score to window longer text"
     _check_range("the position", mask.cumsum(axis=1) - 1, real, facts.context or 2**62, limit)
     if positions is not None:

@@ -118,9 +118,7 @@ class Tokenizer:
                 "Repair its encoding."
             ) from error
         offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2) + start
-        return Tokens(
-            np.array(encoding.ids, np.int32), offsets.astype(np.uint32 if len(text) < 2**32 else np.int64)
-        )
+        return Tokens(np.array(encoding.ids, np.int32), offsets.astype(np.uint32 if len(text) < 2**32 else np.int64))
 
 
 def _seam(left: Tokens, right: Tokens, near: int) -> tuple[int, int] | None:

@@ -40,9 +40,7 @@ def fetch(name: str, file: str, revision: str | None = None, repo_type: str | No
 
 def config_file(name: str, revision: str | None = None) -> Path:
     if (path := fetch(name, CONFIG, revision)) is None:
-        raise OnnxLossError(
-            f"{name} has no {CONFIG}. Give an exported folder, an ONNX file, or a transformers model."
-        )
+        raise OnnxLossError(f"{name} has no {CONFIG}. Give an exported folder, an ONNX file, or a transformers model.")
     return path
 
 

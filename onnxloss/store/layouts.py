@@ -24,14 +24,10 @@ def onnx_file(path: Path) -> Path | None:
         return None
     found = sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))
     # optimum writes one model as several decoder files. Any other pair may be two precisions.
-    if len(found) > 1 and all(
-        file.name.startswith("decoder_") and "quant" not in file.name for file in found
-    ):
+    if len(found) > 1 and all(file.name.startswith("decoder_") and "quant" not in file.name for file in found):
         found = [file for name in _PREFERRED for file in found if file.name == name][:1] or found
     if len(found) > 1:
-        raise OnnxLossError(
-            f"{path} holds {', '.join(file.name for file in found)}. Name the file that you mean."
-        )
+        raise OnnxLossError(f"{path} holds {', '.join(file.name for file in found)}. Name the file that you mean.")
     return found[0] if found else None
 
 

@@ -41,9 +41,7 @@ class ExportOptions:
         if self.opset not in OPSETS:
             raise OnnxLossError(f"Opset {self.opset} is not supported. Choose {OPSETS[0]} to {OPSETS[-1]}.")
         if self.for_training and (self.precision != "fp32" or self.opset > 21):
-            raise OnnxLossError(
-                "Training needs fp32, and an opset of 21 or lower. Leave out --precision and --opset."
-            )
+            raise OnnxLossError("Training needs fp32, and an opset of 21 or lower. Leave out --precision and --opset.")
 
 
 @dataclass(frozen=True)
@@ -110,8 +108,7 @@ def read(folder: Path) -> Manifest:
         document = json.loads(path.read_bytes())
         if (version := document["format_version"]) > FORMAT:
             raise OnnxLossError(
-                f"{folder} has format version {version}, and this onnxloss reads up to {FORMAT}. "
-                "Upgrade onnxloss."
+                f"{folder} has format version {version}, and this onnxloss reads up to {FORMAT}. Upgrade onnxloss."
             )
         manifest: Manifest = _build(Manifest, document)
     except FileNotFoundError:

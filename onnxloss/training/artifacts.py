@@ -75,19 +75,13 @@ def write(
     weights = model.graph.initializers
     trained = [name for name in trainable if name in weights]  # a vision tower, say, is not in the graph
     if not trained:
-        raise OnnxLossError(
-            "None of the chosen parameters takes part in the loss. Choose others with --trainable."
-        )
-    frozen = [
-        name for name, value in weights.items() if name not in trained and value.dtype == ir.DataType.FLOAT
-    ]
+        raise OnnxLossError("None of the chosen parameters takes part in the loss. Choose others with --trainable.")
+    frozen = [name for name, value in weights.items() if name not in trained and value.dtype == ir.DataType.FLOAT]
     files.embed(model)
     proto: Any = ir.to_proto(model)
     del model, weights
     try:
-        artifacts.generate_artifacts(
-            proto, requires_grad=trained, frozen_params=frozen, artifact_directory=folder
-        )
+        artifacts.generate_artifacts(proto, requires_grad=trained, frozen_params=frozen, artifact_directory=folder)
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise OnnxLossError(
             f"onnxruntime-training has no gradient for this {record.source.model_type} model: "

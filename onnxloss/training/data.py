@@ -28,9 +28,7 @@ class Blocks:
         most: int,
     ) -> None:
         end = np.array([] if eos is None else [eos], np.int32)
-        ids = np.concatenate(
-            [part for text in documents if text for part in (tokenizer.encode(text).ids, end)]
-        )
+        ids = np.concatenate([part for text in documents if text for part in (tokenizer.encode(text).ids, end)])
         blocks = [ids[start : start + block] for start in range(0, len(ids) - 1, block)]
         if not blocks:
             raise OnnxLossError("The corpus is a single token, so there is nothing to learn. Give more text.")
@@ -77,9 +75,7 @@ class Steps:
     def _read(self, batches: Iterable[Mapping[str, Any]], facts: ModelFacts) -> Iterator[Tensors]:
         for number, given in enumerate(batches, start=1):
             if not isinstance(given, Mapping):
-                raise OnnxLossError(
-                    f"Batch {number} is a {type(given).__name__}. Give texts, or dicts with input_ids."
-                )
+                raise OnnxLossError(f"Batch {number} is a {type(given).__name__}. Give texts, or dicts with input_ids.")
             batch = tensors.read(given, facts, ignore_extras=True)
             own = batch.mask.cumsum(axis=1) - 1
             if batch.positions is not None and ((batch.positions != own) & (batch.mask != 0)).any():

@@ -50,9 +50,7 @@ class Settings:
             "held_out": 1,
         }.items():
             if not 0 <= getattr(self, name) < limit:
-                raise OnnxLossError(
-                    f"{name} must be at least 0 and below {limit}, not {getattr(self, name)}."
-                )
+                raise OnnxLossError(f"{name} must be at least 0 and below {limit}, not {getattr(self, name)}.")
 
 
 @dataclass
@@ -87,17 +85,13 @@ def run(trainer: Trainer, source: Steps, settings: Settings, done: Progress, sho
             if wanted and step > start:
                 began = time.monotonic()
                 trainer.save(vars(done))
-                due = time.monotonic() + max(
-                    _SECONDS_BETWEEN_SAVES, (time.monotonic() - began) / _SAVING_SHARE
-                )
+                due = time.monotonic() + max(_SECONDS_BETWEEN_SAVES, (time.monotonic() - began) / _SAVING_SHARE)
             trainer.step(rate(step))
             done.losses.append(loss)
             done.digest = source.digest
             advance(1)
     if not done.losses:
-        raise OnnxLossError(
-            f"No batch has a target to learn from ({source.skipped} were skipped). Check the labels."
-        )
+        raise OnnxLossError(f"No batch has a target to learn from ({source.skipped} were skipped). Check the labels.")
     if last:
         _finite(trainer.evaluate(last), trainer, len(done.losses))
         trainer.save(vars(done))
@@ -105,9 +99,7 @@ def run(trainer: Trainer, source: Steps, settings: Settings, done: Progress, sho
 
 def _finite(loss: float, trainer: Trainer, step: int) -> float:
     if not math.isfinite(loss):
-        kept = (
-            trainer.checkpoint if trainer.checkpoint.exists() else trainer.checkpoint.with_name("checkpoint")
-        )
+        kept = trainer.checkpoint if trainer.checkpoint.exists() else trainer.checkpoint.with_name("checkpoint")
         raise OnnxLossError(
             f"The loss is not finite ({loss}) at step {step}, so training stopped. The last good checkpoint is "
             f"{kept}. Remove its folder, and lower --lr."

@@ -48,7 +48,7 @@ def run(trainer: Trainer, source: Steps, steps: int, plot: Path | None, show: bo
     suggested = rates[int(np.argmin(losses))] / 10
     if plot is not None:
         _draw(rates, losses, suggested, plot)
-    return RangeTest(suggested, rates, losses, plot and str(plot))
+    return RangeTest(suggested, rates, losses, str(plot) if plot else None)
 
 
 def _draw(rates: list[float], losses: list[float], suggested: float, path: Path) -> None:

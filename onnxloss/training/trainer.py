@@ -83,9 +83,7 @@ class Trainer:
                 for b, n in zip(batches, counts, strict=True)
             )
         except RuntimeError as error:
-            raise OnnxLossError(
-                f"onnxruntime-training could not run the model: {first_line(error)}"
-            ) from error
+            raise OnnxLossError(f"onnxruntime-training could not run the model: {first_line(error)}") from error
 
 
 def schedule(peak: float, steps: int | None, warmup: int, decay: bool) -> Callable[[int], float]:

@@ -64,9 +64,7 @@ def test_an_unshifted_label(copy):
         for name, end in (("first", "c1"), ("most", "c-1"))
     ]
     nodes = [constant("c0", 0), constant("c1", 1), constant("c-1", -1), *slices]
-    damage.reroute_input(
-        copy, "labels", [*nodes, helper.make_node("Concat", ["first", "most"], ["changed"], axis=1)]
-    )
+    damage.reroute_input(copy, "labels", [*nodes, helper.make_node("Concat", ["first", "most"], ["changed"], axis=1)])
     assert "model.onnx on cpu: length 7" in failed(copy)
 
 
@@ -89,9 +87,7 @@ def test_a_changed_source_is_said(gpt2, copy, tmp_path):
     changed = copying.deepcopy(gpt2.torch)
     changed.transformer.ln_f.bias.data += 0.1
     changed.save_pretrained(tmp_path / "source")
-    damage.edit_json(
-        copy / "onnxloss.json", lambda record: record["source"].update(name=str(tmp_path / "source"))
-    )
+    damage.edit_json(copy / "onnxloss.json", lambda record: record["source"].update(name=str(tmp_path / "source")))
     report = onnxloss.check(copy)
     assert not report.passed and any("no longer has the weights" in note for note in report.notes)
     assert onnxloss.check(copy, gpt2.torch).passed
@@ -129,8 +125,6 @@ def test_the_rounding_estimate_is_near_pytorchs_true_error(gpt2):
     made = cases.quick(gpt2.model.manifest.model)
     answers = reference.answer(made, functools.partial(token_losses, gpt2.torch), ["fp32"])
     wide = copying.deepcopy(gpt2.torch).double()
-    exact = [
-        truth.token_loss(wide, case.tensors.ids, case.tensors.mask, case.tensors.labels) for case in made
-    ]
+    exact = [truth.token_loss(wide, case.tensors.ids, case.tensors.mask, case.tensors.labels) for case in made]
     true_error = max(np.abs(a - b).max() for a, b in zip(answers.losses, exact, strict=True))
     assert true_error / 4 < answers.rounding["fp32"] < true_error * 4

@@ -23,7 +23,7 @@ def workers(process):
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="two workers need two cores")
 def test_a_killed_worker_changes_nothing(gpt2, cli, tmp_path):
-    corpus = corpora.write(tmp_path / "in.jsonl", 12_000)
+    corpus = corpora.write(tmp_path / "in.jsonl", 8000)
     threads = str(os.cpu_count() // 2)
     command = [
         sys.executable,

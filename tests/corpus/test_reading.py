@@ -40,9 +40,7 @@ SAVES = {
 
 
 def expected(made, texts=TEXTS):
-    return pytest.approx(
-        [truth.losses(made.torch, made.words(text).input_ids).sum() for text in texts], abs=1e-4
-    )
+    return pytest.approx([truth.losses(made.torch, made.words(text).input_ids).sum() for text in texts], abs=1e-4)
 
 
 @pytest.mark.parametrize("save", SAVES)
@@ -71,9 +69,7 @@ def test_folders_patterns_and_parquet(gpt2, cli, tmp_path):
     (tmp_path / "in" / "2.txt").write_text(TEXTS[2])
     for given in (tmp_path / "in", tmp_path / "**" / "[12].*"):
         assert [row["nll"] for row in cli("score", gpt2.folder, given).rows()] == expected(gpt2)
-    assert [row["nll"] for row in cli("score", gpt2.folder, "-", input=FILES["a.jsonl"]).rows()] == expected(
-        gpt2
-    )
+    assert [row["nll"] for row in cli("score", gpt2.folder, "-", input=FILES["a.jsonl"]).rows()] == expected(gpt2)
 
 
 def test_a_json_array_is_read_in_blocks(gpt2, cli, tmp_path, monkeypatch):

@@ -40,10 +40,8 @@ def test_each_protocol_gets_its_form(stand_in, gpt2, cli):
     assert "not cached" in cli("perplexity", gpt2.folder, "wikitext2", status=2).err
     stand_in(ROWS)
     expected = truth.losses(gpt2.torch, gpt2.words("\n\n".join(ROWS)).input_ids).sum()
-    assert cli("perplexity", gpt2.folder, "wikitext2", "--json").json()["nll"] == pytest.approx(
-        expected, abs=1e-3
-    )
-    articles = [" = Cats =\n\nThe cat-sat.\n\n== Mats ==\n\n", " = Dogs =\n\nIt ran.\n"]
+    assert cli("perplexity", gpt2.folder, "wikitext2", "--json").json()["nll"] == pytest.approx(expected, abs=1e-3)
+    articles = [" = Cats =\n\nThe cat-sat.\n\n== Mats ==\n", " = Dogs =\n\nIt ran.\n"]
     expected = sum(truth.losses(gpt2.torch, [1, *gpt2.words(text).input_ids]).sum() for text in articles)
     found = cli("perplexity", gpt2.folder, "wikitext2", "--protocol", "lm-eval", "--json").json()
     assert found["nll"] == pytest.approx(expected, abs=1e-3)
@@ -51,9 +49,7 @@ def test_each_protocol_gets_its_form(stand_in, gpt2, cli):
 
 @pytest.mark.skipif(data.folder() is None, reason=data.MISSING)
 def test_the_forms_equal_the_published_files(stand_in):
-    raw, joined = (
-        (data.folder() / f"wiki.test.{name}").read_text(encoding="utf-8") for name in ("raw", "joined.txt")
-    )
+    raw, joined = ((data.folder() / f"wiki.test.{name}").read_text(encoding="utf-8") for name in ("raw", "joined.txt"))
     stand_in([f"{line}\n" if line.strip() else "" for line in raw.split("\n")[:-1]])
     assert wikitext.documents("llama.cpp") == [raw]
     assert wikitext.documents("hf") == [joined]

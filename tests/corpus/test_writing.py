@@ -56,9 +56,7 @@ def test_parquet_types_survive(gpt2, cli, tmp_path):
 
 def test_filters_and_contexts(gpt2, cli):
     texts = ["the cat sat", "one more text", "in the park"]
-    by_perplexity = sorted(
-        (2.718281828 ** truth.losses(gpt2.torch, gpt2.words(t).input_ids).mean(), t) for t in texts
-    )
+    by_perplexity = sorted((2.718281828 ** truth.losses(gpt2.torch, gpt2.words(t).input_ids).mean(), t) for t in texts)
     low, middle, high = by_perplexity
     bounds = ("--min-perplexity", (low[0] + middle[0]) / 2, "--max-perplexity", (middle[0] + high[0]) / 2)
     summary = cli("score", gpt2.folder, "-", *bounds, "--json", input="\n".join([*texts, "a"])).json()
@@ -67,9 +65,7 @@ def test_filters_and_contexts(gpt2, cli):
         2,
         1,
     )
-    (row,) = cli(
-        "score", gpt2.folder, "-", "--context-field", "q", input='{"q": "the cat", "text": " sat"}'
-    ).rows()
+    (row,) = cli("score", gpt2.folder, "-", "--context-field", "q", input='{"q": "the cat", "text": " sat"}').rows()
     assert row["nll"] == pytest.approx(nll(gpt2, "the cat sat") - nll(gpt2, "the cat"), abs=1e-4)
 
 
@@ -89,11 +85,7 @@ def assert_whole(gpt2, corpus, output):
 
 def chunks_done(journal):
     try:
-        return (
-            sqlite3.connect(f"file:{journal}?mode=ro", uri=True)
-            .execute("SELECT count(*) FROM chunks")
-            .fetchone()[0]
-        )
+        return sqlite3.connect(f"file:{journal}?mode=ro", uri=True).execute("SELECT count(*) FROM chunks").fetchone()[0]
     except sqlite3.OperationalError:
         return 0
 
@@ -126,7 +118,7 @@ def test_a_full_disk_then_resume(gpt2, cli, corpus, tmp_path, room):
 
 
 def test_no_batch_runs_twice_and_any_change_is_refused(copy, cli, tmp_path, monkeypatch):
-    corpus, run, seen = corpora.write(tmp_path / "in.jsonl", 300), Runner.run, []
+    corpus, run, seen = corpora.write(tmp_path / "in.jsonl", 900), Runner.run, []
 
     def interrupted(self, batch, want):
         if len(seen) == 9 and not (tmp_path / "interrupted").exists():
@@ -146,7 +138,7 @@ def test_no_batch_runs_twice_and_any_change_is_refused(copy, cli, tmp_path, monk
     assert len(seen) == len(set(seen)) > 9
     damage.scale_weight(copy, "transformer.wpe.weight", 2)
     assert "the model changed" in cli(*arguments, status=2).err
-    assert "Scored 300 rows" in cli(*arguments, "--overwrite").err
+    assert "Scored 900 rows" in cli(*arguments, "--overwrite").err
 
 
 def test_inputs_and_other_files_are_never_overwritten(gpt2, cli, tmp_path):

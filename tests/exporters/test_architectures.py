@@ -72,9 +72,7 @@ def test_the_text_decoder_of_a_sharded_bf16_multimodal_checkpoint(tmp_path):
 def test_a_users_own_module(tmp_path):
     folder = onnxloss.export(signatures.Model(), tmp_path / "out", tokenizer=tiny.tokenizer(), context=64)
     expected = signatures.losses(tiny.tokenizer()("the cat sat on the mat").input_ids).mean()
-    assert onnxloss.load(folder).perplexity("the cat sat on the mat").loss == pytest.approx(
-        expected, abs=1e-5
-    )
+    assert onnxloss.load(folder).perplexity("the cat sat on the mat").loss == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(("threshold", "message"), [(300, "off the traced path"), (5000, "another path by")])

@@ -29,13 +29,8 @@ def test_a_live_model_is_left_as_it_was_found(tmp_path):
         "sdpa",
         before[0],
     )
-    assert all(
-        torch.equal(x, before[1][name]) and x.dtype == torch.bfloat16
-        for name, x in model.state_dict().items()
-    )
-    assert all(p.requires_grad for p in model.parameters()) and not any(
-        m._forward_hooks for m in model.modules()
-    )
+    assert all(torch.equal(x, before[1][name]) and x.dtype == torch.bfloat16 for name, x in model.state_dict().items())
+    assert all(p.requires_grad for p in model.parameters()) and not any(m._forward_hooks for m in model.modules())
     assert torch.equal(torch.get_rng_state(), random)
     assert truth.worst_error(model.float().eval(), onnxloss.load(folder)) < 1e-4
     with pytest.raises(onnxloss.OnnxLossError, match=r"no tokenizer\.json"):
@@ -82,9 +77,7 @@ def test_a_repositorys_code_runs_only_when_trusted(gpt2, cli, tmp_path):
     source = shutil.copytree(gpt2.source, tmp_path / "source")
     (source / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nraise SystemError('custom')")
     mapping = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
-    damage.edit_json(
-        source / "config.json", lambda config: config.update(model_type="custom", auto_map=mapping)
-    )
+    damage.edit_json(source / "config.json", lambda config: config.update(model_type="custom", auto_map=mapping))
     assert "--trust-remote-code" in cli("export", source, "-o", tmp_path / "out", status=2).err
     assert not (tmp_path / "ran").exists()
     cli("export", source, "-o", tmp_path / "out", "--trust-remote-code", status=2)

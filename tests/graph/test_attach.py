@@ -49,9 +49,7 @@ def test_a_dynamically_quantised_graph_keeps_its_arithmetic(tmp_path):
     assert (model.manifest.capabilities.one_row, model.manifest.options.precision) == (True, "int8")
     for text, score in zip(texts, model.score(texts), strict=True):
         ids = np.array([tiny.tokenizer()(text).input_ids])
-        logits = truth.run(
-            session, input_ids=ids, attention_mask=ids * 0 + 1, num_logits_to_keep=np.array(0)
-        )["logits"]
+        logits = truth.run(session, input_ids=ids, attention_mask=ids * 0 + 1, num_logits_to_keep=np.array(0))["logits"]
         theirs = torch.nn.functional.cross_entropy(torch.tensor(logits[0, :-1]), torch.tensor(ids[0, 1:]))
         assert score.loss == pytest.approx(theirs.item(), abs=1e-5)
     with pytest.raises(onnxloss.OnnxLossError, match="Name the file that you mean"):
@@ -68,10 +66,7 @@ def test_a_dynamically_quantised_graph_keeps_its_arithmetic(tmp_path):
     ],
 )
 def test_a_graph_without_causal_logits_is_refused(maker, message, cli, tmp_path):
-    assert (
-        message
-        in cli("attach", signatures.write(maker, tmp_path / "theirs"), "-o", tmp_path / "ours", status=2).err
-    )
+    assert message in cli("attach", signatures.write(maker, tmp_path / "theirs"), "-o", tmp_path / "ours", status=2).err
     assert not (tmp_path / "ours").exists()
 
 

@@ -80,9 +80,7 @@ def test_two_calls_with_past_state(exported, model_type, opset):
     ids, mask = (x.astype(np.int32) for x in truth.padded([20, 15], tiny.VOCABULARY, left=[1]))
     positions = np.maximum(mask.cumsum(1) - 1, 0).astype(np.int32)
     past = {
-        i.name: np.zeros((2, i.shape[1], 0, i.shape[3]), np.float32)
-        for i in session.get_inputs()
-        if "past" in i.name
+        i.name: np.zeros((2, i.shape[1], 0, i.shape[3]), np.float32) for i in session.get_inputs() if "past" in i.name
     }
     assert list(past) == [f"past_key_values.{n}.{part}" for n in (0, 1) for part in ("key", "value")]
     expected = truth.token_loss(made.torch, ids, mask)
@@ -106,9 +104,7 @@ def test_position_ids_and_logits_without_past(exported):
     positions = np.tile(np.arange(9) * 2, (2, 1))
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids, "position_ids": positions}
     row = torch.tensor(ids[1:, 3:])
-    theirs = made.torch(
-        row, labels=row, position_ids=torch.tensor(positions[1:, 3:]), attention_mask=row * 0 + 1
-    )
+    theirs = made.torch(row, labels=row, position_ids=torch.tensor(positions[1:, 3:]), attention_mask=row * 0 + 1)
     found = truth.run(truth.session(made.folder), **batch)
     np.testing.assert_allclose(found["logits"][1, 3:], theirs.logits[0].detach(), atol=2e-5)
     for losses in (found["sequence_loss"], made.model.loss(**batch).sequence_loss):

@@ -29,9 +29,7 @@ def test_any_shape_and_size_matches_pytorch(default, batch, length, vocabulary, 
     found = truth.run(default, logits=logits, labels=labels)
     expected = cross_entropy(logits[:, :-1], labels[:, 1:], reduction="none")
     np.testing.assert_allclose(found["token_loss"][:, 1:], expected, rtol=1e-5, atol=1e-6)
-    assert found["loss"] == pytest.approx(
-        cross_entropy(logits[:, :-1], labels[:, 1:]).item(), rel=1e-5, abs=1e-6
-    )
+    assert found["loss"] == pytest.approx(cross_entropy(logits[:, :-1], labels[:, 1:]).item(), rel=1e-5, abs=1e-6)
 
 
 def test_minus_infinity(default):
@@ -57,9 +55,7 @@ def test_every_option_together_and_without_torch(python, tmp_path):
         "--label-smoothing",
         0.1,
     ]
-    result = python(
-        "from onnxloss.cli.main import main; main()", *arguments, without=["torch", "transformers"]
-    )
+    result = python("from onnxloss.cli.main import main; main()", *arguments, without=["torch", "transformers"])
     assert result.returncode == 0, result.stderr
     onnx.checker.check_model(tmp_path / "l.onnx", full_check=True)
     logits = (np.random.default_rng(0).standard_normal((3, 500, 40)) * 9000).astype(np.float16)
@@ -69,10 +65,7 @@ def test_every_option_together_and_without_torch(python, tmp_path):
 
 
 def test_bad_options_and_other_files_are_refused(cli, tmp_path):
-    assert (
-        "between 0 and 1"
-        in cli("export-loss", "-o", tmp_path / "a.onnx", "--label-smoothing", 2, status=2).err
-    )
+    assert "between 0 and 1" in cli("export-loss", "-o", tmp_path / "a.onnx", "--label-smoothing", 2, status=2).err
     (tmp_path / "mine.onnx").write_text("mine")
     assert "left alone" in cli("export-loss", "-o", tmp_path / "mine.onnx", status=2).err
     assert (tmp_path / "mine.onnx").read_text() == "mine"

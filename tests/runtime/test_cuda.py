@@ -40,7 +40,6 @@ def test_a_corpus_in_large_batches(mistral):
     texts = corpora.texts(2000)
     scores = onnxloss.load(mistral.folder, provider="cuda", device=0).score(texts, rank=True, entropy=True)
     expected = [
-        truth.losses(mistral.torch, mistral.words(text).input_ids[: tiny.CONTEXT]).sum()
-        for text in texts[::100]
+        truth.losses(mistral.torch, mistral.words(text).input_ids[: tiny.CONTEXT]).sum() for text in texts[::100]
     ]
     np.testing.assert_allclose([score.nll for score in scores[::100]], expected, atol=1e-3)

@@ -20,8 +20,7 @@ NUMBERS = REAL | {T.INT32, T.INT64}
 KERNELS = {
     name: types
     for names, types in {
-        "Cast Concat Expand Flatten Gather GatherElements Identity Reshape Shape Slice Split Squeeze": NUMBERS
-        | BOOL,
+        "Cast Concat Expand Flatten Gather GatherElements Identity Reshape Shape Slice Split Squeeze": NUMBERS | BOOL,
         "Transpose Unsqueeze Equal": NUMBERS | BOOL,
         "Add Sub Mul Div Max Min Mod Neg Pow Greater GreaterOrEqual Less LessOrEqual": NUMBERS,
         "ReduceMax ReduceSum TopK CumSum Where": NUMBERS,
@@ -52,8 +51,7 @@ def test_it_matches_pytorch_on_the_cpu(exported, model_type, options):
     ids, mask = truth.padded([tiny.CONTEXT, 150, 120, 140, 33, 33, 20, 2] * 2, tiny.VOCABULARY, left=[4])
     ids[1, :50] = ids[0, :50]
     errors = np.abs(
-        tensors.loss(engine, tensors.Tensors(ids, mask, ids)).token_loss
-        - truth.token_loss(made.torch, ids, mask)
+        tensors.loss(engine, tensors.Tensors(ids, mask, ids)).token_loss - truth.token_loss(made.torch, ids, mask)
     )
     assert np.quantile(errors, 0.99) < 2e-2 if "precision" in options else errors.max() < 5e-5
     session = engine.runner.session(Want.LOSS)
@@ -84,9 +82,7 @@ def without_a_kernel(model):
             data = T.INT64
         elif node.op_type.startswith(("Equal", "Greater", "Less")):
             data = T.BOOL
-        types |= dict.fromkeys(node.output, data) | (
-            {node.output[1]: T.INT64} if node.op_type == "TopK" else {}
-        )
+        types |= dict.fromkeys(node.output, data) | ({node.output[1]: T.INT64} if node.op_type == "TopK" else {})
     return missing
 
 

@@ -20,9 +20,7 @@ def gpu_wheel(monkeypatch):
     return lambda version: monkeypatch.setattr(installation, "driver_version", lambda: version)
 
 
-@pytest.mark.skipif(
-    "CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="this wheel has CUDA"
-)
+@pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="this wheel has CUDA")
 @pytest.mark.parametrize("command", ["perplexity", "score", "check", "compare", "export", "eval"])
 def test_the_cpu_wheel_refuses_cuda_with_the_fix(command, gpt2, cli, tmp_path):
     rest = {
@@ -31,9 +29,7 @@ def test_the_cpu_wheel_refuses_cuda_with_the_fix(command, gpt2, cli, tmp_path):
         "export": ["-o", tmp_path / "out"],
         "eval": ["--tasks", "a"],
     }
-    error = cli(
-        command, gpt2.source, *rest.get(command, ["-"]), "--provider", "cuda:1", input="a b", status=2
-    ).err
+    error = cli(command, gpt2.source, *rest.get(command, ["-"]), "--provider", "cuda:1", input="a b", status=2).err
     assert 'pip install ".[gpu]"' in error
 
 
@@ -59,8 +55,7 @@ def test_settings_and_a_heavy_node_on_the_cpu(gpu_wheel, gpt2, monkeypatch):
         asked.append((providers[0], enable_fallback))
         session = real(source, settings, providers=["CPUExecutionProvider"])
         kept = {
-            name: getattr(session, name)
-            for name in ("get_inputs", "get_outputs", "get_provider_graph_assignment_info")
+            name: getattr(session, name) for name in ("get_inputs", "get_outputs", "get_provider_graph_assignment_info")
         }
         return SimpleNamespace(get_providers=lambda: ["CUDAExecutionProvider"], **kept)
 

@@ -15,9 +15,7 @@ from onnxloss.scoring.request import Request
 from support import truth
 
 # Few distinct ids, so that prefixes, and whole requests, are often shared.
-REQUESTS = st.lists(
-    st.tuples(st.lists(st.integers(3, 5), min_size=1, max_size=40), st.integers(1, 12)), max_size=14
-)
+REQUESTS = st.lists(st.tuples(st.lists(st.integers(3, 5), min_size=1, max_size=40), st.integers(1, 12)), max_size=14)
 
 
 def engine(made, batch_tokens, lowering="cpu"):
@@ -27,9 +25,7 @@ def engine(made, batch_tokens, lowering="cpu"):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
-@given(
-    drawn=REQUESTS, batch_tokens=st.sampled_from([1, 16, 100, 1024]), layout=st.sampled_from(["cpu", "cuda"])
-)
+@given(drawn=REQUESTS, batch_tokens=st.sampled_from([1, 16, 100, 1024]), layout=st.sampled_from(["cpu", "cuda"]))
 def test_every_request_gets_pytorchs_answer(exported, name, drawn, batch_tokens, layout):
     made = exported(name, add_bos=True) if name == "mistral" else exported(name)
     requests = [Request(np.array(ids), first) for ids, first in drawn]
@@ -44,9 +40,7 @@ def test_a_long_context_is_computed_once(mistral):
     context = random.integers(3, 300, 150)
     requests = [Request(np.concatenate([context, [index, 7, 8, 9]]), 150) for index in range(300)]
     packer = engine(mistral, 256)
-    assert [planned.batch.ids.shape for planned in batching.plan(requests, packer.layout)] == [
-        (1, 150 + 300 * 3)
-    ]
+    assert [planned.batch.ids.shape for planned in batching.plan(requests, packer.layout)] == [(1, 150 + 300 * 3)]
     for request, answer in list(zip(requests, packer.answer(requests), strict=True))[::50]:
         np.testing.assert_allclose(answer["loss"], truth.losses(mistral.torch, request.ids)[149:], atol=2e-5)
 
@@ -65,9 +59,7 @@ def test_threads_share_one_model(gpt2):
     texts = [f"the cat sat {'on the mat ' * count}" for count in range(16)]
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda text: model.score([text, text + "!"])[0].nll, texts))
-    assert found == pytest.approx(
-        [truth.losses(gpt2.torch, gpt2.words(t).input_ids).sum() for t in texts], abs=1e-3
-    )
+    assert found == pytest.approx([truth.losses(gpt2.torch, gpt2.words(t).input_ids).sum() for t in texts], abs=1e-3)
 
 
 def test_out_of_memory_shrinks_the_batch_with_a_notice(gpt2):

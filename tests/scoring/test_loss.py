@@ -32,9 +32,7 @@ def test_ragged_rows(gpt2, rows):
 
 def test_what_a_tokenizer_gives(gpt2):
     batch = gpt2.words("the cat sat", return_token_type_ids=True, return_offsets_mapping=True)
-    assert gpt2.model.loss(**batch).loss == pytest.approx(
-        truth.losses(gpt2.torch, batch.input_ids).mean(), abs=1e-5
-    )
+    assert gpt2.model.loss(**batch).loss == pytest.approx(truth.losses(gpt2.torch, batch.input_ids).mean(), abs=1e-5)
 
 
 @pytest.mark.parametrize(

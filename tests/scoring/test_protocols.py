@@ -27,9 +27,7 @@ def made(request):
 def check(result, losses):
     losses = np.concatenate(losses)
     assert (result.loss, result.tokens) == (pytest.approx(losses.mean(), abs=1e-5), len(losses))
-    assert result.perplexity_stderr == pytest.approx(
-        result.perplexity * losses.std(ddof=1) / len(losses) ** 0.5, 1e-3
-    )
+    assert result.perplexity_stderr == pytest.approx(result.perplexity * losses.std(ddof=1) / len(losses) ** 0.5, 1e-3)
 
 
 @given(st.integers(0, 40), st.integers(2, 12), st.integers(1, 12))
@@ -104,10 +102,7 @@ def test_llama_cpp(made):
 
 def test_run_clm(made):
     rows = ["a b", "the cat"] * 510
-    groups = [
-        [token for row in group for token in made.words(row).input_ids]
-        for group in (rows[:1000], rows[1000:])
-    ]
+    groups = [[token for row in group for token in made.words(row).input_ids] for group in (rows[:1000], rows[1000:])]
     losses = [truth.losses(made.torch, chunk) for group in groups for chunk in chunks(group)]
     check(made.model.perplexity(rows, protocol="run-clm", window=16), losses)
 
@@ -117,9 +112,7 @@ def test_evaluate(made, bos):
     texts = ROWS[0::2][:2]
     rows = [[1] * (bos is None) + made.words(text, add_special_tokens=False).input_ids for text in texts]
     expected = np.mean([np.exp(truth.losses(made.torch, row).mean()) for row in rows])
-    assert made.model.perplexity(texts, protocol="evaluate", bos=bos).perplexity == pytest.approx(
-        expected, 1e-4
-    )
+    assert made.model.perplexity(texts, protocol="evaluate", bos=bos).perplexity == pytest.approx(expected, 1e-4)
 
 
 @pytest.mark.parametrize(

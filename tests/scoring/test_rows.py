@@ -21,9 +21,7 @@ def test_short_rows_are_null_and_a_long_one_is_windowed(gpt2):
     assert {(s.tokens, s.nll, s.loss, s.perplexity) for s in (empty, single)} == {(0, None, None, None)}
     assert short.nll == pytest.approx(truth.losses(gpt2.torch, gpt2.words(TEXT).input_ids).sum(), abs=1e-4)
     ids = gpt2.words(long).input_ids
-    expected = (
-        truth.losses(gpt2.torch, ids[:-1]).sum() + truth.losses(gpt2.torch, ids[tiny.CONTEXT // 2 :])[-1]
-    )
+    expected = truth.losses(gpt2.torch, ids[:-1]).sum() + truth.losses(gpt2.torch, ids[tiny.CONTEXT // 2 :])[-1]
     assert (windowed.tokens, windowed.nll) == (tiny.CONTEXT, pytest.approx(expected, abs=1e-3))
 
 
@@ -42,15 +40,11 @@ def test_tokens_ranks_entropy_and_words(gpt2):
     assert [t.rank for t in score.per_token] == [
         1 + (row > row[i]).sum() for row, i in zip(log_probs, ids[1:], strict=True)
     ]
-    assert [t.entropy for t in score.per_token] == pytest.approx(
-        -(np.exp(log_probs) * log_probs).sum(1), abs=1e-4
-    )
+    assert [t.entropy for t in score.per_token] == pytest.approx(-(np.exp(log_probs) * log_probs).sum(1), abs=1e-4)
     starts = np.array([start for start, _ in encoded.offset_mapping])
     sums = [losses[(starts >= a) & (starts < b)].sum() for a, b in ((0, 3), (3, 7), (7, 9), (9, 13))]
     assert [word.word for word in score.per_word] == TEXT.split()
-    assert [word.surprisal for word in score.per_word] == pytest.approx(
-        np.array(sums) / math.log(2), abs=1e-4
-    )
+    assert [word.surprisal for word in score.per_word] == pytest.approx(np.array(sums) / math.log(2), abs=1e-4)
 
     (without,) = gpt2.model.score([TEXT], per_token=True, per_word=True)
     assert (without.per_token[0].loss, without.per_word[0].surprisal) == (None, None)
@@ -77,12 +71,8 @@ def test_loglikelihood(gpt2):
 
 
 def test_is_greedy(gpt2):
-    pairs = [
-        (f"the {letter}", other) for letter in "qxzj" for other in "0123456789QWERTYUIOPASDFGHJKLZXCVBNM"
-    ]
-    best = {
-        c: gpt2.words.decode(truth.logits(gpt2.torch, gpt2.words(c).input_ids)[-1].argmax()) for c, _ in pairs
-    }
+    pairs = [(f"the {letter}", other) for letter in "qxzj" for other in "0123456789QWERTYUIOPASDFGHJKLZXCVBNM"]
+    best = {c: gpt2.words.decode(truth.logits(gpt2.torch, gpt2.words(c).input_ids)[-1].argmax()) for c, _ in pairs}
     pairs += [(context, token) for context, token in best.items() if token.isascii()]
     expected = [best[context] == continuation for context, continuation in pairs]
     assert any(expected)

@@ -41,9 +41,7 @@ def test_links_as_backups_and_the_hub_make_them(gpt2, copy, tmp_path):
         assert onnxloss.check(folder, max_length=8).passed
 
 
-@pytest.mark.parametrize(
-    "name", ["model.onnx", "model.onnx.data", "onnxloss.graph", "onnxloss.json", "tokenizer.json"]
-)
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data", "onnxloss.graph", "onnxloss.json", "tokenizer.json"])
 @pytest.mark.parametrize("harm", ["cut", "gone"])
 def test_a_damaged_folder_is_refused(copy, cli, name, harm):
     cli("perplexity", copy, "--text", TEXT)

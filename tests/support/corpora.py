@@ -27,7 +27,5 @@ def texts(count, seed=0):
 
 
 def write(path, count):
-    path.write_text(
-        "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(texts(count)))
-    )
+    path.write_text("".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(texts(count))))
     return path

@@ -30,6 +30,7 @@ _LOGITS = "logits = MatMul(hidden, head)"
 _OUT = "float[b, s, 320] logits"
 _PAST = "float[b, 2, past, 8] past_key, float[b, 2, past, 8] past_value"
 SIGNATURES = {
+    "plain": (17, "int64[b, s] input_ids", "ids = Identity(input_ids)", _LOGITS, _OUT),
     "optimum": (
         14,
         f"int64[b, s] input_ids, int64[b, t] attention_mask, int64[b, s] position_ids, {_PAST}",
@@ -119,11 +120,7 @@ class Model(torch.nn.Module):
 
 def losses(ids):
     ids = torch.tensor(ids)
-    return (
-        torch.nn.functional.cross_entropy(Model()(ids[None])[0, :-1], ids[1:], reduction="none")
-        .detach()
-        .numpy()
-    )
+    return torch.nn.functional.cross_entropy(Model()(ids[None])[0, :-1], ids[1:], reduction="none").detach().numpy()
 
 
 def write(maker, folder, **saving):

@@ -122,7 +122,5 @@ def tokenizer(add_bos=False):
     words = "the cat sat on the mat and the dog ran in the park while it was raining there is one more text"
     backend.train_from_iterator([words], trainer)
     if add_bos:
-        backend.post_processor = tokenizers.processors.TemplateProcessing(
-            "<s> $A", special_tokens=[("<s>", 1)]
-        )
+        backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")

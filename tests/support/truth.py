@@ -7,11 +7,7 @@ import torch
 
 def logits(model, ids):
     with torch.no_grad():
-        return (
-            model(torch.as_tensor(np.asarray(ids), dtype=torch.int64)[None], use_cache=False)
-            .logits[0]
-            .double()
-        )
+        return model(torch.as_tensor(np.asarray(ids), dtype=torch.int64)[None], use_cache=False).logits[0].double()
 
 
 def losses(model, ids, labels=None):

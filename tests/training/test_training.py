@@ -96,13 +96,8 @@ def test_kill_9_then_resume_with_only_some_parameters(gpt2, cli, tmp_path):
         time.sleep(0.005)
     process.kill()
     assert process.wait() == -9
-    assert (
-        "another lr"
-        in cli("train", gpt2.folder, corpus, "-o", tmp_path / "a", *options, "--lr", 1, status=2).err
-    )
-    resumed, straight = (
-        cli("train", gpt2.folder, corpus, "-o", tmp_path / name, *options).json() for name in "ab"
-    )
+    assert "another lr" in cli("train", gpt2.folder, corpus, "-o", tmp_path / "a", *options, "--lr", 1, status=2).err
+    resumed, straight = (cli("train", gpt2.folder, corpus, "-o", tmp_path / name, *options).json() for name in "ab")
     assert 0 < resumed["resumed_from"] < 300
     assert resumed["losses"] == pytest.approx(straight["losses"], abs=1e-4)
     assert resumed["held_out_after"] < resumed["held_out_before"] / 2
@@ -113,14 +108,11 @@ def test_kill_9_then_resume_with_only_some_parameters(gpt2, cli, tmp_path):
 
 def test_distilgpt2_learns_a_small_text(shared, cli, tmp_path):
     output = shared / "tuned"
-    result = cli(
-        "train", "distilgpt2", "-", "-o", output, "--steps", 20, "--batch-size", 1, "--json", input=PROSE[0]
-    )
+    result = cli("train", "distilgpt2", "-", "-o", output, "--steps", 20, "--batch-size", 1, "--json", input=PROSE[0])
     assert len(result.json()["losses"]) == 20
     ids = transformers.AutoTokenizer.from_pretrained("distilgpt2")(PROSE[0]).input_ids
     before, after = (
-        truth.losses(transformers.AutoModelForCausalLM.from_pretrained(n), ids).mean()
-        for n in ("distilgpt2", output)
+        truth.losses(transformers.AutoModelForCausalLM.from_pretrained(n), ids).mean() for n in ("distilgpt2", output)
     )
     assert np.exp(after) < np.exp(before) / 2
 
@@ -141,9 +133,7 @@ def test_distilgpt2_learns_a_small_text(shared, cli, tmp_path):
 
 def test_the_range_test_suggests_a_rate_and_changes_nothing(tmp_path):
     before = copy.deepcopy(model := tiny.model("gpt2")).state_dict()
-    result = onnxloss.find_lr(
-        model, corpora.texts(200), tokenizer=tiny.tokenizer(), plot=tmp_path / "lr.png", block=32
-    )
+    result = onnxloss.find_lr(model, corpora.texts(200), tokenizer=tiny.tokenizer(), plot=tmp_path / "lr.png", block=32)
     assert 1e-4 < result.suggested_lr < 1e-1 and min(result.losses) < result.losses[0] - 1
     assert (tmp_path / "lr.png").read_bytes().startswith(b"\x89PNG")
     assert all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
@@ -162,9 +152,7 @@ def test_the_range_test_suggests_a_rate_and_changes_nothing(tmp_path):
 )
 def test_bad_input_is_named_before_any_training(model_type, corpus, settings, message, tmp_path):
     with pytest.raises(onnxloss.OnnxLossError, match=message):
-        onnxloss.train(
-            tiny.model(model_type), corpus, tmp_path / "out", tokenizer=tiny.tokenizer(), **settings
-        )
+        onnxloss.train(tiny.model(model_type), corpus, tmp_path / "out", tokenizer=tiny.tokenizer(), **settings)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -172,9 +160,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(gpt2, tmp_path
     from onnxruntime.training import api
 
     with pytest.raises(onnxloss.OnnxLossError, match=r"not finite.*last\.checkpoint"):
-        onnxloss.train(
-            gpt2.torch, [batch(0)], tmp_path / "out", steps=60, lr=1e3, weight_decay=1, save_every=1
-        )
+        onnxloss.train(gpt2.torch, [batch(0)], tmp_path / "out", steps=60, lr=1e3, weight_decay=1, save_every=1)
     state = api.CheckpointState.load_checkpoint(tmp_path / "out.checkpoints" / "last.checkpoint")
     assert all(np.isfinite(parameter.data).all() for _, parameter in state.parameters)
     assert not (tmp_path / "out").exists()

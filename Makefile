@@ -1,0 +1,100 @@
+# Each target makes the environments that it needs. Benchmarks read their data from ONNXLOSS_DATA.
+PYTHON ?= python3
+VENV ?= .venv
+TRAIN ?= .venv-train
+CUDA ?= .venv-cuda
+OPTIMUM ?= .venv-optimum
+GENAI ?= .venv-genai
+JOBS ?= 2
+comma = ,
+SENTENCE = here is an example of gpt2 model
+
+export OPTIMUM_PYTHON = $(abspath $(OPTIMUM))/bin/python
+export GENAI_PYTHON = $(abspath $(GENAI))/bin/python
+export ONNXLOSS_PYTHON = $(abspath $(VENV))/bin/python
+BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
+
+# $(call environment,FOLDER,PACKAGES)
+environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
+
+.PHONY: demo test lint test-train test-cuda test-makers test-install test-large example-js lint-workflow \
+	bench bench-int8 bench-train architectures reproduce
+
+demo: $(VENV)/.demo
+	$(VENV)/bin/onnxloss export gpt2
+	$(VENV)/bin/onnxloss perplexity gpt2-onnx --text "$(SENTENCE)"
+	$(VENV)/bin/onnxloss check gpt2-onnx
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS)
+
+# mypy finds packages by their folders, so it gets the tree as it is installed.
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed && cp -Rp onnxloss build/typed && cp -Rp exporters build/typed/onnxloss
+	cd build/typed && $(abspath $(VENV))/bin/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache onnxloss
+
+test-train: $(TRAIN)/.ready $(VENV)/.demo
+	OMP_NUM_THREADS=1 $(TRAIN)/bin/pytest -q -n $(JOBS) -m train tests/training tests/test_examples.py
+
+test-cuda: $(CUDA)/.ready
+	$(CUDA)/bin/pytest -q -x -m cuda tests/runtime/test_cuda.py
+	PYTHONPATH=tests $(CUDA)/bin/python -m benchmarks.cuda
+
+test-makers: $(VENV)/.dev $(OPTIMUM)/.ready $(GENAI)/.ready
+	$(VENV)/bin/pytest -q -m makers tests/test_makers.py
+
+test-install: $(VENV)/.dev
+	$(VENV)/bin/pytest -q -m install tests/test_install.py
+
+test-large: $(VENV)/.dev
+	$(BENCH).large
+
+example-js: $(VENV)/.demo
+	test -d gpt2-onnx || $(VENV)/bin/onnxloss export gpt2
+	cd examples/javascript && npm install --silent --no-package-lock
+	@echo 'PyTorch gives 5.35063 for "$(SENTENCE)". onnxruntime-web gives:'
+	@node examples/javascript/loss.js gpt2-onnx 1456 318 281 1672 286 308 457 17 2746 | \
+		awk '{ print; near = $$1 > 5.3505 && $$1 < 5.3507 } END { exit !near }'
+
+lint-workflow:
+	actionlint examples/parity-workflow.yml
+
+bench: $(VENV)/.bench $(OPTIMUM)/.ready
+	$(BENCH).footprint
+	$(BENCH).speed gpt2
+	$(BENCH).speed HuggingFaceTB/SmolLM2-135M
+
+bench-int8: $(VENV)/.dev
+	$(BENCH).int8
+
+bench-train: $(TRAIN)/.ready
+	PYTHONPATH=tests $(TRAIN)/bin/python -m benchmarks.training
+
+architectures: $(VENV)/.dev
+	$(BENCH).architectures
+
+reproduce: $(VENV)/.dev
+	$(BENCH).reproduce
+
+$(VENV)/.demo: pyproject.toml constraints.txt
+	$(call environment,$(VENV),-e ".[cpu]")
+
+$(VENV)/.dev: pyproject.toml constraints.txt
+	$(call environment,$(VENV),-e ".[dev]") $(VENV)/.demo
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(call environment,$(VENV),minicons)
+
+$(TRAIN)/.ready: pyproject.toml constraints.txt
+	$(call environment,$(TRAIN),-e ".[train$(comma)test]")
+
+$(CUDA)/.ready: pyproject.toml constraints.txt
+	$(call environment,$(CUDA),-e ".[gpu$(comma)test]")
+
+$(OPTIMUM)/.ready:
+	$(call environment,$(OPTIMUM),torch accelerate onnxruntime optimum-onnx)
+
+$(GENAI)/.ready:
+	$(call environment,$(GENAI),torch transformers onnx onnx-ir onnxruntime-genai)

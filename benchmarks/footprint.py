@@ -1,0 +1,77 @@
+"""Whole processes: peak memory, time to a first answer, and export. Writes the docs' table."""
+
+import shutil
+import sys
+
+import onnxloss
+from benchmarks import peers, timing
+from benchmarks.tables import markdown, write_section
+from support import corpora, data
+
+OURS = [sys.executable, "-m", "onnxloss"]
+SENTENCE = "here is an example of gpt2 model"
+TRANSFORMERS = f"""
+from transformers import AutoModelForCausalLM, AutoTokenizer
+batch = AutoTokenizer.from_pretrained("gpt2")({SENTENCE!r}, return_tensors="pt")
+print(AutoModelForCausalLM.from_pretrained("gpt2")(**batch, labels=batch.input_ids).loss.item())
+"""
+STOCK = """
+import sys, tokenizers
+from benchmarks import peers
+ids = tokenizers.Tokenizer.from_file(sys.argv[1]).encode(open(sys.argv[2]).read()).ids
+windows = [(ids[start : start + 1024], 512 if start else 1) for start in range(0, len(ids) - 512, 512)]
+print(peers.summed(peers.stock("gpt2"), windows, 1))
+"""
+
+
+def main():
+    if data.folder() is None:
+        print(f"benchmarks.footprint: {data.MISSING}")
+        return
+    work, results = peers.WORK / "gpt2", {}
+    peers.stock_file("gpt2")
+    shutil.rmtree(work / "optimum", ignore_errors=True)
+    results["Export, self-check included", "onnxloss"] = timing.process([*OURS, "export", "gpt2", "-o", work / "ours"])
+    results["Export, self-check included", "optimum-cli"] = timing.process(
+        peers.optimum_command("gpt2", work / "optimum")
+    )
+
+    starts = {
+        "onnxloss": [*OURS, "perplexity", work / "ours", "--text", SENTENCE],
+        "transformers": [sys.executable, "-c", TRANSFORMERS],
+    }
+    turns = [{name: timing.process(command) for name, command in starts.items()} for _ in range(3)]
+    results |= {("One sentence, from process start", name): min(turn[name] for turn in turns) for name in starts}
+
+    text = (data.folder() / "wiki.test.joined.txt").read_text(encoding="utf-8")
+    for size in (9_000, 90_000):
+        (file := work / f"{size}.txt").write_text(text[:size], encoding="utf-8")
+        label = f"Perplexity of {size:,} characters"
+        results[label, "onnxloss"] = timing.process([*OURS, "perplexity", work / "ours", file])
+        if size == 9_000:
+            results[label, "stock export"] = timing.process(
+                [sys.executable, "-c", STOCK, work / "ours" / "tokenizer.json", file]
+            )
+
+    from support import tiny
+
+    small = onnxloss.export(tiny.model("gpt2"), work / "tiny", tokenizer=tiny.tokenizer())
+    for count in (10_000, 100_000):
+        command = [
+            *OURS,
+            "score",
+            small,
+            corpora.write(work / "rows.jsonl", count),
+            "-o",
+            work / "scores.jsonl",
+            "--overwrite",
+        ]
+        results[f"Scores of {count:,} rows, with a tiny model", "onnxloss"] = timing.process(command)
+
+    cells = [[*key, f"{seconds:.1f}", f"{memory:,.0f}"] for key, (seconds, memory) in results.items()]
+    print(table := markdown(["Work", "Contestant", "Seconds", "Peak MB"], cells))
+    write_section("performance.md", "footprint", table)
+
+
+if __name__ == "__main__":
+    main()

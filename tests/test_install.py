@@ -1,0 +1,77 @@
+"""Installs as users make them, in new environments outside the checkout: `make test-install`."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support import truth
+
+pytestmark = pytest.mark.install
+ROOT = Path(__file__).parents[1]
+TEXT = "the cat sat on the mat"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """`build` makes the sdist, and the wheel from that."""
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "-o", folder, ROOT], check=True, capture_output=True)
+    return next(folder.glob("*.whl"))
+
+
+def install(folder, *requirements):
+    subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
+    pip = [folder / "env" / "bin" / "pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt"]
+    subprocess.run([*pip, *requirements], check=True)
+    return lambda *arguments: subprocess.run(
+        [folder / "env" / "bin" / "onnxloss", *arguments], capture_output=True, text=True, cwd=folder
+    )
+
+
+def assert_scores(onnxloss, folder, gpt2):
+    result = onnxloss("perplexity", folder, "--text", TEXT, "--json")
+    assert result.returncode == 0, result.stderr
+    expected = truth.losses(gpt2.torch, gpt2.words(TEXT).input_ids).mean()
+    assert json.loads(result.stdout)["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_wheel_claims_one_name(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"onnxloss"}
+    assert {"onnxloss/py.typed", "onnxloss/exporters/trace.py"} < set(names)
+
+
+def test_no_extra_gives_a_hint(wheel, gpt2, tmp_path):
+    result = install(tmp_path, wheel)("perplexity", gpt2.folder, "--text", TEXT)
+    assert (result.returncode, result.stderr.count("\n")) == (
+        2,
+        1,
+    ) and 'pip install ".[cpu]"' in result.stderr
+
+
+def test_runtime_from_a_git_url_scores_without_torch(gpt2, tmp_path):
+    onnxloss = install(tmp_path, f"onnxloss[runtime] @ git+{ROOT.as_uri()}")
+    assert_scores(onnxloss, gpt2.folder, gpt2)
+    assert "torch" not in json.loads(onnxloss("doctor", "--json").stdout)["versions"]
+
+
+def test_cpu_exports_and_scores_at_the_lowest_versions(wheel, gpt2, tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    wanted = project["dependencies"] + extras["runtime"] + extras["export"] + extras["parquet"]
+    onnxloss = install(tmp_path, f"{wheel}[cpu]", *(re.sub(r">=([\d.]+).*", r"==\1", line) for line in wanted))
+    for precision in ("fp32", "int8"):
+        for result in (
+            onnxloss("export", gpt2.source, "-o", precision, "--precision", precision),
+            onnxloss("check", precision),
+        ):
+            assert result.returncode == 0, result.stdout + result.stderr
+    assert_scores(onnxloss, "fp32", gpt2)
+    (tmp_path / "in.txt").write_text(TEXT)
+    assert onnxloss("score", "fp32", "in.txt", "-o", "out.parquet", "--html", "page.html").returncode == 0
