@@ -86,13 +86,13 @@ def long(name, model):
         "onnxloss int8": lambda: int8.perplexity(text, window=WINDOW, stride=STRIDE).nll,
         "PyTorch fp32": lambda: peers.summed(fp32, plain, 1),
     }
-    # Without bf16 instructions PyTorch is so slow that it gets one window, scaled up.
-    single, _ = timing.race({"bf16": lambda: peers.summed(bf16, plain[:1], 1)}, rounds=1)
-    if single["bf16"] < 10:
+    # Without bf16 instructions PyTorch takes minutes a window, so it gets a few tokens, scaled up.
+    few = timing.race({"bf16": lambda: peers.summed(bf16, [(plain[0][0][:32], 1)], 1)}, rounds=2)[0]["bf16"]
+    if few < 1:
         contestants["PyTorch bf16"] = lambda: peers.summed(bf16, plain, 1)
     seconds, answers = timing.race(contestants, ROUNDS + 1)
-    if single["bf16"] >= 10:
-        seconds[f"PyTorch bf16 (one window x {WINDOWS})"] = single["bf16"] * WINDOWS
+    if few >= 1:
+        seconds["PyTorch bf16, scaled up from 32 tokens"] = few * WINDOWS * WINDOW / 32
     rate = flops / seconds.pop("sgemm")
     share = needed_flops(name, requests) / rate / seconds["onnxloss"]
     note = (

@@ -50,4 +50,5 @@ def machine():
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
     vectors = ", ".join(flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16") if flag in info)
-    return f"{name[1] if name else platform.machine()} ({vectors}), {os.cpu_count()} cores, ONNX Runtime {onnxruntime.__version__}"
+    processor = name[1] if name else platform.machine()
+    return f"{processor} ({vectors}), {os.cpu_count()} cores, ONNX Runtime {onnxruntime.__version__}"

@@ -68,13 +68,16 @@ def check_public(
     """model.onnx in a bare session."""
     session = Session(folder / MODEL, options)
 
-    def whole(t: Tensors) -> np.ndarray:
-        if manifest.capabilities.one_row and len(t.ids) > 1:
-            rows = (Tensors(*(x[row : row + 1] for x in (t.ids, t.mask, t.labels))) for row in range(len(t.ids)))
-            return np.concatenate([whole(row) for row in rows])
+    def one_call(t: Tensors) -> np.ndarray:
         outputs = bare.run(session, t.ids, t.mask, t.labels)
         _check_sums(outputs, t)
         return outputs["token_loss"]
+
+    def whole(t: Tensors) -> np.ndarray:
+        if not manifest.capabilities.one_row:
+            return one_call(t)
+        rows = zip(t.ids[:, None], t.mask[:, None], t.labels[:, None], strict=True)
+        return np.concatenate([one_call(Tensors(*row)) for row in rows])
 
     def in_two_calls(t: Tensors) -> np.ndarray:
         cut = t.ids.shape[1] // 2

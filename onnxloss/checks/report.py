@@ -31,7 +31,8 @@ class Report:
     def verdict(self) -> str:
         if self.passed:
             return f"PASSED: {self.model} ({self.precision}) matches PyTorch in all {len(self.cases)} cases."
-        return f"FAILED: {self.model} ({self.precision}) differs from PyTorch in {len(self.failures)} of {len(self.cases)} cases."
+        share = f"{len(self.failures)} of {len(self.cases)}"
+        return f"FAILED: {self.model} ({self.precision}) differs from PyTorch in {share} cases."
 
     def __str__(self) -> str:
         rows = self._table()

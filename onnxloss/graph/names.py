@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 IGNORE = -100
-LOSS_OUTPUTS = ("loss", "token_loss", "token_count", "sequence_loss", "sequence_count")
+SLOTS = "slots"
 LAYER_PREFIX = "onnxloss.layer."
 MASKED = -1e30  # added to a hidden score: finite, so that no row of a softmax is all -inf
 
@@ -31,3 +31,21 @@ class Span:
     def from_input_name(cls, name: str) -> "Span":
         _, window, chunk, _ = name.split("/")
         return cls(int(window), int(chunk))
+
+
+@dataclass(frozen=True)
+class Table:
+    """An embedding table in the weights file. Its input holds a batch's rows, and SLOTS gives each id's row."""
+
+    offset: int
+    width: int
+    dtype: str
+
+    @property
+    def input_name(self) -> str:
+        return f"table/{self.offset}/{self.width}/{self.dtype}"
+
+    @classmethod
+    def from_input_name(cls, name: str) -> "Table":
+        _, offset, width, dtype = name.split("/")
+        return cls(int(offset), int(width), dtype)

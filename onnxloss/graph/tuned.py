@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.graph import attention, files, foreign, head, marks, select
+from onnxloss.graph import attention, files, foreign, head, marks, select, tables
 from onnxloss.graph.attention import Attention
 from onnxloss.graph.names import Span, Want
 from onnxloss.graph.ops import BOOL, FLOAT, INT64, Ops, input_of
@@ -34,6 +34,7 @@ def build(core: ir.Model, manifest: Manifest, provider: str, want: Want) -> ir.M
         _lower_for_gpu(op, half=manifest.options.precision == "fp16")
     else:
         _lower_for_cpu(op, kernel=provider != "portable")
+        tables.read_on_demand(op)
     marks.to_fused(op)
     _score(op, tiles, pairs, manifest.model.vocab_size, want)
     for node in core.graph:  # shapes after the cut have changed, and ONNX Runtime infers its own
@@ -113,22 +114,24 @@ def _score(op: Ops, tiles: list[ir.Value], pairs: ir.Value, vocab_size: int, wan
     which = op.Div(target, size)
     column = op.Sub(target, op.Mul(which, size))
 
-    # Each tile shrinks to three numbers a row, so the whole of the logits never exists. ReduceLogSumExp is
-    # scalar on a CPU; the largest log-softmax value gives the same sum from a vector kernel.
-    tops, top_shares, picks = [], [], []
+    # Each tile shrinks to three numbers a pair. They meet in one node, so that ONNX Runtime, which runs depth
+    # first, finishes a tile before it begins the next, and the whole of the logits never exists.
+    # ReduceLogSumExp is scalar on a CPU; the largest log-softmax value gives the same sum from a vector kernel.
+    summaries = []
     for index, tile in enumerate(tiles):
         width = min(size, vocab_size - index * size)
         inside = column if width == size else op.Where(op.Less(column, width), column, 0)
         log_probs = op.LogSoftmax(tile, axis=1)
-        tops.append(op.reduce("ReduceMax", tile, 1, keep=True))
-        top_shares.append(op.reduce("ReduceMax", log_probs, 1, keep=True))
-        picks.append(op.unsqueeze(op.Gather(op.Reshape(tile, [-1]), op.Add(op.Mul(row, width), inside)), 1))
-    top = op.Concat(*tops, axis=1)
+        largest = (op.Gather(op.reduce("ReduceMax", x, 1, keep=True), row) for x in (tile, log_probs))
+        pick = op.Gather(op.Reshape(tile, [-1]), op.unsqueeze(op.Add(op.Mul(row, width), inside), 1))
+        summaries.append(op.Concat(*largest, pick, axis=1))
+    by_tile = op.Reshape(op.Concat(*summaries, axis=1), [0, len(tiles), 3])
+    top, top_share, picks = (op.Gather(by_tile, part, axis=2) for part in range(3))
     best = op.reduce("ReduceMax", top, 1, keep=True)
-    total = op.reduce("ReduceSum", op.Exp(op.Sub(op.Sub(top, best), op.Concat(*top_shares, axis=1))), 1)
-    picked = op.take(op.Concat(*picks, axis=1), op.unsqueeze(which, 1))
-    behind = op.Reshape(op.Sub(op.Gather(best, row), picked), [-1])
-    op.output(op.Add(behind, op.Gather(op.Log(total), row)), "loss", FLOAT, ["pairs"])
+    total = op.reduce("ReduceSum", op.Exp(op.Sub(op.Sub(top, best), top_share)), 1)
+    picked = op.take(picks, op.unsqueeze(which, 1))
+    behind = op.Reshape(op.Sub(best, picked), [-1])
+    op.output(op.Add(behind, op.Log(total)), "loss", FLOAT, ["pairs"])
     op.output(op.Not(op.Greater(behind, 0.0)), "greedy", BOOL, ["pairs"])
 
     if want is Want.LOG_PROBS:

@@ -1,15 +1,16 @@
 """Run batches through a folder's tuned graph."""
 
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
 
-from onnxloss.graph.names import Span, Want
+from onnxloss.graph.names import SLOTS, Span, Table, Want
 from onnxloss.runtime import installation, lowered
 from onnxloss.runtime.batch import Batch, blocks
 from onnxloss.runtime.session import RunOptions, Session
-from onnxloss.store.manifest import Manifest
+from onnxloss.store.manifest import WEIGHTS, Manifest, damaged
 
 
 class Runner:
@@ -27,6 +28,10 @@ class Runner:
             if want not in self._sessions:
                 graph = lowered.runner_graph(self.folder, self.manifest, self.lowering, want)
                 self._sessions[want] = Session(graph, self.options)
+                if SLOTS in self._sessions[want].inputs and len(self._sessions) == 1:
+                    # Held open, so that exporting over the folder cannot change it under the session.
+                    self._weights = (self.folder / WEIGHTS).open("rb", buffering=0)
+                    weakref.finalize(self, self._weights.close)
             return self._sessions[want]
 
     def run(self, batch: Batch, want: Want) -> dict[str, np.ndarray]:
@@ -35,4 +40,18 @@ class Runner:
         feeds: dict[str, object] = {**vars(batch), "input_ids": batch.ids, "position_ids": batch.positions}
         for span in {Span.from_input_name(name) for name in session.inputs if name.startswith("span/")}:
             feeds.update({span.input_name(part): value for part, value in blocks(batch, span).items()})
+        if SLOTS in session.inputs:
+            feeds.update(self._embeddings(np.unique(batch.ids), session))
         return session.run(feeds)
+
+    def _embeddings(self, ids: np.ndarray, session: Session) -> dict[str, np.ndarray]:
+        feeds = {SLOTS: np.zeros(ids[-1] + 1, np.int64)}
+        feeds[SLOTS][ids] = np.arange(len(ids))
+        for table in (Table.from_input_name(name) for name in session.inputs if name.startswith("table/")):
+            feeds[table.input_name] = rows = np.empty((len(ids), table.width), table.dtype)
+            with self._lock:
+                for row, index in zip(rows, ids.tolist(), strict=True):
+                    self._weights.seek(table.offset + index * row.nbytes)
+                    if self._weights.readinto(row.data) != row.nbytes:
+                        raise damaged(self.folder / WEIGHTS, "it was cut short while in use")
+        return feeds

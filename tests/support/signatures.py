@@ -20,7 +20,8 @@ WEIGHTS = {
 }
 # Each token sees the sum of those up to it. Only operators of opset 10 are used.
 _BODY = """
-    zero = Constant<value = int64[1] {0}>()  one = Constant<value = int64[1] {1}>()  two = Constant<value = int64[1] {2}>()
+    zero = Constant<value = int64[1] {0}>()  one = Constant<value = int64[1] {1}>()
+    two = Constant<value = int64[1] {2}>()
     shape = Shape(ids)  length = Slice(shape, one, two)  square = Concat<axis = 0>(length, length)
     starts = Concat<axis = 0>(zero, zero)  lower = Slice(triangle, starts, square)
     own = Slice(places, zero, length)  embedded = Gather(words, ids)  placed = Add(embedded, own)
@@ -51,7 +52,8 @@ SIGNATURES = {
         14,
         "int64[b, s] input_ids, int64[b, t] attention_mask, int64 num_logits_to_keep",
         "ids = Identity(input_ids)",
-        "keep = Mul(num_logits_to_keep, one) begin = Neg(keep) last = Slice(hidden, begin, length, one) logits = MatMul(last, head)",
+        "keep = Mul(num_logits_to_keep, one) begin = Neg(keep) "
+        "last = Slice(hidden, begin, length, one) logits = MatMul(last, head)",
         _OUT,
     ),
     "genai": (
