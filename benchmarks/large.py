@@ -30,9 +30,7 @@ def main():
         ids = np.arange(5, 45)
         error = np.abs(onnxloss.load(moved).loss(ids).token_loss[0, 1:] - truth.losses(model, ids)).max()
     limit = 1.5 * weights + 1024
-    print(
-        f"Weights {weights:,.0f} MB; export {seconds:.0f} s, peak {peak:,.0f} of {limit:,.0f} MB; error {error:.1e}"
-    )
+    print(f"Weights {weights:,.0f} MB; export {seconds:.0f} s, peak {peak:,.0f} of {limit:,.0f} MB; error {error:.1e}")
     sys.exit(0 if peak < limit and error < 1e-4 else 1)
 
 

@@ -82,8 +82,6 @@ def command(
     if json:
         terminal.print_json(vars(result) | {"output": str(result.output)})
         return
-    print(
-        f"Wrote {result.output} ({len(result.losses)} steps); loss {result.losses[0]:.4f} -> {result.losses[-1]:.4f}"
-    )
+    print(f"Wrote {result.output} ({len(result.losses)} steps); loss {result.losses[0]:.4f} -> {result.losses[-1]:.4f}")
     if result.held_out_before is not None:
         print(f"Held-out perplexity {result.held_out_before:.2f} -> {result.held_out_after:.2f}")

@@ -78,7 +78,7 @@ def train(
     staging.own_files(output)
     start = _start(model, corpus, _settings(settings), RunOptions(provider, threads), tokenizer, trust_remote_code)
     work = output.resolve().with_name(f"{output.resolve().name}.checkpoints")
-    with staging.lock(work):
+    with staging.lock(work / _RUN):
         _prepare(start, work)
         source, held_out, steps = _data(start, work)
         trainer = Trainer(work, threads)

@@ -1,5 +1,6 @@
 """The four files that ONNX Runtime's training API loads."""
 
+import contextlib
 import fnmatch
 import math
 from collections.abc import Mapping, Sequence
@@ -81,7 +82,8 @@ def write(
     proto: Any = ir.to_proto(model)
     del model, weights
     try:
-        artifacts.generate_artifacts(proto, requires_grad=trained, frozen_params=frozen, artifact_directory=folder)
+        with contextlib.chdir(folder):  # it deletes any temp.onnx in the working folder
+            artifacts.generate_artifacts(proto, requires_grad=trained, frozen_params=frozen)
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise OnnxLossError(
             f"onnxruntime-training has no gradient for this {record.source.model_type} model: "
