@@ -1,6 +1,7 @@
 """The `onnxloss` command. Commands import what they need as they run, so that --help answers at once."""
 
 import functools
+import io
 import logging
 import os
 import signal
@@ -106,4 +107,6 @@ for _name, _module in {
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character is no reason to fail
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="onnxloss")

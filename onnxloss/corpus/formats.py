@@ -26,7 +26,9 @@ class Fault:
 
 Records = Iterator[tuple[int, Any]]
 TOO_LONG = Fault(f"the row is past the limit of {ROW_LIMIT:,} characters. Split it, or use `perplexity`")
-NOT_TEXT = Fault("it is not UTF-8 text. Save it as UTF-8, or pass --encoding (such as cp1252 or utf-16-le)")
+NOT_TEXT = Fault(
+    "it is not UTF-8 text, or holds a NUL. Save it as UTF-8, or pass --encoding (such as cp1252 or utf-16-le)"
+)
 
 
 def whole(stream: IO[str], limited: bool) -> Records:
@@ -122,7 +124,9 @@ def table(stream: IO[str], field: str, tabs: bool) -> Records:
     if doubled := [name for name in names if name and names.count(name) > 1]:
         yield source.number, Fault(f"two columns are called {doubled[0]!r}. Rename one", fatal=True)
 
-    reader = csv.reader(source, delimiter=separator, strict=True)
+    # A space after each separator of the header is the file's style. Elsewhere it may be part of the text.
+    spaced = separator in header and header.count(separator) == header.count(f"{separator} ")
+    reader = csv.reader(source, delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
         number, source.fault = source.number + 1, None
         try:

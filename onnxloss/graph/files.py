@@ -124,6 +124,14 @@ def finish(model: ir.Model) -> ir.Model:
     return model
 
 
+def forget_shapes(graph: ir.Graph) -> None:
+    """Leave them to ONNX Runtime, which would reuse buffers on the word of a stale one."""
+    for node in graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None
+
+
 def weights(model: ir.Model) -> Iterator[ir.Value]:
     for graph in model.graphs():
         yield from graph.initializers.values()

@@ -14,7 +14,7 @@ from onnx_ir.passes import common
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph import files
 from onnxloss.graph.loss import ROWS
-from onnxloss.graph.ops import INT64, Ops
+from onnxloss.graph.ops import INT64, Ops, input_of
 
 _ZERO = ("use_cache_branch", "num_logits_to_keep", "logits_to_keep")
 _BATCH_SCALED = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
@@ -46,7 +46,7 @@ def close(model: ir.Model, sizes: Mapping[str, int]) -> ir.Model:
 
     for value in theirs:
         name, dtype = str(value.name), value.dtype or INT64
-        if value is their_ids:
+        if value is their_ids or name == "labels":
             fed = op.unsqueeze(ids, 1) if nested else ids
         elif name == "attention_mask" and (value.shape is None or len(value.shape) == 2):
             fed = op.full(op.Shape(ids), np.float32(1))
@@ -104,6 +104,11 @@ def _logits(graph: ir.Graph) -> ir.Value:
     names = [str(value.name) for value in graph.outputs]
     if "logits" in names:
         return graph.outputs[names.index("logits")]
+    if "token_loss" in names:  # one of ours that has been through another tool: LogSoftmax(Reshape(logits))
+        for node in reversed(graph):
+            reshape = input_of(node, 0).producer() if node.op_type == "LogSoftmax" else None
+            if reshape is not None and reshape.op_type == "Reshape":
+                return input_of(reshape, 0)
     if re.search("hidden|present|pool|embed|loss", names[0]):
         raise OnnxLossError(
             f"The graph has no logits output (its outputs: {', '.join(names[:6])}). Export it with its "

@@ -68,6 +68,7 @@ def _without_past(
 
     positions = op.Where(real, positions or back, 0)
     if manifest.capabilities.one_row:  # even padding on the right would change its activation scales
+        files.forget_shapes(op.graph)  # inside, "sequence" is now shorter than the input's
         lengths = op.reduce("ReduceSum", op.cast(real, FLOAT), 1)
         longest = op.cast(op.Max(op.reduce("ReduceMax", lengths, 0, keep=True), 1.0), INT64)
         order, back = op.Slice(order, [0], longest, [1]), op.Where(real, back, 0)

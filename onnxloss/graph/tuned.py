@@ -37,10 +37,7 @@ def build(core: ir.Model, manifest: Manifest, provider: str, want: Want) -> ir.M
         tables.read_on_demand(op)
     marks.to_fused(op)
     _score(op, tiles, pairs, manifest.model.vocab_size, want)
-    for node in core.graph:  # shapes after the cut have changed, and ONNX Runtime infers its own
-        for value in node.outputs:
-            if not value.is_graph_output():
-                value.shape = None
+    files.forget_shapes(core.graph)  # those after the cut have changed
     return files.finish(core)
 
 

@@ -76,8 +76,6 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
     """Fill the empty `folder`."""
     run.ensure_usable()
     original = files.load(file)
-    if any(value.name == "labels" for value in original.graph.inputs):
-        raise OnnxLossError(f"{file} takes labels already. Give a model with ids in and logits out.")
     config = settings.model_config(layouts.homes(file))
     precision = foreign.precision(original)
     one_row = foreign.scales_across_batch(original) or foreign.fixed_batch(original)

@@ -68,7 +68,8 @@ def check(
     folder = resolve(model, runs[0], None, tokenizer, trust_remote_code)
     record = manifest.read(folder)
     files.load_core(folder)  # a damaged folder is bad input, not a failed check
-    words = Tokenizer(folder / manifest.TOKENIZER, record.model) if manifest.TOKENIZER in record.files else None
+    has_tokenizer = manifest.TOKENIZER in record.files or (folder / manifest.TOKENIZER).exists()
+    words = Tokenizer(folder / manifest.TOKENIZER, record.model) if has_tokenizer else None
 
     layer_outputs = None
     if reference_file is not None:

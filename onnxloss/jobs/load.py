@@ -32,7 +32,8 @@ def load(
     if device is not None and provider != "cuda":
         raise OnnxLossError('device picks a GPU, so it needs provider="cuda".')
     run = RunOptions(provider if device is None else f"cuda:{device}", threads, batch_tokens, tf32)
-    return Model(resolve(model, run, precision, tokenizer, trust_remote_code), run)
+    loaded = Model(resolve(model, run, precision, tokenizer, trust_remote_code), run)
+    return loaded.open() if run.kind == "cuda" else loaded  # only a session shows that the GPU works
 
 
 def resolve(

@@ -9,7 +9,7 @@ import numpy as np
 from onnxloss.graph.names import SLOTS, Span, Table, Want
 from onnxloss.runtime import installation, lowered
 from onnxloss.runtime.batch import Batch, blocks
-from onnxloss.runtime.session import RunOptions, Session
+from onnxloss.runtime.session import Graph, RunOptions, Session
 from onnxloss.store.manifest import WEIGHTS, Manifest, damaged
 
 
@@ -21,12 +21,16 @@ class Runner:
         self.folder, self.manifest, self.options = folder, manifest, options
         self.lowering = lowering or ("portable" if installation.is_old() else options.kind)
         self._sessions: dict[Want, Session] = {}
+        self._graphs = {Want.LOSS: self._lower(Want.LOSS)}  # now, so that a damaged folder is refused at once
         self._lock = threading.Lock()
+
+    def _lower(self, want: Want) -> Graph:
+        return lowered.runner_graph(self.folder, self.manifest, self.lowering, want)
 
     def session(self, want: Want) -> Session:
         with self._lock:
             if want not in self._sessions:
-                graph = lowered.runner_graph(self.folder, self.manifest, self.lowering, want)
+                graph = self._graphs.pop(want, None) or self._lower(want)
                 self._sessions[want] = Session(graph, self.options)
                 if SLOTS in self._sessions[want].inputs and len(self._sessions) == 1:
                     # Held open, so that exporting over the folder cannot change it under the session.

@@ -29,6 +29,7 @@ FILES = {
     "lines.json": "\n".join(map(json.dumps, RECORDS)),
     "a.csv": "\n" + table(",") + ",\n\n",
     "semicolons.csv": "sep=;\n" + table(";"),
+    "spaced.csv": table(";").replace("id;", "id; ").replace("\n0;", "\n0; ").replace("\n2;", "\n2; "),
     "a.tsv": table("\t"),
 }
 SAVES = {

@@ -84,3 +84,12 @@ def test_missing_pieces_are_named(name, cut, message, cli, tmp_path):
     content = (path := file.with_name(name)).read_bytes()
     path.unlink() if cut is None else path.write_bytes(content[: int(len(content) * cut)])
     assert message in cli("attach", file, "-o", tmp_path / "ours", status=2).err
+
+
+def test_our_own_graph_after_another_tools_quantiser(mistral, tmp_path):
+    quantization.quantize_dynamic(mistral.folder / "model.onnx", file := tmp_path / "int8.onnx")
+    ids = np.array([mistral.words(TEXT).input_ids])
+    theirs = truth.run(truth.session(file), input_ids=ids, attention_mask=np.ones_like(ids), labels=ids)["loss"]
+    found = onnxloss.load(file, tokenizer=mistral.folder).perplexity(TEXT).loss
+    assert found == pytest.approx(theirs, abs=1e-4)
+    assert found == pytest.approx(truth.losses(mistral.torch, ids[0]).mean(), abs=0.05)

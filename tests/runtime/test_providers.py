@@ -61,7 +61,7 @@ def test_settings_and_a_heavy_node_on_the_cpu(gpu_wheel, gpt2, monkeypatch):
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", all_on_the_cpu)
     with pytest.warns(onnxloss.OnnxLossWarning, match="run on the CPU: .*2 MultiHeadAttention"):
-        onnxloss.load(gpt2.folder, provider="cuda", device=2).open()
+        onnxloss.load(gpt2.folder, provider="cuda", device=2)
     assert asked == [(("CUDAExecutionProvider", {"device_id": "2", "use_tf32": "0"}), 0)]
 
 
