@@ -57,7 +57,7 @@ from onnxloss.ray import Scorer
 ray.init("local", include_dashboard=False, log_to_driver=False)
 rows = ray.data.from_items([{"text": "the cat sat", "loss": 1}, {"text": "", "loss": 2}])
 scored = rows.map_batches(Scorer, fn_constructor_args=[sys.argv[1]], compute=ray.data.ActorPoolStrategy(size=1))
-print(json.dumps(scored.sort("input_loss").take_all()))
+print(json.dumps(sorted(scored.take_all(), key=lambda row: row["input_loss"])))
 """
     result = python(code, gpt2.folder)
     assert result.returncode == 0, result.stderr
