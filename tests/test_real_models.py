@@ -31,7 +31,7 @@ def test_the_command_the_api_and_a_bare_session_give_pytorchs_loss(name, cli):
     bare = truth.run(truth.session(model.folder), input_ids=ids, attention_mask=np.ones_like(ids), labels=ids)
     command = cli("perplexity", name, "--text", SENTENCE, "--json").json()
     found = [command["loss"], model.perplexity(SENTENCE).loss, model.loss(input_ids=ids).loss, bare["loss"]]
-    # On eight tokens, PyTorch's own fp32 is further than 1e-4 from its fp64 for Pythia.
+    # Rounding alone moves one of Pythia's token losses by up to 5e-3 in PyTorch, and here are only eight.
     assert found == pytest.approx([LOSSES[name]] * 4, abs=1e-3 if "pythia" in name else 1e-4)
     assert model.path == "fused, packed"
 
