@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,7 +30,9 @@ def require_runtime() -> None:
             "Training needs onnxruntime-training, which replaces the ordinary runtime. In a new environment, "
             f"run: {install_command('train')}"
         )
-    installation.runtime()
+    runtime = installation.runtime()
+    if not logging.getLogger("onnxloss").isEnabledFor(logging.INFO):
+        runtime.set_default_logger_severity(4)  # this wheel logs every pass over the graph
 
 
 def choose(parameters: Mapping[str, str], patterns: Sequence[str]) -> list[str]:
