@@ -56,7 +56,7 @@ def test_no_extra_gives_a_hint(wheel, gpt2, tmp_path):
 
 
 def test_runtime_from_a_git_url_scores_without_torch(gpt2, tmp_path):
-    onnxloss = install(tmp_path, f"onnxloss[runtime] @ git+{ROOT.as_uri()}")
+    onnxloss = install(tmp_path, f"onnxloss[runtime] @ git+file://localhost{ROOT}")
     assert_scores(onnxloss, gpt2.folder, gpt2)
     assert "torch" not in json.loads(onnxloss("doctor", "--json").stdout)["versions"]
 

@@ -4,7 +4,8 @@ import contextlib
 import fnmatch
 import logging
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,23 @@ def require_runtime() -> None:
             "Training needs onnxruntime-training, which replaces the ordinary runtime. In a new environment, "
             f"run: {install_command('train')}"
         )
-    runtime = installation.runtime()
-    if not logging.getLogger("onnxloss").isEnabledFor(logging.INFO):
-        runtime.set_default_logger_severity(4)  # this wheel logs every pass over the graph
+    installation.runtime()
+
+
+@contextlib.contextmanager
+def _native_log_hidden() -> Iterator[None]:
+    """The gradient builder logs every pass to standard error, whatever severity is set."""
+    if logging.getLogger("onnxloss").isEnabledFor(logging.INFO):
+        yield
+        return
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def choose(parameters: Mapping[str, str], patterns: Sequence[str]) -> list[str]:
@@ -85,7 +100,7 @@ def write(
     proto: Any = ir.to_proto(model)
     del model, weights
     try:
-        with contextlib.chdir(folder):  # it deletes any temp.onnx in the working folder
+        with _native_log_hidden(), contextlib.chdir(folder):  # it deletes any temp.onnx in the working folder
             artifacts.generate_artifacts(proto, requires_grad=trained, frozen_params=frozen)
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise OnnxLossError(
