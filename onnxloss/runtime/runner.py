@@ -21,8 +21,9 @@ class Runner:
         self.folder, self.manifest, self.options = folder, manifest, options
         self.lowering = lowering or ("portable" if installation.is_old() else options.kind)
         self._sessions: dict[Want, Session] = {}
-        self._graphs = {Want.LOSS: self._lower(Want.LOSS)}  # now, so that a damaged folder is refused at once
         self._lock = threading.Lock()
+        # Refuses a damaged folder at once. Not kept: its offsets hold only for the weights that are there now.
+        self._lower(Want.LOSS)
 
     def _lower(self, want: Want) -> Graph:
         return lowered.runner_graph(self.folder, self.manifest, self.lowering, want)
@@ -30,8 +31,7 @@ class Runner:
     def session(self, want: Want) -> Session:
         with self._lock:
             if want not in self._sessions:
-                graph = self._graphs.pop(want, None) or self._lower(want)
-                self._sessions[want] = Session(graph, self.options)
+                self._sessions[want] = Session(self._lower(want), self.options)
                 if SLOTS in self._sessions[want].inputs and len(self._sessions) == 1:
                     # Held open, so that exporting over the folder cannot change it under the session.
                     self._weights = (self.folder / WEIGHTS).open("rb", buffering=0)
