@@ -15,7 +15,7 @@ from onnxloss.errors import OnnxLossError, check_count
 from onnxloss.scoring import protocols, wikitext
 from onnxloss.scoring.engine import Engine, groups
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.tokenizer import Tokenizer, as_text
 from onnxloss.scoring.totals import Totals, exp, warn_if_guessing
 
 Observer = Callable[[Request, np.ndarray], None]  # sees each request and its losses, in order
@@ -65,7 +65,7 @@ class Corpus:
         self.bytes = self.words = 0
         self._tokenizer, self._method = tokenizer, method
         self._originals: deque[str] = deque()
-        requests = itertools.islice(self._requests(documents), method.max_windows)
+        requests = itertools.islice(self._requests(map(as_text, documents)), method.max_windows)
         ahead = next(groups(requests, _COUNTED_AHEAD), [])
         ended = sum(len(request.ids) for request in ahead) < _COUNTED_AHEAD
         self.total = sum(request.count for request in ahead) if ended else None
@@ -97,8 +97,6 @@ class Corpus:
             yield from requests
 
     def _detokenize(self, text: str) -> str:
-        if not isinstance(text, str):
-            return text  # the tokenizer names the fault
         self._originals.append(text)
         return wikitext.detokenize(text)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError, check_choice, check_count
+from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
 from onnxloss.scoring.request import Request, rolling, sliding, starting_with
 from onnxloss.scoring.tokenizer import Tokenizer
 
@@ -50,7 +50,8 @@ def _gptq(documents: Iterable[str], tokenizer: Tokenizer, w: Windows) -> Iterato
 
 
 def _llama_cpp(documents: Iterable[str], tokenizer: Tokenizer, w: Windows) -> Iterator[Piece]:
-    chunks = _chunks(tokenizer.encode(text := "\n".join(documents)).ids, w.window)
+    text = "\n".join(documents).removesuffix("\n")  # it drops a file's last line end
+    chunks = _chunks(tokenizer.encode(text).ids, w.window)
     if (bos := tokenizer.added_bos) is not None:
         chunks = [starting_with(bos, chunk[1:]) for chunk in chunks]
     yield Piece(text, [Request(chunk, w.window // 2 + 1) for chunk in chunks])
@@ -71,6 +72,8 @@ def _evaluate(documents: Iterable[str], tokenizer: Tokenizer, w: Windows) -> Ite
                 f"Text {number} has {len(ids):,} tokens, and `evaluate` scores each text in one window of "
                 f"{w.window:,}. Use --protocol sliding, or shorter texts (--unit line)."
             )
+        if len(ids) < 2:
+            warn("Texts with nothing to score have no perplexity, and are left out of the mean.")
         yield Piece(text, [Request(ids)])
 
 

@@ -31,6 +31,12 @@ class Tokens:
         return Tokens(starting_with(token, self.ids), np.insert(self.offsets, 0, 0, axis=0))
 
 
+def as_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise OnnxLossError(f"Expected text, and got {type(text).__name__}: {text!r:.60}.")
+    return text
+
+
 class Tokenizer:
     def __init__(self, path: Path, facts: manifest.ModelFacts) -> None:
         try:
@@ -70,9 +76,7 @@ class Tokenizer:
         return self._backend.get_vocab()
 
     def encode(self, text: str, special: bool = True) -> Tokens:
-        if not isinstance(text, str):
-            raise OnnxLossError(f"Expected text, and got {type(text).__name__}: {text!r:.60}.")
-        tokens = self._plain(text)
+        tokens = self._plain(as_text(text))
         if not special:
             return tokens
         before = [] if tokens.ids[: len(self._before)].tolist() == self._before else self._before

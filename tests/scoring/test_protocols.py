@@ -115,6 +115,13 @@ def test_evaluate(made, bos):
     assert made.model.perplexity(texts, protocol="evaluate", bos=bos).perplexity == pytest.approx(expected, 1e-4)
 
 
+def test_evaluate_says_when_a_text_is_left_out_of_its_mean(gpt2):
+    expected = np.exp(truth.losses(gpt2.torch, gpt2.words(ROWS[0]).input_ids).mean())
+    with pytest.warns(onnxloss.OnnxLossWarning, match="left out"):
+        found = gpt2.model.perplexity([ROWS[0], "a"], protocol="evaluate", bos=False)
+    assert found.perplexity == pytest.approx(expected, 1e-4)
+
+
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
@@ -128,6 +135,7 @@ def test_evaluate(made, bos):
         ("a b", {"protocol": "mine"}, "Choose one of: sliding"),
         ("a b " * 200, {"protocol": "evaluate"}, "one window"),
         ([None], {}, "Expected text"),
+        ([None], {"protocol": "hf"}, "Expected text"),
         (b"bytes", {}, "Expected a text"),
         ("a \ud800", {}, "surrogate"),
     ],

@@ -1,0 +1,67 @@
+"""The llama.cpp protocol against llama-perplexity itself, on a tiny GPT-2 that is written as GGUF here."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+
+from support import corpora, tiny
+
+PROGRAM = shutil.which("llama-perplexity")
+pytestmark = pytest.mark.skipif(PROGRAM is None, reason="llama-perplexity is not on PATH")
+
+
+def write_gguf(made, path, add_bos):
+    config, bpe = made.torch.config, json.loads(made.words.backend_tokenizer.to_str())["model"]
+    writer = gguf.GGUFWriter(path, "gpt2")
+    writer.add_block_count(config.n_layer)
+    writer.add_context_length(config.n_positions)
+    writer.add_embedding_length(config.n_embd)
+    writer.add_feed_forward_length(config.n_inner)
+    writer.add_head_count(config.n_head)
+    writer.add_layer_norm_eps(config.layer_norm_epsilon)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    tokens = sorted(bpe["vocab"], key=bpe["vocab"].get)
+    writer.add_token_list(tokens + [f"<unused {n}>" for n in range(len(tokens), tiny.VOCABULARY)])
+    writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
+    writer.add_bos_token_id(made.words.bos_token_id)
+    writer.add_eos_token_id(made.words.eos_token_id)
+    writer.add_add_bos_token(add_bos)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
+    for name, weight in made.torch.state_dict().items():
+        values = weight.numpy().T if ".c_" in name else weight.numpy()  # Conv1D stores [in, out]
+        writer.add_tensor(names.get_name(name, (".weight", ".bias")), np.ascontiguousarray(values))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def final_estimate(*flags):
+    """On so short a run the program often exits before its log thread has written the last line."""
+    command = [PROGRAM, *flags, "-t", "1", "-ctk", "f32", "-ctv", "f32"]
+    for _ in range(200):
+        printed = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
+        if found := re.search(r"PPL = (\S+) \+/- (\S+)", printed):
+            return list(map(float, found.groups()))
+    pytest.fail(printed[-2000:])
+
+
+@pytest.mark.parametrize("add_bos", [False, True])
+@pytest.mark.parametrize("last_chunk", ["short", "whole", "ends with the file's newline"])
+def test_the_figure_and_its_error_equal_the_programs(exported, cli, tmp_path, add_bos, last_chunk):
+    made = exported("gpt2", add_bos=True) if add_bos else exported("gpt2")
+    write_gguf(made, tmp_path / "model.gguf", add_bos)
+    text = "\n\n".join(corpora.texts(6)) + " é"
+    wanted = {"short": 9, "whole": 0, "ends with the file's newline": 31}[last_chunk]
+    text += "x" * ((wanted - len(made.words(text).input_ids)) % 32)
+    (file := tmp_path / "text.txt").write_text(text + "\n", encoding="utf-8")
+
+    theirs = final_estimate("-m", tmp_path / "model.gguf", "-f", file, "-c", "32", "-b", "32")
+    ours = cli("perplexity", made.folder, file, "--protocol", "llama.cpp", "--window", 32, "--json").json()
+    assert [ours["perplexity"], ours["perplexity_stderr"]] == pytest.approx(theirs, rel=5e-4)
