@@ -41,13 +41,7 @@ def attempt(model_type):
         error = truth.worst_error(model, loaded)
     state = "exported" if error < TOLERANCE else "wrong"
     seconds = round(time.monotonic() - started)
-    return {
-        "state": state,
-        "path": loaded.path,
-        "error": error,
-        "seconds": seconds,
-        "notes": loaded.manifest.notes,
-    }
+    return {"state": state, "path": loaded.path, "error": error, "seconds": seconds, "notes": loaded.manifest.notes}
 
 
 def record(model_type):
@@ -93,12 +87,7 @@ def write_table():
         f"{sum('packed' in p for p in paths)} packed), {len(refused)} are refused, and {len(wrong)} are wrong or crash."
     )
     rows = [
-        [
-            name,
-            "yes",
-            *("yes" if word in r["path"] else "no" for word in ("fused", "packed")),
-            f"{r['error']:.0e}",
-        ]
+        [name, "yes", *("yes" if word in r["path"] else "no" for word in ("fused", "packed")), f"{r['error']:.0e}"]
         for name, r in exported.items()
     ]
     failures = [[name, short(r.get("reason") or f"WRONG by {r['error']:.0e}")] for name, r in (refused | wrong).items()]

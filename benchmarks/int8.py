@@ -19,13 +19,7 @@ def measure(name, text, windows):
         [int8.score([one])[0].loss - score.loss for one, score in zip(texts, int8.score(texts), strict=True)]
     )
     change = f"{result.perplexity_ratio - 1:+.2%} ± {result.perplexity_ratio_stderr:.2%}"
-    return [
-        name,
-        f"{result.tokens:,}",
-        change,
-        f"{result.kl_mean:.4f}",
-        f"{moves.mean():.4f}, {moves.max():.4f}",
-    ]
+    return [name, f"{result.tokens:,}", change, f"{result.kl_mean:.4f}", f"{moves.mean():.4f}, {moves.max():.4f}"]
 
 
 def main():

@@ -14,12 +14,7 @@ from support import truth
 
 
 def main():
-    sizes = {
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 7,
-        "num_attention_heads": 16,
-    }
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 7, "num_attention_heads": 16}
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).eval()
     weights = sum(parameter.nbytes for parameter in model.parameters()) / 2**20

@@ -38,12 +38,7 @@ def lm_eval():
     file = data.folder() / "wiki.test.documents.jsonl"
     result = perplexity("gpt2", file, "--field", "page", "--protocol", "lm-eval", "--wikitext")
     return [
-        (
-            "WikiText-2, `lm-eval`, word perplexity",
-            "transformers issue 13761",
-            37.37,
-            result["word_perplexity"],
-        ),
+        ("WikiText-2, `lm-eval`, word perplexity", "transformers issue 13761", 37.37, result["word_perplexity"]),
         ("The same, bits per byte", "PyTorch", 0.97688, result["bits_per_byte"]),
     ]
 
@@ -52,12 +47,7 @@ def llama_cpp():
     arguments = ("--protocol", "llama.cpp", "--window", 1024, "--max-windows", 8)
     result = perplexity("gpt2", data.folder() / "wiki.test.raw", *arguments)
     return [
-        (
-            "WikiText-2, `llama.cpp`, first 8 chunks of 1,024",
-            "llama-perplexity",
-            26.5711,
-            result["perplexity"],
-        ),
+        ("WikiText-2, `llama.cpp`, first 8 chunks of 1,024", "llama-perplexity", 26.5711, result["perplexity"]),
         ("The same, standard error", "llama-perplexity", 1.2217, result["perplexity_stderr"]),
     ]
 

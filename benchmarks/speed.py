@@ -43,10 +43,7 @@ def sgemm(repeats=10):
     model = onnx.parser.parse_model(text)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((768, 3072), np.float32), "w"))
     session, x = onnxruntime.InferenceSession(model.SerializeToString()), np.ones((1024, 768), np.float32)
-    return (
-        lambda: [session.run(None, {"x": x}) for _ in range(repeats)] and None,
-        repeats * 2 * 1024 * 768 * 3072,
-    )
+    return (lambda: [session.run(None, {"x": x}) for _ in range(repeats)] and None, repeats * 2 * 1024 * 768 * 3072)
 
 
 def needed_flops(name, requests):

@@ -53,7 +53,7 @@ def token_losses(
             except Exception as error:  # the model's own code
                 raise OnnxLossError(
                     f"PyTorch itself fails on a row of {len(ids):,} tokens ({first_line(error)}). If the model "
-                    "takes fewer, say so with context=N when you export."
+                    "takes fewer, say so with --context N when you export."
                 ) from error
         targets = torch.from_numpy(labels[1:])
         parts = zip(logits.split(64), targets.split(64), strict=True)

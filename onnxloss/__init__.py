@@ -7,10 +7,11 @@ from onnxloss.errors import OnnxLossError, OnnxLossWarning
 from onnxloss.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from onnxloss.jobs.attach import attach, export_loss
+    from onnxloss.jobs.attach import attach
     from onnxloss.jobs.check import check
     from onnxloss.jobs.compare import compare
     from onnxloss.jobs.export import export
+    from onnxloss.jobs.export_loss import export_loss
     from onnxloss.jobs.load import load
     from onnxloss.jobs.train import find_lr, train
     from onnxloss.scoring.model import Model
@@ -37,7 +38,7 @@ _HOMES = {
     "check": "jobs.check",
     "compare": "jobs.compare",
     "export": "jobs.export",
-    "export_loss": "jobs.attach",
+    "export_loss": "jobs.export_loss",
     "find_lr": "jobs.train",
     "load": "jobs.load",
     "train": "jobs.train",

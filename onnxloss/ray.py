@@ -16,12 +16,7 @@ class Scorer:
     """
 
     def __init__(
-        self,
-        model: Any,
-        field: str = "text",
-        context_field: str | None = None,
-        bos: bool = False,
-        **options: Any,
+        self, model: Any, field: str = "text", context_field: str | None = None, bos: bool = False, **options: Any
     ) -> None:
         self._model = load(model, **{"threads": 1, **options})
         self._field, self._context_field, self._bos = field, context_field, bos

@@ -49,10 +49,7 @@ def test_the_wheel_claims_one_name(wheel):
 
 def test_no_extra_gives_a_hint(wheel, gpt2, tmp_path):
     result = install(tmp_path, wheel)("perplexity", gpt2.folder, "--text", TEXT)
-    assert (result.returncode, result.stderr.count("\n")) == (
-        2,
-        1,
-    ) and 'pip install ".[cpu]"' in result.stderr
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1) and 'pip install ".[cpu]"' in result.stderr
 
 
 def test_runtime_from_a_git_url_scores_without_torch(gpt2, tmp_path):

@@ -79,12 +79,10 @@ def test_each_request_equals_the_hf_backends(name, tasks, request):
 
 
 def test_the_command(gpt2, tasks, cli):
-    result = cli("eval", gpt2.folder, "--tasks", "roll", "--include-path", tasks, "--json")
+    result = cli("eval", gpt2.folder, "--tasks", "roll", "--include_path", tasks, "--json")
     expected = evaluate(tasks, "hf", gpt2.source)["results"]["roll"]["bits_per_byte,none"]
-    assert (result.json()["results"]["roll"]["bits_per_byte,none"], result.err) == (
-        pytest.approx(expected, 1e-5),
-        "",
-    )
+    assert result.json()["results"]["roll"]["bits_per_byte,none"] == pytest.approx(expected, 1e-5)
+    assert [line for line in result.err.splitlines() if "uniform guess" not in line] == []
 
 
 def test_the_entry_point():

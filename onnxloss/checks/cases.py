@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxloss.errors import OnnxLossError
 from onnxloss.graph.names import IGNORE
+from onnxloss.scoring.engine import check_ids
 from onnxloss.scoring.tensors import Tensors
 from onnxloss.store.manifest import ModelFacts
 
@@ -50,6 +52,7 @@ class _Maker:
         mask = np.zeros_like(ids)
         for number, row in enumerate(rows):
             where = slice(width - len(row), None) if number in left else slice(len(row))
+            check_ids(np.asarray(row), self.facts)
             ids[number, where], mask[number, where] = row, 1
         return Case(name, Tensors(ids, mask, ids.copy()), natural)
 
@@ -116,13 +119,13 @@ def full(facts: ModelFacts, encode: Encode | None, texts: Sequence[str], longest
     if encode is None:
         return cases, [*notes, "There is no tokenizer, so no real text was checked."]
     own = [ids[:longest] for text in PROSE if len(ids := encode(text))]
-    cases += [
-        make.case("real text", own[:1], natural=True),
-        make.case("real text, batched", own[1:], [1], True),
-    ]
+    cases += [make.case("real text", own[:1], natural=True), make.case("real text, batched", own[1:], [1], True)]
+    theirs = []
     for number, text in enumerate(texts, start=1):
         ids = encode(text)
         for start in range(0, len(ids) - 1, longest - 1):
             name = f"your text {number}" + (f", from token {start}" if start else "")
-            cases.append(make.case(name, [ids[start : start + longest]], natural=True))
-    return cases, notes
+            theirs.append(make.case(name, [ids[start : start + longest]], natural=True))
+    if texts and not theirs:
+        raise OnnxLossError("Nothing to check in your text: each is empty or a single token. Give more, or none.")
+    return cases + theirs, notes

@@ -60,11 +60,7 @@ class Comparison:
             ("Precision", self.base_precision, self.other_precision),
             ("Perplexity", f"{self.base_perplexity:.4f}", f"{self.other_perplexity:.4f}"),
             ("Bits per byte", f"{self.base_bits_per_byte:.4f}", f"{self.other_bits_per_byte:.4f}"),
-            (
-                "Tokens a second",
-                f"{self.base_tokens_per_second:,.0f}",
-                f"{self.other_tokens_per_second:,.0f}",
-            ),
+            ("Tokens a second", f"{self.base_tokens_per_second:,.0f}", f"{self.other_tokens_per_second:,.0f}"),
             ("Size", f"{self.base_bytes / 1e6:,.1f} MB", f"{self.other_bytes / 1e6:,.1f} MB"),
         ]
         if self.kl_mean is None:
@@ -79,10 +75,6 @@ class Comparison:
             ("Top-1 agreement", "", f"{self.top1_agreement:.2%}"),
             ("Right token's probability", "", change),
         ]
-
-
-def same_tokens(base: Model, other: Model) -> bool:
-    return base.tokenizer.vocabulary() == other.tokenizer.vocabulary()
 
 
 def by_token(
@@ -118,6 +110,7 @@ def by_token(
     return _comparison(
         sides,
         base,
+        notes=_size_notes(*(model.manifest.model.vocab_size for model in models)),
         tokens=gaps.count,
         protocol=method.protocol,
         window=corpus.windows.window,
@@ -148,6 +141,12 @@ def by_byte(base: Model, other: Model, documents: Sequence[str], method: Method,
     return _comparison(sides, base, notes=[note], **how)
 
 
+def _size_notes(base: int, other: int) -> list[str]:
+    if base <= other:
+        return []
+    return [f"The base predicts {base - other:,} id(s) that the other lacks. KL divergence leaves them out."]
+
+
 def _side(model: Model, ppl: float, bits_per_byte: float, speed: float) -> dict[str, object]:
     size = sum(path.stat().st_size for name in (MODEL, WEIGHTS) if (path := model.folder / name).exists())
     figures = {"perplexity": ppl, "bits_per_byte": bits_per_byte, "tokens_per_second": speed}
@@ -160,7 +159,7 @@ def _comparison(sides: list[dict[str, object]], base: Model, **rest: object) -> 
 
 
 def _divergence(base: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """KL(base || other) for each row. Columns that only one model has are padding, and no token's."""
+    """KL(base || other) for each row, over the columns that both have."""
     width = min(base.shape[1], other.shape[1])
     result = np.empty(len(base), np.float32)
     for start in range(0, len(base), _ROWS):

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from onnxloss.checks import charts
-from onnxloss.errors import OnnxLossError
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.store import staging
@@ -20,7 +19,7 @@ SHADES = 8
 _DARKEST = 12.0  # nats
 _PASSAGE, _PASSAGES = 32, 8
 _KL_DECADES = np.linspace(-8, 2, 41)
-_SIGNATURE = '<!doctype html>\n<meta name="generator" content="onnxloss">'
+_SIGNATURE = '<meta name="generator" content="onnxloss">'
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 880px; margin: 2em auto; padding: 0 1em; color: #1c1c1c }
 h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.1em; margin: 1.4em 0 .4em }
@@ -32,6 +31,11 @@ td { padding: .1em 2em .1em 0; font-variant-numeric: tabular-nums } td:first-chi
 
 def shade(loss: float) -> int:
     return int(min(loss / _DARKEST, 1) * (SHADES - 1) + 0.5)
+
+
+def refuse_overwrite(path: str | Path | None) -> None:
+    if path is not None:
+        staging.refuse_overwrite(Path(path), _SIGNATURE, "an onnxloss page")
 
 
 @dataclass(order=True)
@@ -50,13 +54,6 @@ class Page:
         self._worst: list[_Passage] = []
         self._by_position = np.zeros((0, 3))  # count, the sum of losses, the sum of the other model's
         self._kl_counts = np.zeros(len(_KL_DECADES) - 1, np.int64)
-
-    @staticmethod
-    def refuse_overwrite(path: Path) -> None:
-        if path.is_file() and path.stat().st_size:
-            with path.open("rb") as file:
-                if not file.read(len(_SIGNATURE)).startswith(_SIGNATURE.encode()):
-                    raise OnnxLossError(f"{path} exists and is not an onnxloss page. Choose another name.")
 
     def add(self, request: Request, losses: np.ndarray, *comparison: np.ndarray) -> None:
         """`comparison` is the other model's losses and the KL divergence."""
@@ -83,6 +80,7 @@ class Page:
     def write(self, path: Path, title: str, table: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> None:
         rows = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in table)
         parts = [
+            "<!doctype html>",
             _SIGNATURE,
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
             "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">",
@@ -98,10 +96,7 @@ class Page:
         parts = ["<h2>Mean loss by position in the window (nats)</h2>", self._position_chart(compared)]
         if compared:
             edges = [f"1e{decade:.0f}" if decade.is_integer() else "" for decade in _KL_DECADES[:-1].tolist()]
-            parts += [
-                "<h2>Spread of KL divergence (tokens)</h2>",
-                charts.bars(self._kl_counts, edges, "KL, nats"),
-            ]
+            parts += ["<h2>Spread of KL divergence (tokens)</h2>", charts.bars(self._kl_counts, edges, "KL, nats")]
         parts.append(f"<h2>{'Worst' if compared else 'Most surprising'} passages</h2>")
         for passage in sorted(self._worst, reverse=True):
             mean = f"mean {'KL' if compared else 'loss'} {passage.figures[:, -1].mean():.3g}"

@@ -66,11 +66,7 @@ def save(reference: Reference, path: Path) -> None:
 
 
 def refuse_overwrite(path: Path) -> None:
-    """Only an earlier reference file may be replaced."""
-    if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if _KIND.encode() not in file.read(100):
-                raise OnnxLossError(f"{path} exists and is not a reference file. Choose another name.")
+    staging.refuse_overwrite(path, _KIND, "a reference file")
 
 
 def load(path: Path) -> Reference:

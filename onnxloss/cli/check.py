@@ -1,12 +1,13 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Context, Exit, Option
 
 from onnxloss.cli import options, terminal
 
 
 def command(
+    context: Context,
     model: options.Model,
     reference: Annotated[str | None, Option(help="The PyTorch model. Default: the recorded source.")] = None,
     reference_file: Annotated[Path | None, Option(help="Check against stored answers, with no torch.")] = None,
@@ -34,14 +35,13 @@ def command(
 ) -> None:
     """Compare every graph of a model with PyTorch, token by token. Exits 1 if they differ."""
     from onnxloss.cli import inputs
-    from onnxloss.corpus.reader import ReadOptions
     from onnxloss.errors import OnnxLossError
     from onnxloss.jobs.check import check
     from onnxloss.store import staging
 
     inputs.refuse_input_as_output([model, reference_file, *(text_file or [])], [junit, markdown])
-    texts = list(inputs.documents(text_file or [], ReadOptions(field, None, unit.value, format, encoding)))
-    if text_file and not any(texts):
+    texts = list(inputs.documents(text_file or [], inputs.reading(context)))
+    if text_file and not texts:
         raise OnnxLossError(f"{', '.join(text_file)} holds no text to check.")
     with terminal.working(f"Checking {model}"):
         report = check(

@@ -1,11 +1,12 @@
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from onnxloss.cli import options, terminal
 
 
 def command(
+    context: Context,
     base: Annotated[str, Argument(help="The model to compare with: anything that `perplexity` takes.")],
     other: Annotated[str, Argument(help="The quantised or fine-tuned model.")],
     files: Annotated[list[str], Argument(help="Files, folders or patterns; - for standard input; or wikitext2.")],
@@ -32,13 +33,12 @@ def command(
 ) -> None:
     """What a quantisation or a fine-tune cost: perplexity, KL divergence, speed and size."""
     from onnxloss.cli import inputs
-    from onnxloss.corpus.reader import ReadOptions
     from onnxloss.jobs.compare import compare
 
     result = compare(
         base,
         other,
-        inputs.documents(files, ReadOptions(field, None, unit.value, format, encoding, skip_bad_rows), protocol),
+        inputs.documents(files, inputs.reading(context), protocol),
         max_ppl_increase=max_ppl_increase,
         max_kl=max_kl,
         protocol=protocol,
@@ -47,12 +47,7 @@ def command(
         max_windows=max_windows,
         html=html,
         progress=True,
-        provider=provider,
-        threads=threads,
-        batch_tokens=batch_tokens,
-        tf32=tf32,
-        tokenizer=tokenizer,
-        trust_remote_code=trust_remote_code,
+        **inputs.loading(context),
     )
     if json:
         terminal.print_json(vars(result))

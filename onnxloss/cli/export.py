@@ -24,10 +24,10 @@ def command(
         bool, Option("--for-training", help="Add ONNX Runtime's training files.", rich_help_panel=_FORM)
     ] = False,
     trainable: Annotated[
-        list[str] | None,
-        Option(help="Train only parameters that match, such as '*.mlp.*'.", rich_help_panel=_FORM),
+        list[str] | None, Option(help="Train only parameters that match, such as '*.mlp.*'.", rich_help_panel=_FORM)
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
+    context: Annotated[int | None, Option(help="The most tokens that it takes. Default: from its config.")] = None,
     tokenizer: options.Tokenizer = None,
     provider: options.Provider = "cpu",
     threads: options.Threads = None,
@@ -54,6 +54,7 @@ def command(
             tokenizer=tokenizer,
             revision=revision,
             trust_remote_code=trust_remote_code,
+            context=context,
             provider=provider,
             threads=threads,
         )

@@ -16,7 +16,7 @@ def command(
     verbose: options.Verbose = False,
 ) -> None:
     """Write the logits + labels -> loss graph. Needs no torch."""
-    from onnxloss.jobs.attach import export_loss
+    from onnxloss.jobs.export_loss import export_loss
 
     path = export_loss(output, shift=not no_shift, int32=int32, dtype=dtype, label_smoothing=label_smoothing)
     if json:

@@ -1,12 +1,29 @@
-"""The documents that a command was given."""
+"""The documents and the model that a command was given."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+from typer import Context
 
 from onnxloss.cli.terminal import status
 from onnxloss.corpus import files, wikitext
 from onnxloss.corpus.reader import Reader, ReadOptions
 from onnxloss.errors import OnnxLossError
+
+_LOADING = ("provider", "threads", "batch_tokens", "tf32", "precision", "tokenizer", "trust_remote_code")
+
+
+def loading(context: Context) -> dict[str, Any]:
+    """The command's flags that say how to load a model, as keywords."""
+    return {name: context.params[name] for name in _LOADING if name in context.params}
+
+
+def reading(context: Context) -> ReadOptions:
+    """The command's flags that say how to read its files."""
+    names = [field.name for field in dataclasses.fields(ReadOptions)]
+    return ReadOptions(**{name: context.params[name] for name in names if name in context.params})
 
 
 def documents(names: Sequence[str], options: ReadOptions, protocol: str = "sliding") -> Iterator[str]:

@@ -12,19 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxloss.cli import (
-    attach,
-    cache,
-    check,
-    compare,
-    doctor,
-    evaluate,
-    export,
-    export_loss,
-    perplexity,
-    score,
-    train,
-)
+from onnxloss.cli import attach, cache, check, compare, doctor, evaluate, export, export_loss, perplexity, score, train
 from onnxloss.cli.terminal import status
 from onnxloss.errors import OnnxLossError, OnnxLossWarning
 from onnxloss.version import VERSION
@@ -38,7 +26,12 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _with_hyphens(flag: str) -> str:
+    """lm-eval's users type --include_path."""
+    return flag.replace("_", "-")
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": _with_hyphens})
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:

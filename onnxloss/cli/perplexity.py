@@ -1,6 +1,6 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from onnxloss.cli import options, terminal
 from onnxloss.errors import OnnxLossError
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    context: Context,
     model: options.Model,
     files: Annotated[
         list[str] | None, Argument(help="Files, folders or patterns; - for standard input; or wikitext2.")
@@ -41,9 +42,8 @@ def command(
     """One figure for a corpus."""
     import itertools
 
-    from onnxloss.checks.page import Page
+    from onnxloss.checks.page import Page, refuse_overwrite
     from onnxloss.cli import inputs
-    from onnxloss.corpus.reader import ReadOptions
     from onnxloss.corpus.wikitext import is_named
     from onnxloss.jobs.load import load
     from onnxloss.scoring import perplexity, protocols
@@ -51,20 +51,9 @@ def command(
     if not files and not text:
         raise OnnxLossError("Nothing to score. Give a file, - for standard input, or --text.")
     protocols.windows(protocol, None, window, None, bos)
-    reading = ReadOptions(field, None, unit.value, format, encoding, skip_bad_rows)
-    documents = itertools.chain(text or [], inputs.documents(files or [], reading, protocol))
-    if html is not None:
-        Page.refuse_overwrite(html)
-    loaded = load(
-        model,
-        provider,
-        threads=threads,
-        batch_tokens=batch_tokens,
-        tf32=tf32,
-        precision=precision and precision.value,
-        tokenizer=tokenizer,
-        trust_remote_code=trust_remote_code,
-    )
+    documents = itertools.chain(text or [], inputs.documents(files or [], inputs.reading(context), protocol))
+    refuse_overwrite(html)
+    loaded = load(model, **inputs.loading(context))
     page = Page(loaded.tokenizer)
     tokens: list[tuple[str, float | None]] = []
 
@@ -99,10 +88,7 @@ def _table(result: "Perplexity") -> list[tuple[str, str]]:
         ("Perplexity", f"{result.perplexity:.4f}{spread}"),
         ("Loss", f"{result.loss:.4f} over {result.tokens:,} tokens"),
         ("Bits per byte", f"{result.bits_per_byte:.5f}"),
-        (
-            "Word perplexity",
-            "no words" if result.word_perplexity is None else f"{result.word_perplexity:.6g}",
-        ),
+        ("Word perplexity", "no words" if result.word_perplexity is None else f"{result.word_perplexity:.6g}"),
         ("Protocol", f"{result.protocol}, window {result.window:,}, stride {result.stride:,}"),
         ("Run", f"{result.provider}, {result.precision}, {result.path}; {result.seconds:.1f} s"),
     ]

@@ -1,8 +1,9 @@
+import dataclasses
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from onnxloss.cli import options, terminal
 from onnxloss.errors import OnnxLossError
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    context: Context,
     model: options.Model,
     files: Annotated[list[str], Argument(help="Files, folders or patterns; - for standard input.")],
     output: Annotated[
@@ -47,11 +49,12 @@ def command(
     verbose: options.Verbose = False,
 ) -> None:
     """One result for each row: its own fields, and nll, tokens, loss and perplexity."""
-    from onnxloss.checks.page import Page
-    from onnxloss.corpus import journal, run, writers
+    from onnxloss.checks.page import Page, refuse_overwrite
+    from onnxloss.cli import inputs
+    from onnxloss.corpus import journal, resume, run, writers
     from onnxloss.corpus.chunks import Task
     from onnxloss.corpus.files import expand
-    from onnxloss.corpus.reader import Reader, ReadOptions
+    from onnxloss.corpus.reader import Reader
     from onnxloss.jobs.load import load
     from onnxloss.scoring import protocols
     from onnxloss.scoring.rows import ScoreOptions
@@ -59,24 +62,14 @@ def command(
     output = None if str(output) in ("-", "/dev/stdout") else output
     if output is not None:
         writers.format_for(output)
-    if html is not None:
-        Page.refuse_overwrite(html)
+    refuse_overwrite(html)
     if context_field is not None and stride is not None:
         raise OnnxLossError("A continuation keeps as much context as fits, so it has no stride. Leave out --stride.")
     # A folder or pattern must not take in what an earlier run of this command wrote there.
     ours = output if output is not None and journal.path_for(output).exists() else None
-    reading = ReadOptions(field, context_field, unit.value, format, encoding, skip_bad_rows, limit_files=True)
+    reading = dataclasses.replace(inputs.reading(context), limit_files=True)
     reader, bounds = Reader(expand(files, ours), reading), run.Filter(min_perplexity, max_perplexity)
-    loaded = load(
-        model,
-        provider,
-        threads=threads,
-        batch_tokens=batch_tokens,
-        tf32=tf32,
-        precision=precision and precision.value,
-        tokenizer=tokenizer,
-        trust_remote_code=trust_remote_code,
-    )
+    loaded = load(model, **inputs.loading(context))
     protocols.windows("sliding", loaded.manifest.model.context, window, stride)
     page = Page(loaded.tokenizer)
     task = Task(ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy), traced=html is not None)
@@ -95,7 +88,7 @@ def command(
             stdout.buffer.write(writers.json_line(record))
             stdout.buffer.flush()
 
-    summary = run.to_stream(job, emit) if output is None else run.to_file(job, output, overwrite)
+    summary = run.to_stream(job, emit) if output is None else resume.to_file(job, output, overwrite)
     if html is not None and not summary.already_done:
         page.write(html, f"Scores by {model}", [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}")])
     terminal.status.info(_sentence(summary, output, filtering=bounds != run.Filter()))

@@ -1,13 +1,14 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from onnxloss.cli import options, terminal
 from onnxloss.errors import OnnxLossError
 
 
 def command(
+    context: Context,
     model: Annotated[str, Argument(help="A Hub name, a transformers folder, or a folder exported in fp32.")],
     files: Annotated[list[str], Argument(help="Files, folders or patterns; - for standard input.")],
     output: Annotated[
@@ -43,10 +44,9 @@ def command(
 ) -> None:
     """Fine-tune with AdamW in onnxruntime-training."""
     from onnxloss.cli import inputs
-    from onnxloss.corpus.reader import ReadOptions
     from onnxloss.jobs import train
 
-    documents = inputs.documents(files, ReadOptions(field, None, unit.value, format, encoding, skip_bad_rows))
+    documents = inputs.documents(files, inputs.reading(context))
     shared: dict[str, Any] = {
         "steps": steps,
         "batch_size": batch_size,
@@ -56,10 +56,7 @@ def command(
         "clip": clip,
         "trainable": trainable,
         "seed": seed,
-        "provider": provider,
-        "threads": threads,
-        "tokenizer": tokenizer,
-        "trust_remote_code": trust_remote_code,
+        **inputs.loading(context),
         "progress": True,
     }
     if find_lr:

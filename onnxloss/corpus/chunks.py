@@ -29,6 +29,10 @@ class Chunk:
     index: int
     rows: list[Row]
 
+    @property
+    def pairs(self) -> list[tuple[str | None, str]]:
+        return [(row.context, row.text) for row in self.rows]
+
 
 @dataclass(frozen=True)
 class Task:
@@ -46,11 +50,6 @@ def split(source: Iterable[Row]) -> Iterator[Chunk]:
             chunk, size, limit = Chunk(chunk.index + 1, []), 0, min(4 * limit, _MOST_CHARACTERS)
     if chunk.rows:
         yield chunk
-
-
-def prepare(model: Model, task: Task, pairs: Iterable[tuple[str | None, str]]) -> list[Prepared]:
-    limit = model.manifest.model.context
-    return [rows.prepare(model.tokenizer, limit, text, context, task.options) for context, text in pairs]
 
 
 def score(
@@ -78,11 +77,7 @@ def score(
 
 
 def score_here(
-    model: Model,
-    task: Task,
-    source: Iterable[Chunk],
-    advance: progress.Advance,
-    run_batch: RunBatch | None = None,
+    model: Model, task: Task, source: Iterable[Chunk], advance: progress.Advance, run_batch: RunBatch | None = None
 ) -> Iterator[tuple[Chunk, Figures]]:
     """Score chunks in order, tokenising the next while the model runs. `advance` counts rows."""
 
@@ -92,13 +87,11 @@ def score_here(
         step(0)
         return chunk, figures
 
+    limit = model.manifest.model.context
     with ThreadPoolExecutor(1) as pool:
         waiting = None
         for chunk in source:
-            following = (
-                chunk,
-                pool.submit(prepare, model, task, [(row.context, row.text) for row in chunk.rows]),
-            )
+            following = chunk, pool.submit(rows.prepare, model.tokenizer, limit, chunk.pairs, task.options)
             if waiting is not None:
                 yield finish(*waiting)
             waiting = following

@@ -1,6 +1,5 @@
-"""One generator for each file format. Each yields (line, record), or (line, Fault) for a row it cannot read."""
+"""Generators for text, JSON and Parquet. Each yields (line, record), or (line, Fault) for a row it cannot read."""
 
-import csv
 import itertools
 import json
 import re
@@ -14,7 +13,7 @@ from onnxloss.errors import first_line, require
 
 ROW_LIMIT = 2**24  # characters
 _BLOCK = 2**16
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+BAD_CHARACTER = re.compile("[\0\udc80-\udcff]")
 _JSON_GAP = re.compile(r"[\s\ufeff]*")
 
 
@@ -35,7 +34,7 @@ def whole(stream: IO[str], limited: bool) -> Records:
     text = stream.read(ROW_LIMIT + 1 if limited else -1)
     if limited and len(text) > ROW_LIMIT:
         yield 1, TOO_LONG
-    elif bad := _NOT_TEXT.search(text):
+    elif bad := BAD_CHARACTER.search(text):
         yield text.count("\n", 0, bad.start()) + 1, NOT_TEXT
     else:
         yield 1, text
@@ -82,7 +81,7 @@ def json_values(stream: IO[str]) -> Records:
             except (ValueError, RecursionError) as error:
                 problem = error
             if problem is None and (end < len(buffer) or ended):
-                too_long, not_text = end - at > ROW_LIMIT, _NOT_TEXT.search(buffer, at, end)
+                too_long, not_text = end - at > ROW_LIMIT, BAD_CHARACTER.search(buffer, at, end)
                 yield line, TOO_LONG if too_long else NOT_TEXT if not_text else value
                 line, at = line + buffer.count("\n", at, end), end
                 expecting = "comma" if in_array else "start"
@@ -96,7 +95,7 @@ def json_values(stream: IO[str]) -> Records:
 
 
 def _json_failure(problem: Exception | None, rest: str, ended: bool) -> Fault:
-    if _NOT_TEXT.search(rest, 0, _BLOCK):
+    if BAD_CHARACTER.search(rest, 0, _BLOCK):
         return NOT_TEXT
     if problem is None or (not ended and "Unterminated" in str(problem)):
         return TOO_LONG
@@ -105,62 +104,6 @@ def _json_failure(problem: Exception | None, rest: str, ended: bool) -> Fault:
 
 def _not_json(error: Exception, fix: str) -> Fault:
     return Fault(f"it is not valid JSON ({getattr(error, 'msg', first_line(error))}). {fix}")
-
-
-def table(stream: IO[str], field: str, tabs: bool) -> Records:
-    """CSV or TSV. The separator is the one under which the header has `field`."""
-    source = _Lines(stream)
-    header = next((line for line in source if line.strip(' ,;\t|"\n')), None)
-    if header is not None and re.fullmatch(r"sep=.\n", header):  # Excel's hint
-        header = next(source, None)
-    if source.fault is not None:
-        yield source.number, Fault(source.fault.reason, fatal=True)
-    if header is None:
-        return
-    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
-    splits = {mark: [name.strip() for name in _cells(header, mark)] for mark in ("\t,;|" if tabs else ",;\t|")}
-    separator = max(splits, key=lambda mark: (field in splits[mark], len(splits[mark])))
-    names = splits[separator]
-    if doubled := [name for name in names if name and names.count(name) > 1]:
-        yield source.number, Fault(f"two columns are called {doubled[0]!r}. Rename one", fatal=True)
-
-    # A space after each separator of the header is the file's style. Elsewhere it may be part of the text.
-    spaced = separator in header and header.count(separator) == header.count(f"{separator} ")
-    reader = csv.reader(source, delimiter=separator, strict=True, skipinitialspace=spaced)
-    while True:
-        number, source.fault = source.number + 1, None
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if separator == "\t" and source.number == number and "expected after" in str(error):
-                cells = source.last.removesuffix("\n").split("\t")  # plain TSV, where a quote is just text
-            else:
-                reason = f"its quotes do not pair up ({error}). Double each quote inside a quoted cell"
-                yield (
-                    number,
-                    Fault(TOO_LONG.reason if "limit" in str(error) else reason, source.number > number),
-                )
-                continue
-        if source.fault is not None:
-            yield number, source.fault
-        elif any(cell.strip() for cell in cells):
-            yield number, _record(names, cells, separator)
-
-
-def _record(names: list[str], cells: list[str], separator: str) -> dict[str, str] | Fault:
-    if any(names[len(cells) :]) or any(cells[len(names) :]):
-        return Fault(
-            f"it has {len(cells)} cell(s), and the header has {len(names)} ({', '.join(names)[:200]}). The header "
-            f"must come first, and text that holds {separator!r} needs quotes"
-        )
-    named = enumerate(zip(names, cells, strict=False), start=1)
-    return {name or f"column_{index}": cell for index, (name, cell) in named if name or cell}
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
 def parquet(stream: Any, seekable: bool) -> Records:
@@ -189,27 +132,4 @@ def _numbered(stream: IO[str]) -> Iterator[tuple[int, str | Fault]]:
             while line and not line.endswith("\n"):
                 line = stream.readline(_BLOCK)
         else:
-            yield number, NOT_TEXT if _NOT_TEXT.search(line) else line
-
-
-class _Lines:
-    """Lines for the csv module. It remembers what the module does not pass on."""
-
-    def __init__(self, stream: IO[str]) -> None:
-        self._stream = stream
-        self.number, self.last = 0, ""
-        self.fault: Fault | None = None
-
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        if not (line := self._stream.readline(ROW_LIMIT + 1)):
-            raise StopIteration
-        self.number, self.last = self.number + 1, line
-        if _NOT_TEXT.search(line):
-            self.fault = NOT_TEXT
-        if len(line) > ROW_LIMIT and not line.endswith("\n"):
-            self.fault = Fault(TOO_LONG.reason, fatal=True)
-            return "\n"
-        return line.replace("\0", "")
+            yield number, NOT_TEXT if BAD_CHARACTER.search(line) else line

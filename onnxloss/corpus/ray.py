@@ -17,6 +17,7 @@ from onnxloss.corpus import chunks
 from onnxloss.corpus.chunks import Chunk, Figures, Task
 from onnxloss.errors import OnnxLossError, first_line, require
 from onnxloss.runtime.session import RunOptions
+from onnxloss.scoring import rows
 from onnxloss.scoring.model import Model
 
 _WAVE = 2048  # chunks in the driver's memory at a time
@@ -33,7 +34,9 @@ class _Worker:
     def _score(self, pairs: str) -> str:
         try:
             self._model = model = self._model or Model(*self._arguments)
-            return json.dumps(chunks.score(model, self._task, chunks.prepare(model, self._task, json.loads(pairs))))
+            limit = model.manifest.model.context
+            prepared = rows.prepare(model.tokenizer, limit, json.loads(pairs), self._task.options)
+            return json.dumps(chunks.score(model, self._task, prepared))
         except OnnxLossError as error:  # as data, so that it reaches the user without Ray's traceback
             return json.dumps(str(error))
 
@@ -55,9 +58,7 @@ def score_on_cluster(
             need = "a GPU" if gpus else f"{threads} CPU(s)"
             raise OnnxLossError(f"The Ray cluster has no room for a worker with {need}. Add nodes, or lower --threads.")
         while wave := list(itertools.islice(remaining, _WAVE)):
-            items = [
-                {"index": n, "pairs": json.dumps([(r.context, r.text) for r in c.rows])} for n, c in enumerate(wave)
-            ]
+            items = [{"index": index, "pairs": json.dumps(chunk.pairs)} for index, chunk in enumerate(wave)]
             scored = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
                 _Worker,
                 fn_constructor_args=(model.folder, options, task),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxloss.corpus import files, formats
+from onnxloss.corpus import files, formats, table
 from onnxloss.corpus.files import Input
 from onnxloss.corpus.formats import Fault
 from onnxloss.errors import OnnxLossError, check_choice
@@ -83,7 +83,7 @@ class Reader:
                 elif kind == "json":
                     records = formats.json_values(text)
                 elif kind in ("csv", "tsv"):
-                    records = formats.table(text, options.field, kind == "tsv")
+                    records = table.read(text, options.field, kind == "tsv")
                 elif options.unit == "line":
                     records = formats.lines(text)
                 else:

@@ -19,10 +19,7 @@ def convert(core: ir.Model, only: str | None = None) -> ir.Model:
         if only is not None and any(node.op_type != only for node in readers):
             continue
         weight.const_value = files.lazy(HALF, data.shape.numpy(), lambda n=name, d=data: _to_half(n, d))
-        for value in (
-            weight,
-            *(node.outputs[0] for node in weight.consumers() if node.op_type == "Transpose"),
-        ):
+        for value in (weight, *(node.outputs[0] for node in weight.consumers() if node.op_type == "Transpose")):
             value.dtype = HALF
         for node in readers:
             if node.op_type == "MatMul":
@@ -31,12 +28,7 @@ def convert(core: ir.Model, only: str | None = None) -> ir.Model:
                 narrow.shape = x.shape
             result = node.outputs[0]
             wide = op.Cast(None, to=int(FLOAT))
-            wide.type, wide.shape, wide.name, result.name = (
-                ir.TensorType(FLOAT),
-                result.shape,
-                result.name,
-                None,
-            )
+            wide.type, wide.shape, wide.name, result.name = (ir.TensorType(FLOAT), result.shape, result.name, None)
             result.replace_all_uses_with(wide, replace_graph_outputs=True)
             result.dtype = HALF
             producer(wide).replace_input_with(0, result)

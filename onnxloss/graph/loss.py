@@ -31,11 +31,7 @@ class LossForm:
 
 
 def add_loss(
-    op: Ops,
-    logits: ir.Value,
-    labels: ir.Value,
-    form: LossForm,
-    tokens: tuple[ir.Value, ir.Value] | None = None,
+    op: Ops, logits: ir.Value, labels: ir.Value, form: LossForm, tokens: tuple[ir.Value, ir.Value] | None = None
 ) -> None:
     """Add the five loss outputs.
 

@@ -25,10 +25,5 @@ def to_scan(op: Ops, node: ir.Node) -> ir.Value:
     body.output(state, "next_state", FLOAT, [None] * 4)
     body.output(body.MatMul(query, state), "step_output", FLOAT, [None] * 4)
     steps = len(names) - 1
-    attributes = {
-        "body": body.graph,
-        "num_scan_inputs": steps,
-        "scan_input_axes": [1] * steps,
-        "scan_output_axes": [1],
-    }
+    attributes = {"body": body.graph, "num_scan_inputs": steps, "scan_input_axes": [1] * steps, "scan_output_axes": [1]}
     return op.node("Scan", node.inputs, attributes, outputs=2)[1]

@@ -8,19 +8,7 @@ import onnx_ir as ir
 
 from onnxloss.graph.ops import Ops
 
-_KEEPS_NUMBERS = {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Mod",
-    "Cast",
-    "Expand",
-    "Reshape",
-    "Slice",
-    "Unsqueeze",
-    "Identity",
-}
+_KEEPS_NUMBERS = {"Add", "Sub", "Mul", "Div", "Mod", "Cast", "Expand", "Reshape", "Slice", "Unsqueeze", "Identity"}
 
 
 def gather(op: Ops, x: ir.Value, rows: ir.Value) -> ir.Value:

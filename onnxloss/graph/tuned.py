@@ -82,9 +82,7 @@ def _lower_for_cpu(op: Ops, kernel: bool) -> None:
         return parts
 
     marks.lower(
-        op,
-        "Attention",
-        lambda op, node: attention.in_blocks(op, a := Attention.of(node), plan(a.span), kernel),
+        op, "Attention", lambda op, node: attention.in_blocks(op, a := Attention.of(node), plan(a.span), kernel)
     )
 
 
@@ -97,9 +95,7 @@ def _lower_for_gpu(op: Ops, half: bool) -> None:
     visible = op.And(attention.causal(op, columns, columns), inside)
     bias = functools.cache(lambda span: attention.bias(op, visible, span, places, places))
     marks.lower(
-        op,
-        "Attention",
-        lambda op, node: attention.masked_kernel(op, a := Attention.of(node), bias(a.span), half),
+        op, "Attention", lambda op, node: attention.masked_kernel(op, a := Attention.of(node), bias(a.span), half)
     )
 
 

@@ -1,4 +1,4 @@
-"""Labels and a loss for somebody else's ONNX model, and the loss graph on its own. Neither needs torch."""
+"""Labels and a loss for somebody else's ONNX model. Needs no torch."""
 
 import dataclasses
 import json
@@ -11,8 +11,8 @@ import onnx_ir as ir
 import tokenizers
 
 from onnxloss.checks import cases, parity, reference
-from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.graph import files, foreign, loss
+from onnxloss.errors import OnnxLossError, first_line, warn
+from onnxloss.graph import files, foreign
 from onnxloss.jobs import folders
 from onnxloss.runtime import lowered
 from onnxloss.runtime.runner import Runner
@@ -22,33 +22,6 @@ from onnxloss.store.manifest import Capabilities, ExportOptions, Manifest, Model
 
 # The graph is compared with itself here. Quantised kernels round differently with the shape of a batch.
 _SELF_TOLERANCE = {"fp16": 0.02, "int8": 0.05, "int4": 0.05}
-
-
-def export_loss(
-    output: str | Path = "loss.onnx",
-    *,
-    shift: bool = True,
-    int32: bool = False,
-    dtype: str = "float32",
-    label_smoothing: float = 0.0,
-) -> Path:
-    """Write the logits + labels -> loss graph."""
-    path = Path(output)
-    model = loss.stand_alone(loss.LossForm(shift, label_smoothing), dtype, int32)
-    if path.exists() and not _is_loss_graph(path):
-        raise OnnxLossError(f"{path} exists and is not a loss graph, so it was left alone. Choose another -o.")
-    with staging.staged_file(path) as staged:
-        files.save(model, staged, single_file=True)
-    return path
-
-
-def _is_loss_graph(path: Path) -> bool:
-    if not path.is_file() or path.stat().st_size > 2**20:
-        return False
-    try:
-        return not path.stat().st_size or files.load(path).graph.name == loss.GRAPH_NAME
-    except OnnxLossError:
-        return False
 
 
 def attach(
@@ -78,23 +51,31 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
     original = files.load(file)
     config = settings.model_config(layouts.homes(file))
     precision = foreign.precision(original)
-    one_row = foreign.scales_across_batch(original) or foreign.fixed_batch(original)
+    scaled, fixed = foreign.scales_across_batch(original), foreign.fixed_batch(original)
     core = foreign.adopt(original, settings.attention_sizes(config))
     words, special = _copy_tokenizer(file, tokenizer, folder)
     (folder / manifest.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
     logits_of = _Logits(core, file, run)
-    vocab_size = logits_of.vocab_size(words, exact=precision == "fp32" and not one_row)
+    vocab_size = logits_of.vocab_size(words)
+    if scaled and fixed:
+        warn(f"{file} rounds each row by all of its tokens, which hides whether it is causal. Make sure that it is.")
+    else:
+        logits_of.refuse_seeing_ahead(1e-3 if precision == "fp32" else 1e-2, together=scaled)
     bos, eos = settings.special_ids({**config, **special}, vocab_size)
     facts = ModelFacts(vocab_size, settings.context(config), bos, eos, None, settings.length_switch(config))
-    if facts.context is None:
-        facts = dataclasses.replace(facts, context=logits_of.context())
+    if facts.context is None and (context := logits_of.context()) is not None:
+        facts = dataclasses.replace(facts, context=context)
+        warn(
+            f"No config.json beside {file} gives its context. It runs on {context:,} tokens and not on "
+            f"{2 * context:,}, so that is taken. To say otherwise, put the model's config.json there."
+        )
     answers = reference.answer(cases.quick(facts), logits_of.losses, ["fp32"])
     del logits_of
 
     where = Source(str(file.absolute()), str(config.get("model_type", "unknown")), attached=True)
     positions = any(value.name == "position_ids" for value in core.graph.inputs)
-    can = Capabilities(positions=positions, whole_rows=True, one_row=one_row)
+    can = Capabilities(positions=positions, whole_rows=True, one_row=scaled or fixed)
     record = Manifest(where, ExportOptions(precision, core.opset_imports[""]), facts, can)
     folders.write_graphs(folder, core, record)
     limit = parity.Tolerance(_SELF_TOLERANCE[precision], "mean") if precision != "fp32" else parity.Tolerance(0.02)
@@ -107,15 +88,15 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
 
 
 class _Logits:
-    """The original graph, one unpadded row at a time."""
+    """The original graph, on unpadded rows."""
 
     def __init__(self, core: ir.Model, file: Path, run: RunOptions) -> None:
         self._file = file
         self._session = Session(lowered.serialise(core.clone(), file.parent), run)
 
-    def __call__(self, ids: Any) -> np.ndarray:
-        feeds = {"input_ids": np.array([ids], np.int64), "position_ids": np.arange(len(ids))[None]}
-        return self._session.run(feeds)["logits"]
+    def __call__(self, *rows: Any) -> np.ndarray:
+        ids = np.array(rows, np.int64)
+        return self._session.run({"input_ids": ids, "position_ids": np.indices(ids.shape)[1]})["logits"]
 
     def losses(self, ids: np.ndarray, labels: np.ndarray, _: str | None) -> np.ndarray:
         logits = self(ids)[0, :-1].astype(np.float64)
@@ -123,8 +104,8 @@ class _Logits:
         losses = np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(logits)), np.maximum(labels[1:], 0)]
         return np.concatenate([[0], np.where(labels[1:] < 0, 0, losses)])
 
-    def vocab_size(self, tokenizer_size: int, exact: bool) -> int:
-        """Also refuses a graph whose output is not the logits of a causal model."""
+    def vocab_size(self, tokenizer_size: int) -> int:
+        """Also refuses a graph whose output is not the logits of every position."""
         logits = self([3, 4, 5, 6, 7])
         if logits.ndim != 3 or logits.shape[1] != 5:
             raise OnnxLossError(
@@ -136,13 +117,20 @@ class _Logits:
                 f"{self._file} gives {logits.shape[2]} values a token, and the tokenizer has {tokenizer_size:,} "
                 "ids. Either those are hidden states, not logits, or the tokenizer is another model's."
             )
-        first, other = logits[0, :2].astype(np.float64), self([3, 4, 7, 2, 6])[0, :2]
-        if exact and np.abs(first - other).mean() > 1e-3 * first.std():
+        return logits.shape[2]
+
+    def refuse_seeing_ahead(self, limit: float, together: bool) -> None:
+        """`limit` is a share of the logits' spread; DistilBERT's move by 0.05 of it, and RoBERTa's by 0.35.
+
+        Where activation scales follow the batch, only rows that run `together` are rounded alike.
+        """
+        rows = [3, 4, 5, 6, 7], [3, 4, 7, 2, 6]
+        first, other = (x[:2].astype(np.float64) for x in (self(*rows) if together else (self(r)[0] for r in rows)))
+        if np.abs(first - other).mean() > limit * first.std():
             raise OnnxLossError(
                 f"{self._file} sees ahead: a later token changes an earlier prediction, as in an encoder. "
                 "Its loss would be no perplexity. Give a causal language model."
             )
-        return logits.shape[2]
 
     def context(self) -> int | None:
         """With no config, find whether a table of positions ends before the default window does."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxloss.checks import comparison
 from onnxloss.checks.comparison import Comparison
-from onnxloss.checks.page import Page
+from onnxloss.checks.page import Page, refuse_overwrite
 from onnxloss.corpus import files
 from onnxloss.corpus.reader import Reader, ReadOptions
 from onnxloss.errors import OnnxLossError
@@ -41,15 +41,14 @@ def compare(
     if isinstance(text, str) and files.format_of(Path(text[-200:])) and Path(text[-200:]).is_file():
         raise OnnxLossError(f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r}).")
     documents = Reader(files.expand([text]), ReadOptions()).texts() if isinstance(text, Path) else as_documents(text)
-    if html is not None:
-        Page.refuse_overwrite(Path(html))
+    refuse_overwrite(html)
     tokenizer = options.pop("tokenizer", None)
     a, b = (_load(model, tokenizer, options) for model in (base, other))
     context = min((m.manifest.model.context for m in (a, b) if m.manifest.model.context), default=None)
     method = Method(protocol, protocols.windows(protocol, context, window, stride).window, stride, None, max_windows)
 
     page = Page(a.tokenizer)
-    if comparison.same_tokens(a, b):
+    if a.tokenizer.shares_vocabulary(b.tokenizer):
         result = comparison.by_token(a, b, documents, method, progress, page.add if html else None)
     elif max_ppl_increase is not None or max_kl is not None or max_windows is not None:
         raise OnnxLossError(

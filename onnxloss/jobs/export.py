@@ -60,16 +60,7 @@ def export(
     """Export a Hub name, a transformers folder or a live model with its loss, and return the folder."""
     options = ExportOptions(precision, opset, position_ids, logits, with_past, int32, single_file, for_training)
     patterns = (trainable,) if isinstance(trainable, str) else tuple(trainable or ())
-    job = Job(
-        model,
-        options,
-        RunOptions(provider, threads),
-        tokenizer,
-        revision,
-        trust_remote_code,
-        context,
-        patterns,
-    )
+    job = Job(model, options, RunOptions(provider, threads), tokenizer, revision, trust_remote_code, context, patterns)
     destination = Path(output) if output is not None else Path(f"{short_name(model)}-onnx")
     with staging.staged_folder(destination) as folder:
         write(job, folder)

@@ -11,6 +11,7 @@ from onnxloss.jobs.load import load
 from onnxloss.scoring import protocols
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.totals import warn_if_guessing
 
 require("eval", "The lm-eval backend", "lm_eval")
 
@@ -55,9 +56,11 @@ class OnnxLossLM(LM):
         texts = (request.args[0] for request in requests)
         pieces = list(protocols.PROTOCOLS["lm-eval"].pieces(texts, self.model.tokenizer, windows))
         ours = [request for piece in pieces for request in piece.requests]
-        with progress.bar("Scoring tokens", sum(r.count for r in ours), self._show and not disable_tqdm) as advance:
+        tokens = sum(request.count for request in ours)
+        with progress.bar("Scoring tokens", tokens, self._show and not disable_tqdm) as advance:
             sums = (float(answer["loss"].sum(dtype=np.float64)) for answer in self.model.engine.stream(ours, advance))
             totals = [-sum(next(sums) for _ in piece.requests) for piece in pieces]
+        warn_if_guessing(-sum(totals), tokens, self.model.manifest.model.vocab_size)
         return self._remember("loglikelihood_rolling", requests, totals)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:

@@ -37,11 +37,7 @@ def load(
 
 
 def resolve(
-    model: Any,
-    run: RunOptions,
-    precision: str | None = None,
-    tokenizer: Any = None,
-    trust_remote_code: bool = False,
+    model: Any, run: RunOptions, precision: str | None = None, tokenizer: Any = None, trust_remote_code: bool = False
 ) -> Path:
     run.ensure_usable()
     if precision is not None:

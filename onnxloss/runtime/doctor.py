@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from onnxloss.errors import OnnxLossError, install_command
 from onnxloss.runtime import installation
 from onnxloss.store import cache
-from onnxloss.store.manifest import library_versions
+from onnxloss.version import library_versions
 
 _EXTRAS = {
     "Export and check": ("cpu", "torch", "transformers", "onnxscript"),
@@ -41,7 +41,7 @@ def diagnose() -> Diagnosis:
     for feature, (extra, *modules) in _EXTRAS.items():
         ready = all(importlib.util.find_spec(name) for name in modules)
         features[feature] = "ready" if ready else f"no: run {install_command(extra)}"
-    versions = {"python": platform.python_version(), **library_versions(), **installation.wheels()}
+    versions = {"python": platform.python_version(), **library_versions()}
     return Diagnosis(versions, providers, features, str(cache.root()), problems)
 
 

@@ -4,29 +4,14 @@ import ctypes
 import functools
 import os
 import re
-from importlib import metadata
 from typing import Any
 
 from onnxloss.errors import OnnxLossError, first_line, install_command
-
-WHEELS = (
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "onnxruntime-training",
-    "onnxruntime-training-cpu",
-    "onnxruntime-directml",
-    "onnxruntime-openvino",
-)
+from onnxloss.version import RUNTIMES, installed
 
 
 def wheels() -> dict[str, str]:
-    found = {}
-    for name in WHEELS:
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return found
+    return installed(*RUNTIMES)
 
 
 @functools.cache
@@ -77,10 +62,10 @@ def wheel_cuda_version() -> int | None:
 def cuda_obstacle() -> str | None:
     """Why CUDA cannot work here, with the fix; None if nothing is known to be in its way."""
     if "CUDAExecutionProvider" not in runtime().get_available_providers():
-        installed = " ".join(wheels()) or "onnxruntime"
+        present = " ".join(wheels()) or "onnxruntime"
         return (
-            f"the installed {installed} has no CUDA provider. "
-            f"Run: pip uninstall -y {installed}, then {install_command('gpu')}"
+            f"the installed {present} has no CUDA provider. "
+            f"Run: pip uninstall -y {present}, then {install_command('gpu')}"
         )
     if (driver := driver_version()) is None:
         return (

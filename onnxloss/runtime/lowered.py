@@ -74,13 +74,7 @@ def _cache_entry(folder: Path, manifest: Manifest, provider: str, want: Want) ->
     """Everything that the graph depends on is in its name. None where that is not cheap to tell."""
     if manifest.options.single_file or (folder / WEIGHTS).is_symlink():
         return None
-    facts = (
-        manifest.options.precision,
-        manifest.model.vocab_size,
-        manifest.capabilities,
-        provider,
-        want.name,
-    )
+    facts = (manifest.options.precision, manifest.model.vocab_size, manifest.capabilities, provider, want.name)
     try:
         digest = hashlib.sha256(repr((facts, (folder / WEIGHTS).stat().st_size)).encode())
         for path in (folder / MODEL, folder / CORE, *sorted(Path(graph.__file__).parent.glob("*.py"))):

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxloss.errors import OnnxLossError
 from onnxloss.graph.names import SLOTS, Span, Table, Want
 from onnxloss.runtime import installation, lowered
 from onnxloss.runtime.batch import Batch, blocks
 from onnxloss.runtime.session import Graph, RunOptions, Session
-from onnxloss.store.manifest import WEIGHTS, Manifest, damaged
+from onnxloss.store.manifest import MANIFEST, WEIGHTS, Manifest, damaged, read
+
+_IDENTITY = ("source", "options", "model", "capabilities")
 
 
 class Runner:
@@ -25,12 +28,21 @@ class Runner:
         # Refuses a damaged folder at once. Not kept: its offsets hold only for the weights that are there now.
         self._lower(Want.LOSS)
 
+    def ensure_current(self) -> None:
+        """Parts of the folder are read when first needed, and must be of the model that was loaded."""
+        if not (self.folder / MANIFEST).exists():  # it is still being written
+            return
+        now = read(self.folder)
+        if any(getattr(now, part) != getattr(self.manifest, part) for part in _IDENTITY):
+            raise OnnxLossError(f"{self.folder} holds another model than when it was loaded. Load it again.")
+
     def _lower(self, want: Want) -> Graph:
         return lowered.runner_graph(self.folder, self.manifest, self.lowering, want)
 
     def session(self, want: Want) -> Session:
         with self._lock:
             if want not in self._sessions:
+                self.ensure_current()
                 self._sessions[want] = Session(self._lower(want), self.options)
                 if SLOTS in self._sessions[want].inputs and len(self._sessions) == 1:
                     # Held open, so that exporting over the folder cannot change it under the session.

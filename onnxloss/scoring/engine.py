@@ -13,7 +13,7 @@ from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import OutOfMemoryError, RunOptions
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
-from onnxloss.store.manifest import Manifest
+from onnxloss.store.manifest import Manifest, ModelFacts
 
 Answer = dict[str, np.ndarray]  # for each name in a Want, one value for each of the request's targets
 RunBatch = Callable[[Batch, Want], Answer]
@@ -54,7 +54,7 @@ class Engine:
     ) -> list[Answer]:
         """One answer for each request. `run_batch` stands in for the runner, to record or replay it."""
         for request in requests:
-            self._check(request)
+            check_ids(request.ids, self.facts)
         answers: dict[int, Answer] = {}
         waiting = list(range(len(requests)))
         while waiting:
@@ -89,12 +89,13 @@ class Engine:
         warn(f"Out of memory with {failed:,} tokens in a batch. Going on with --batch-tokens {budget}.")
         self.layout = dataclasses.replace(layout, batch_tokens=budget, row_tokens=min(layout.row_tokens, budget))
 
-    def _check(self, request: Request) -> None:
-        if len(request.ids) and (largest := int(request.ids.max())) >= self.facts.input_size:
-            raise OnnxLossError(
-                f"The tokenizer gave id {largest} at token {int(request.ids.argmax())}, and the model's "
-                f"vocabulary has {self.facts.input_size} entries. Use the model's own tokenizer."
-            )
+
+def check_ids(ids: np.ndarray, facts: ModelFacts) -> None:
+    if len(ids) and (largest := int(ids.max())) >= facts.input_size:
+        raise OnnxLossError(
+            f"The tokenizer gave id {largest} at token {int(ids.argmax())}, and the model's "
+            f"vocabulary has {facts.input_size} entries. Use the model's own tokenizer."
+        )
 
 
 def groups(requests: Iterable[Request], tokens: int) -> Iterator[list[Request]]:

@@ -36,6 +36,7 @@ class Model:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        self.engine.runner.ensure_current()
         return Tokenizer(self.folder / manifest.TOKENIZER, self.manifest.model)
 
     def perplexity(
@@ -74,10 +75,7 @@ class Model:
         if contexts is not None and (isinstance(contexts, str) or len(contexts) != len(texts)):
             raise OnnxLossError(f"contexts must be a list with one text for each of the {len(texts)} texts.")
         pairs = zip([None] * len(texts) if contexts is None else contexts, texts, strict=True)
-        scores = [rows.to_score(self.tokenizer, *row, options) for row in self._answer(pairs, options, progress)]
-        nll, tokens = sum(score.nll or 0 for score in scores), sum(score.tokens for score in scores)
-        warn_if_guessing(nll, tokens, self.manifest.model.vocab_size)
-        return scores
+        return [rows.to_score(self.tokenizer, *row, options) for row in self._answer(pairs, options, progress)]
 
     def loglikelihood(
         self, pairs: Iterable[tuple[str, str]], *, window: int | None = None, progress: bool = False
@@ -103,10 +101,12 @@ class Model:
     def _answer(
         self, pairs: Iterable[tuple[str | None, str]], options: rows.ScoreOptions, show: bool
     ) -> list[tuple[rows.Prepared, Answer]]:
-        limit = self.manifest.model.context
-        prepared = [rows.prepare(self.tokenizer, limit, text, context, options) for context, text in pairs]
+        prepared = rows.prepare(self.tokenizer, self.manifest.model.context, pairs, options)
         with bars.bar("Scoring tokens", rows.targets(prepared), show) as advance:
-            return list(zip(prepared, rows.answer(self.engine, prepared, options.want, advance), strict=True))
+            answers = rows.answer(self.engine, prepared, options.want, advance)
+        nll = sum(float(answer["loss"].sum()) for answer in answers)
+        warn_if_guessing(nll, rows.targets(prepared), self.manifest.model.vocab_size)
+        return list(zip(prepared, answers, strict=True))
 
 
 def as_documents(text: Any) -> Iterable[Any]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,16 +78,30 @@ class Prepared:
     requests: list[Request]
 
 
-def prepare(tokenizer: Tokenizer, limit: int | None, text: str, context: str | None, options: ScoreOptions) -> Prepared:
-    """`limit` is the model's context. With a `context`, text is split as lm-eval splits it."""
-    w = protocols.windows("sliding", limit, options.window, options.stride)
-    if context is None:
-        tokens = tokenizer.encode(text)
-        full = tokens.after(tokenizer.prefix) if options.bos else tokens
-        added = len(tokens.ids) > 0 and tokens.ids[0] == tokenizer.added_bos and not tokens.offsets[0].any()
-        requests = list(sliding(full.ids, w.window, w.stride, tokenizer.added_bos))
-        return Prepared(text, tokens[int(added) :], requests)
+def prepare(
+    tokenizer: Tokenizer, limit: int | None, pairs: Iterable[tuple[str | None, str]], options: ScoreOptions
+) -> list[Prepared]:
+    """Each pair is a context, or None, and a text. `limit` is the model's context."""
+    windows = protocols.windows("sliding", limit, options.window, options.stride)
+    return [
+        _text(tokenizer, text, windows, options.bos)
+        if context is None
+        else _continuation(tokenizer, context, text, limit, options)
+        for context, text in pairs
+    ]
 
+
+def _text(tokenizer: Tokenizer, text: str, w: protocols.Windows, bos: bool) -> Prepared:
+    tokens = tokenizer.encode(text)
+    full = tokens.after(tokenizer.prefix) if bos else tokens
+    added = len(tokens.ids) > 0 and tokens.ids[0] == tokenizer.added_bos and not tokens.offsets[0].any()
+    return Prepared(text, tokens[int(added) :], list(sliding(full.ids, w.window, w.stride, tokenizer.added_bos)))
+
+
+def _continuation(tokenizer: Tokenizer, context: str, text: str, limit: int | None, options: ScoreOptions) -> Prepared:
+    """Split as lm-eval splits it."""
+    if options.bos or options.stride is not None:
+        warn("A continuation follows its own context, so bos and stride have no effect on it.")
     if not isinstance(context, str) or not isinstance(text, str):
         raise OnnxLossError(f"A context and its continuation must both be text, not {(context, text)!r:.80}.")
     lead = tokenizer.encode(context.rstrip()).ids if context else np.zeros(0, np.int32)

@@ -72,8 +72,16 @@ class Tokenizer:
             "Leave out --bos, or give a context."
         )
 
-    def vocabulary(self) -> dict[str, int]:
-        return self._backend.get_vocab()
+    def shares_vocabulary(self, other: "Tokenizer") -> bool:
+        """Special tokens that only one of them has, such as the pad token of a fine-tune, make no difference."""
+        mine, theirs = self._backend.get_vocab(), other._backend.get_vocab()
+        special = {
+            token.content
+            for tokenizer in (self, other)
+            for token in tokenizer._backend.get_added_tokens_decoder().values()
+            if token.special
+        }
+        return all(word in special and (word in mine) != (word in theirs) for word, _ in mine.items() ^ theirs.items())
 
     def encode(self, text: str, special: bool = True) -> Tokens:
         tokens = self._plain(as_text(text))

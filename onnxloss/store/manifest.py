@@ -5,12 +5,11 @@ import json
 import types
 import typing
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import OnnxLossError, check_choice
-from onnxloss.version import VERSION
+from onnxloss.version import library_versions
 
 FORMAT = 1
 MANIFEST = "onnxloss.json"
@@ -123,17 +122,6 @@ def read(folder: Path) -> Manifest:
 
 def damaged(path: Path, reason: str) -> OnnxLossError:
     return OnnxLossError(f"{path} is damaged ({reason}). Copy it again, or export again.")
-
-
-def library_versions() -> dict[str, str]:
-    runtimes = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-training", "onnxruntime-training-cpu")
-    versions = {"onnxloss": VERSION}
-    for name in (*runtimes, "onnx", "onnx-ir", "onnxscript", "torch", "transformers", "tokenizers", "numpy"):
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
 
 
 def _build(kind: Any, document: Any) -> Any:

@@ -28,6 +28,14 @@ def cannot_write(path: Path, error: Exception) -> OnnxLossError:
     )
 
 
+def refuse_overwrite(path: Path, signature: str, kind: str) -> None:
+    """Only an earlier file of ours, which has `signature` near its start, may be replaced."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if signature.encode() not in file.read(100):
+                raise OnnxLossError(f"{path} exists and is not {kind}. Choose another name.")
+
+
 def own_files(folder: Path) -> list[str]:
     """The entries of `folder` that we wrote. Refuses a folder that is somebody else's."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):

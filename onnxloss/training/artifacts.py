@@ -80,12 +80,7 @@ def check_trainable(model_type: str, shapes: Mapping[str, Sequence[int]], traina
 
 
 def write(
-    source: Path,
-    record: Manifest,
-    folder: Path,
-    trainable: Sequence[str],
-    settings: training.AdamW,
-    shared: bool,
+    source: Path, record: Manifest, folder: Path, trainable: Sequence[str], settings: training.AdamW, shared: bool
 ) -> list[str]:
     """Write the files for the exported `source` into `folder`. Returns the parameters that they train."""
     from onnxruntime.training import artifacts

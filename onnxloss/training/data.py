@@ -19,13 +19,7 @@ class Blocks:
     """Documents joined by EOS and cut into blocks. The last blocks are held out; the rest are shuffled each pass."""
 
     def __init__(
-        self,
-        documents: Iterable[str],
-        tokenizer: Tokenizer,
-        eos: int | None,
-        block: int,
-        held_out: float,
-        most: int,
+        self, documents: Iterable[str], tokenizer: Tokenizer, eos: int | None, block: int, held_out: float, most: int
     ) -> None:
         end = np.array([] if eos is None else [eos], np.int32)
         ids = np.concatenate([part for text in documents if text for part in (tokenizer.encode(text).ids, end)])

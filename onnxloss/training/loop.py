@@ -43,12 +43,7 @@ class Settings:
         }.items():
             check_count(name, getattr(self, name), least)
         check_choice("schedule", self.schedule, ("linear", "constant"))
-        for name, limit in {
-            "lr": math.inf,
-            "weight_decay": math.inf,
-            "clip": math.inf,
-            "held_out": 1,
-        }.items():
+        for name, limit in {"lr": math.inf, "weight_decay": math.inf, "clip": math.inf, "held_out": 1}.items():
             if not 0 <= getattr(self, name) < limit:
                 raise OnnxLossError(f"{name} must be at least 0 and below {limit}, not {getattr(self, name)}.")
 

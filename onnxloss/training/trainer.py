@@ -76,8 +76,7 @@ class Trainer:
             return math.fsum(
                 float(
                     self._module(
-                        *map(np.ascontiguousarray, (b.ids, b.mask, b.labels)),
-                        np.array(n / sum(counts), np.float32),
+                        *map(np.ascontiguousarray, (b.ids, b.mask, b.labels)), np.array(n / sum(counts), np.float32)
                     )
                 )
                 for b, n in zip(batches, counts, strict=True)

@@ -70,9 +70,7 @@ def test_an_unshifted_label(copy):
 
 def test_a_dropped_mask(copy):
     damage.reroute_input(
-        copy,
-        "attention_mask",
-        [constant("c1", 1), helper.make_node("Max", ["attention_mask", "c1"], ["changed"])],
+        copy, "attention_mask", [constant("c1", 1), helper.make_node("Max", ["attention_mask", "c1"], ["changed"])]
     )
     names = failed(copy)
     assert "model.onnx on cpu: left padding" in names and "model.onnx on cpu: length 7" not in names

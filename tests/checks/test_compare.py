@@ -4,7 +4,7 @@ import tokenizers
 import torch
 
 import onnxloss
-from support import corpora, truth
+from support import corpora, tiny, truth
 
 TEXTS = corpora.texts(30)
 
@@ -41,6 +41,16 @@ def test_thresholds_set_the_exit_status(gpt2, exported, cli):
     assert cli(*arguments, "--max-kl", 0.1, "--max-ppl-increase", 5, "--json", input=text).json()["passed"]
     assert "KL divergence" in cli(*arguments, "--max-kl", 1e-9, input=text, status=1).err
     assert "Perplexity rose" in cli(*arguments, "--max-ppl-increase", -50, input=text, status=1).err
+
+
+def test_a_fine_tune_that_adds_a_pad_token_still_compares_by_the_token(gpt2, tmp_path):
+    words, wider = tiny.tokenizer(), tiny.model("gpt2", vocab_size=tiny.VOCABULARY + 1)
+    words.add_special_tokens({"pad_token": "[PAD]"})
+    folder, ids = onnxloss.export(wider, tmp_path / "wider", tokenizer=words), gpt2.words(TEXTS[0]).input_ids
+    p, q = (truth.logits(model, ids)[:-1].log_softmax(-1)[:, : tiny.VOCABULARY] for model in (gpt2.torch, wider))
+    expected = (p.exp() * (p - q)).sum(-1).mean().item()
+    assert onnxloss.compare(gpt2.folder, folder, TEXTS[0]).kl_mean == pytest.approx(expected, rel=1e-4)
+    assert "1 id(s) that the other lacks" in onnxloss.compare(folder, gpt2.folder, TEXTS[0]).notes[0]
 
 
 def test_different_tokenizers_compare_by_the_byte(gpt2, copy):

@@ -29,13 +29,7 @@ class Document(HTMLParser):
 
 
 def rendered(path):
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-    ]
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={path.parent / 'profile'}"]
     flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     result = subprocess.run([BROWSER, *flags, "--dump-dom", path.as_uri()], capture_output=True, text=True, timeout=120)
@@ -56,13 +50,7 @@ def test_text_stays_text_and_each_token_has_its_figures(command, gpt2, cli, tmp_
 
 
 def test_a_long_corpus_gives_a_bounded_page_that_says_so(gpt2, cli, tmp_path):
-    cli(
-        "perplexity",
-        gpt2.folder,
-        corpora.write(tmp_path / "in.jsonl", 2500),
-        "--html",
-        tmp_path / "page.html",
-    )
+    cli("perplexity", gpt2.folder, corpora.write(tmp_path / "in.jsonl", 2500), "--html", tmp_path / "page.html")
     document = Document((tmp_path / "page.html").read_text())
     assert f"The first {page.SHOWN_TOKENS:,} of" in document.text
     assert len(document.hints) < page.SHOWN_TOKENS + 300

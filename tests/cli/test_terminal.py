@@ -16,19 +16,7 @@ COMMAND = [sys.executable, "-m", "onnxloss"]
 
 @pytest.mark.parametrize(
     "command",
-    [
-        "export",
-        "perplexity",
-        "score",
-        "check",
-        "compare",
-        "attach",
-        "export-loss",
-        "eval",
-        "train",
-        "cache",
-        "doctor",
-    ],
+    ["export", "perplexity", "score", "check", "compare", "attach", "export-loss", "eval", "train", "cache", "doctor"],
 )
 def test_help_loads_no_heavy_library(command, python):
     result = python(MAIN, command, "--help", without=["numpy", "onnx", "onnxruntime", "torch", "tokenizers"])
@@ -36,15 +24,7 @@ def test_help_loads_no_heavy_library(command, python):
 
 
 def test_the_json_has_the_promised_fields(gpt2, cli):
-    promised = {
-        "perplexity",
-        "loss",
-        "tokens",
-        "perplexity_stderr",
-        "bits_per_byte",
-        "word_perplexity",
-        "protocol",
-    }
+    promised = {"perplexity", "loss", "tokens", "perplexity_stderr", "bits_per_byte", "word_perplexity", "protocol"}
     promised |= {"window", "stride", "provider", "precision", "seconds"}
     assert promised <= set(cli("perplexity", gpt2.folder, "--text", "the cat", "--json").json())
 
@@ -85,10 +65,7 @@ def test_it_ends_cleanly(gpt2, tmp_path, how, status):
 def test_per_token_shades_text_on_a_terminal_and_disarms_its_escapes(gpt2, command):
     ours, theirs = pty.openpty()
     subprocess.run(
-        [*COMMAND, command, gpt2.folder, "-", "--per-token"],
-        input=b"the cat \x1b[2J",
-        stdout=theirs,
-        check=True,
+        [*COMMAND, command, gpt2.folder, "-", "--per-token"], input=b"the cat \x1b[2J", stdout=theirs, check=True
     )
     shown = os.read(ours, 2**16).decode()
     assert "\x1b[38;5;16;48;5;" in shown and " cat" in shown

@@ -25,18 +25,7 @@ def workers(process):
 def test_a_killed_worker_changes_nothing(gpt2, cli, tmp_path):
     corpus = corpora.write(tmp_path / "in.jsonl", 8000)
     threads = str(os.cpu_count() // 2)
-    command = [
-        sys.executable,
-        "-m",
-        "onnxloss",
-        "score",
-        gpt2.folder,
-        corpus,
-        "--ray",
-        "local",
-        "--threads",
-        threads,
-    ]
+    command = [sys.executable, "-m", "onnxloss", "score", gpt2.folder, corpus, "--ray", "local", "--threads", threads]
     process = psutil.Popen(command, stdout=-1, text=True)
     first = process.stdout.readline()
     running = workers(process)

@@ -8,18 +8,7 @@ import pytest
 from onnxloss.corpus import wikitext
 from support import data, truth
 
-ROWS = [
-    "",
-    " = Cats = \n",
-    "",
-    " The cat @-@ sat . \n",
-    "",
-    " = = Mats = = \n",
-    "",
-    " = Dogs = \n",
-    "",
-    " It ran . \n",
-]
+ROWS = ["", " = Cats = \n", "", " The cat @-@ sat . \n", "", " = = Mats = = \n", "", " = Dogs = \n", "", " It ran . \n"]
 
 
 @pytest.fixture

@@ -38,12 +38,7 @@ def test_formats_keep_every_field(gpt2, cli, tmp_path):
         assert first["nll"] == pytest.approx(nll(gpt2, "=cat()"), abs=1e-4)
         assert [second[name] for name in ("tokens", "nll", "loss", "perplexity")] == [0, None, None, None]
     first, second = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
-    assert (first["text"], first["input_loss"], second["extra"], second["nll"]) == (
-        "'=cat()",
-        "-5",
-        '{"a": [1]}',
-        "",
-    )
+    assert (first["text"], first["input_loss"], second["extra"], second["nll"]) == ("'=cat()", "-5", '{"a": [1]}', "")
 
 
 def test_parquet_types_survive(gpt2, cli, tmp_path):

@@ -70,6 +70,16 @@ def test_a_graph_without_causal_logits_is_refused(maker, message, cli, tmp_path)
     assert not (tmp_path / "ours").exists()
 
 
+def test_a_quantised_encoder_is_refused_too(cli, tmp_path):
+    file = signatures.write("encoder", tmp_path)
+    quantization.quantize_dynamic(file, tmp_path / "int8.onnx", op_types_to_quantize=["MatMul"])
+    assert "sees ahead" in cli("perplexity", tmp_path / "int8.onnx", "--text", TEXT, status=2).err
+
+
+def test_a_context_that_no_config_gives_is_announced(cli, tmp_path):
+    assert "runs on 64 tokens" in cli("attach", signatures.write("model zoo", tmp_path), "-o", tmp_path / "ours").err
+
+
 @pytest.mark.parametrize(
     ("name", "cut", "message"),
     [

@@ -118,10 +118,7 @@ def test_lower_precisions_at_full_context_with_padding(exported, model_type, pre
     moved = shutil.copytree(made.folder, tmp_path / "moved")
     ids, mask = truth.padded([tiny.CONTEXT, 40], tiny.VOCABULARY, left=[1])
     expected = truth.token_loss(made.torch, ids, mask)
-    for found in (
-        run(moved, ids, mask)["token_loss"],
-        onnxloss.load(moved).loss(ids, attention_mask=mask).token_loss,
-    ):
+    for found in (run(moved, ids, mask)["token_loss"], onnxloss.load(moved).loss(ids, attention_mask=mask).token_loss):
         assert found.dtype == np.float32
         assert found.min() >= 0
         # A mixture may send a token to another expert once its input is rounded.

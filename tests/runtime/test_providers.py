@@ -23,12 +23,7 @@ def gpu_wheel(monkeypatch):
 @pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="this wheel has CUDA")
 @pytest.mark.parametrize("command", ["perplexity", "score", "check", "compare", "export", "eval"])
 def test_the_cpu_wheel_refuses_cuda_with_the_fix(command, gpt2, cli, tmp_path):
-    rest = {
-        "check": [],
-        "compare": [gpt2.folder, "-"],
-        "export": ["-o", tmp_path / "out"],
-        "eval": ["--tasks", "a"],
-    }
+    rest = {"check": [], "compare": [gpt2.folder, "-"], "export": ["-o", tmp_path / "out"], "eval": ["--tasks", "a"]}
     error = cli(command, gpt2.source, *rest.get(command, ["-"]), "--provider", "cuda:1", input="a b", status=2).err
     assert 'pip install ".[gpu]"' in error
 

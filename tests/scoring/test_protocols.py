@@ -12,11 +12,7 @@ import onnxloss
 from onnxloss.scoring.request import sliding
 from support import tiny, truth
 
-ROWS = [
-    "the cat sat on the mat, and the dog ran in the park.",
-    "",
-    "It was raining there; one more text é!",
-] * 3
+ROWS = ["the cat sat on the mat, and the dog ran in the park.", "", "It was raining there; one more text é!"] * 3
 
 
 @pytest.fixture(params=["gpt2", "mistral"])
@@ -56,10 +52,7 @@ def test_sliding(made, window, stride):
 
 
 def test_documents_are_apart_and_tokens_weigh_alike(made):
-    check(
-        made.model.perplexity(ROWS),
-        [truth.losses(made.torch, made.words(row).input_ids) for row in ROWS if row],
-    )
+    check(made.model.perplexity(ROWS), [truth.losses(made.torch, made.words(row).input_ids) for row in ROWS if row])
 
 
 @pytest.mark.parametrize("stride", [7, 16])
@@ -87,10 +80,7 @@ def chunks(ids):
 
 def test_gptq(made):
     ids = made.words("\n\n".join(ROWS)).input_ids
-    check(
-        made.model.perplexity(ROWS, protocol="gptq", window=16),
-        [truth.losses(made.torch, c) for c in chunks(ids)],
-    )
+    check(made.model.perplexity(ROWS, protocol="gptq", window=16), [truth.losses(made.torch, c) for c in chunks(ids)])
 
 
 def test_llama_cpp(made):

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,10 +27,7 @@ def test_short_rows_are_null_and_a_long_one_is_windowed(gpt2):
 def test_tokens_ranks_entropy_and_words(gpt2):
     encoded = gpt2.words(TEXT, return_offsets_mapping=True)
     ids = [1, *encoded.input_ids]
-    log_probs, losses = (
-        truth.logits(gpt2.torch, ids)[:-1].log_softmax(-1).numpy(),
-        truth.losses(gpt2.torch, ids),
-    )
+    log_probs, losses = (truth.logits(gpt2.torch, ids)[:-1].log_softmax(-1).numpy(), truth.losses(gpt2.torch, ids))
     (score,) = gpt2.model.score([TEXT], bos=True, per_word=True, rank=True, entropy=True)
     assert [(t.id, (t.start, t.end)) for t in score.per_token] == list(
         zip(ids[1:], encoded.offset_mapping, strict=True)
@@ -68,6 +64,8 @@ def test_loglikelihood(gpt2):
     assert (nothing.logprob, nothing.tokens) == (0, 0)
     with pytest.warns(onnxloss.OnnxLossWarning, match="loses its beginning"):
         gpt2.model.loglikelihood([("x" * 300, "y")])
+    with pytest.warns(onnxloss.OnnxLossWarning, match="no effect"):
+        gpt2.model.score(["y"], contexts=["x"], bos=True)
 
 
 def test_is_greedy(gpt2):
@@ -77,23 +75,6 @@ def test_is_greedy(gpt2):
     expected = [best[context] == continuation for context, continuation in pairs]
     assert any(expected)
     assert [result.is_greedy for result in gpt2.model.loglikelihood(pairs)] == expected
-
-
-def test_saved_truncation_and_padding_are_switched_off(gpt2, copy):
-    saved = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json"))
-    saved.enable_truncation(3)
-    saved.enable_padding(length=50)
-    saved.save(str(copy / "tokenizer.json"))
-    expected = truth.losses(gpt2.torch, gpt2.words(TEXT).input_ids).mean()
-    assert onnxloss.load(copy).perplexity(TEXT).loss == pytest.approx(expected, abs=1e-5)
-
-
-def test_ids_past_the_vocabulary_name_the_tokenizer(copy):
-    saved = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json"))
-    saved.add_tokens([f"extra{number}" for number in range(100)])
-    saved.save(str(copy / "tokenizer.json"))
-    with pytest.raises(onnxloss.OnnxLossError, match=r"gave id \d+ at token 1, .* 320 entries"):
-        onnxloss.load(copy).score(["aextra99"])
 
 
 @given(

@@ -78,6 +78,17 @@ def test_weights_outside_the_folder_are_refused(copy, cli, tmp_path, way):
     assert "outside its folder" in cli("perplexity", copy, "--text", TEXT, status=2).err
 
 
+def test_a_loaded_model_never_turns_into_the_next_export(gpt2, mistral, copy):
+    used, unused = onnxloss.load(copy), onnxloss.load(copy)
+    used.perplexity(TEXT)
+    shutil.rmtree(copy)
+    shutil.copytree(mistral.folder, copy)
+    assert used.perplexity(TEXT).loss == expected(gpt2.torch)
+    for call in (lambda: unused.perplexity(TEXT), lambda: unused.loss([[3, 4]]), lambda: used.score(TEXT, rank=True)):
+        with pytest.raises(onnxloss.OnnxLossError, match="Load it again"):
+            call()
+
+
 def test_the_cache_is_shared_follows_its_source_and_clears(gpt2, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXLOSS_CACHE", str(tmp_path / "cache"))
     source = shutil.copytree(gpt2.source, tmp_path / "source")

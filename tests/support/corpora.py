@@ -3,22 +3,7 @@
 import json
 import random
 
-_WORDS = [
-    "the",
-    "cat",
-    "sat",
-    "on",
-    "mat",
-    "and",
-    "dog",
-    "ran",
-    "in",
-    "park",
-    "while",
-    "it",
-    "was",
-    "raining",
-]
+_WORDS = ["the", "cat", "sat", "on", "mat", "and", "dog", "ran", "in", "park", "while", "it", "was", "raining"]
 
 
 def texts(count, seed=0):

@@ -12,11 +12,7 @@ from support import tiny
 _RANDOM = np.random.default_rng(0)
 WEIGHTS = {
     name: (_RANDOM.standard_normal(shape) * 0.3).astype(np.float32)
-    for name, shape in {
-        "words": (tiny.VOCABULARY, 32),
-        "places": (64, 32),
-        "head": (32, tiny.VOCABULARY),
-    }.items()
+    for name, shape in {"words": (tiny.VOCABULARY, 32), "places": (64, 32), "head": (32, tiny.VOCABULARY)}.items()
 }
 # Each token sees the sum of those up to it. Only operators of opset 10 are used.
 _BODY = """

@@ -117,16 +117,7 @@ def test_distilgpt2_learns_a_small_text(shared, cli, tmp_path):
     assert np.exp(after) < np.exp(before) / 2
 
     # The current runtime, from the ordinary environment, scores it on the tuned path.
-    command = [
-        os.environ["ONNXLOSS_PYTHON"],
-        "-m",
-        "onnxloss",
-        "perplexity",
-        output,
-        "--text",
-        PROSE[0],
-        "--json",
-    ]
+    command = [os.environ["ONNXLOSS_PYTHON"], "-m", "onnxloss", "perplexity", output, "--text", PROSE[0], "--json"]
     scored = json.loads(subprocess.check_output(command))
     assert (scored["loss"], scored["path"]) == (pytest.approx(after, abs=1e-4), "fused, packed")
 
