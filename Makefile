@@ -17,8 +17,8 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 # $(call environment,FOLDER,PACKAGES)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
-.PHONY: demo test lint test-train test-cuda test-makers test-install test-large example-js lint-workflow \
-	bench bench-int8 bench-train architectures reproduce
+.PHONY: demo test lint test-train test-cuda test-makers test-install test-docs test-large example-js \
+	lint-workflow bench bench-int8 bench-train architectures reproduce
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss export gpt2
@@ -47,6 +47,9 @@ test-makers: $(VENV)/.dev $(OPTIMUM)/.ready $(GENAI)/.ready
 
 test-install: $(VENV)/.dev
 	$(VENV)/bin/pytest -q -m install tests/test_install.py
+
+test-docs: $(VENV)/.dev $(TRAIN)/.ready
+	TRAIN_PYTHON=$(abspath $(TRAIN))/bin/python $(VENV)/bin/pytest -q -m docs tests/test_docs.py
 
 test-large: $(VENV)/.dev
 	$(BENCH).large

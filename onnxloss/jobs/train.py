@@ -80,14 +80,19 @@ def train(
     work = output.resolve().with_name(f"{output.resolve().name}.checkpoints")
     with staging.lock(work / _RUN):
         _prepare(start, work)
-        source, held_out, steps = _data(start, work)
         trainer = Trainer(work, threads)
         done = loop.Progress(**trainer.notes or {})
-        if resumed := len(done.losses):
-            status.info("Resuming after step %d.", resumed)
-        elif held_out:
-            done.held_out_before = exp(trainer.evaluate(held_out))
-        loop.run(trainer, source, dataclasses.replace(start.settings, steps=steps), done, progress)
+        try:
+            source, held_out, steps = _data(start, work)
+            if resumed := len(done.losses):
+                status.info("Resuming after step %d.", resumed)
+            elif held_out:
+                done.held_out_before = exp(trainer.evaluate(held_out))
+            loop.run(trainer, source, dataclasses.replace(start.settings, steps=steps), done, progress)
+        except OnnxLossError:
+            if not done.losses:  # the data is at fault, and there is nothing to resume
+                shutil.rmtree(work)
+            raise
         if steps is not None and len(done.losses) < steps:
             status.warning("The batches ran out after %d of %d steps.", len(done.losses), steps)
         if source.skipped:
