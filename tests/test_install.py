@@ -58,11 +58,15 @@ def test_runtime_from_a_git_url_scores_without_torch(gpt2, tmp_path):
     assert "torch" not in json.loads(onnxloss("doctor", "--json").stdout)["versions"]
 
 
-def test_cpu_exports_and_scores_at_the_lowest_versions(wheel, gpt2, tmp_path):
+def lowest(*extras):
+    """Pins for the lowest versions that the base package and these extras admit."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    wanted = project["dependencies"] + extras["runtime"] + extras["export"] + extras["parquet"]
-    onnxloss = install(tmp_path, f"{wheel}[cpu]", *(re.sub(r">=([\d.]+).*", r"==\1", line) for line in wanted))
+    wanted = project["dependencies"] + [line for extra in extras for line in project["optional-dependencies"][extra]]
+    return [re.sub(r">=([\d.]+).*", r"==\1", line) for line in wanted if not line.startswith("onnxloss")]
+
+
+def test_cpu_exports_and_scores_at_the_lowest_versions(wheel, gpt2, tmp_path):
+    onnxloss = install(tmp_path, f"{wheel}[cpu]", *lowest("runtime", "export", "parquet", "eval", "ray"))
     for precision in ("fp32", "int8"):
         for result in (
             onnxloss("export", gpt2.source, "-o", precision, "--precision", precision),
@@ -72,3 +76,22 @@ def test_cpu_exports_and_scores_at_the_lowest_versions(wheel, gpt2, tmp_path):
     assert_scores(onnxloss, "fp32", gpt2)
     (tmp_path / "in.txt").write_text(TEXT)
     assert onnxloss("score", "fp32", "in.txt", "-o", "out.parquet", "--html", "page.html").returncode == 0
+    assert onnxloss("score", "fp32", "in.txt", "--ray", "local").stdout == onnxloss("score", "fp32", "in.txt").stdout
+    assert "There is no task" in onnxloss("eval", "fp32", "--tasks", "nothing").stderr
+
+
+def test_gpu_scores_on_the_cpu_at_the_lowest_versions(wheel, gpt2, tmp_path):
+    onnxloss = install(tmp_path, wheel, *lowest("gpu"))
+    assert_scores(onnxloss, gpt2.folder, gpt2)
+    on_cuda = onnxloss("perplexity", gpt2.folder, "--text", TEXT, "--provider", "cuda")
+    assert "cuda, fp32" in on_cuda.stdout or "there is no NVIDIA driver" in on_cuda.stderr
+
+
+def test_train_learns_and_plots_at_the_lowest_versions(wheel, gpt2, tmp_path):
+    onnxloss = install(tmp_path, f"{wheel}[train]", *lowest("export", "plot"))
+    (tmp_path / "in.txt").write_text(f"{TEXT} " * 200)
+    found = onnxloss("train", gpt2.source, "in.txt", "--find-lr")
+    assert found.returncode == 0 and (tmp_path / "find-lr.png").exists(), found.stderr
+    trained = onnxloss("train", gpt2.source, "in.txt", "-o", "out", "--steps", "5", "--lr", "1e-2", "--json")
+    losses = json.loads(trained.stdout)["losses"]
+    assert losses[-1] < losses[0] - 1

@@ -82,7 +82,10 @@ def load(path: Path) -> Reference:
         rounding = {name: float(document["rounding"][name]) for name in ("fp32", "fp16")}
         if not cases:
             raise ValueError("it has no cases")
-        return Reference(cases, losses, rounding, document["fingerprint"], document["tokenised"], document["notes"])
+        if not all(np.isfinite(values).all() for values in (*losses, *rounding.values())):
+            raise ValueError("it holds a figure that is not finite")
+        tokenised, notes = dict(document["tokenised"]), list(map(str, document["notes"]))
+        return Reference(cases, losses, rounding, document["fingerprint"], tokenised, notes)
     except OSError as error:
         raise OnnxLossError(f"Cannot read {path}: {error.strerror}. Make it with --save-reference.") from error
     except (ValueError, KeyError, TypeError) as error:

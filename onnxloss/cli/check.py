@@ -39,7 +39,10 @@ def command(
     from onnxloss.jobs.check import check
     from onnxloss.store import staging
 
-    inputs.refuse_input_as_output([model, reference_file, *(text_file or [])], [junit, markdown])
+    inputs.refuse_clashes([model, reference_file, *(text_file or [])], [junit, markdown])
+    inputs.refuse_clashes([], [save_reference, junit, markdown])
+    if junit is not None:
+        staging.ensure_writable(junit)
     texts = list(inputs.documents(text_file or [], inputs.reading(context)))
     if text_file and not texts:
         raise OnnxLossError(f"{', '.join(text_file)} holds no text to check.")

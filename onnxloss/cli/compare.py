@@ -9,7 +9,7 @@ def command(
     context: Context,
     base: Annotated[str, Argument(help="The model to compare with: anything that `perplexity` takes.")],
     other: Annotated[str, Argument(help="The quantised or fine-tuned model.")],
-    files: Annotated[list[str], Argument(help="Files, folders or patterns; - for standard input; or wikitext2.")],
+    files: Annotated[list[str], Argument(help=options.FILES)],
     max_ppl_increase: Annotated[float | None, Option(help="Exit 1 if perplexity rises by more percent.")] = None,
     max_kl: Annotated[float | None, Option(help="Exit 1 if the mean KL divergence is larger.")] = None,
     protocol: Annotated[str, Option(help="sliding, gptq, llama.cpp, lm-eval or run-clm.")] = "sliding",

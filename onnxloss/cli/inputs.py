@@ -28,9 +28,7 @@ def reading(context: Context) -> ReadOptions:
 
 def documents(names: Sequence[str], options: ReadOptions, protocol: str = "sliding") -> Iterator[str]:
     """A name that matches nothing fails here, before a model is loaded."""
-    if any(map(wikitext.is_named, names)):
-        if len(names) > 1:
-            raise OnnxLossError(f"{wikitext.NAME} is a whole data set. Give it alone.")
+    if wikitext.is_chosen(names):
         return iter(wikitext.documents(protocol))
     return _read(Reader(files.expand(names), options))
 
@@ -41,7 +39,11 @@ def _read(reader: Reader) -> Iterator[str]:
         status.warning(reader.report)
 
 
-def refuse_input_as_output(names: Sequence[str | Path | None], outputs: Sequence[Path | None]) -> None:
+def refuse_clashes(names: Sequence[str | Path | None], outputs: Sequence[Path | None]) -> None:
+    """No output may land on one of the inputs `names`, or on another output."""
+    taken = {Path(name).resolve(): "an input" for name in names if name}
     for output in filter(None, outputs):
-        if output.resolve() in [Path(name).resolve() for name in names if name]:
-            raise OnnxLossError(f"{output} is also an input, and is never overwritten. Choose another name.")
+        if (what := taken.get(output.resolve())) is not None:
+            raise OnnxLossError(f"{output} is also {what}, and is never overwritten. Choose another name.")
+        if output.is_file() or not output.exists():  # a terminal or a pipe can take several
+            taken[output.resolve()] = "another output"

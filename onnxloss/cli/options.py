@@ -18,6 +18,7 @@ class Unit(StrEnum):
     file = "file"
 
 
+FILES = "Files, folders or patterns; - for standard input; or wikitext2."
 _RUNNING, _READING = "Running", "Reading"
 
 Model = Annotated[

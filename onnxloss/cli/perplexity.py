@@ -12,9 +12,7 @@ if TYPE_CHECKING:
 def command(
     context: Context,
     model: options.Model,
-    files: Annotated[
-        list[str] | None, Argument(help="Files, folders or patterns; - for standard input; or wikitext2.")
-    ] = None,
+    files: Annotated[list[str] | None, Argument(help=options.FILES)] = None,
     text: Annotated[list[str] | None, Option(help="A text to score. Repeat it for several.")] = None,
     protocol: Annotated[str, Option(help="sliding, hf, gptq, llama.cpp, lm-eval, evaluate or run-clm.")] = "sliding",
     window: options.Window = None,
@@ -44,7 +42,7 @@ def command(
 
     from onnxloss.checks.page import Page, refuse_overwrite
     from onnxloss.cli import inputs
-    from onnxloss.corpus.wikitext import is_named
+    from onnxloss.corpus.wikitext import is_chosen
     from onnxloss.jobs.load import load
     from onnxloss.scoring import perplexity, protocols
 
@@ -66,7 +64,7 @@ def command(
                 tokens.append((pieces[0], None))
             tokens.extend(zip(pieces[request.first :], losses.tolist(), strict=True))
 
-    wikitext = wikitext or (protocol == "lm-eval" and any(map(is_named, files or [])))
+    wikitext = wikitext or (protocol == "lm-eval" and is_chosen(files or []))
     method = perplexity.Method(protocol, window, stride, bos, max_windows, wikitext)
     result = perplexity.measure(loaded.engine, loaded.tokenizer, documents, method, True, observe)
     if html is not None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def command(
     context: Context,
     model: options.Model,
-    files: Annotated[list[str], Argument(help="Files, folders or patterns; - for standard input.")],
+    files: Annotated[list[str], Argument(help=options.FILES)],
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="A .jsonl, .csv, .tsv or .parquet file. The same command resumes it."),
@@ -51,7 +51,7 @@ def command(
     """One result for each row: its own fields, and nll, tokens, loss and perplexity."""
     from onnxloss.checks.page import Page, refuse_overwrite
     from onnxloss.cli import inputs
-    from onnxloss.corpus import journal, resume, run, writers
+    from onnxloss.corpus import journal, resume, run, wikitext, writers
     from onnxloss.corpus.chunks import Task
     from onnxloss.corpus.files import expand
     from onnxloss.corpus.reader import Reader
@@ -62,13 +62,15 @@ def command(
     output = None if str(output) in ("-", "/dev/stdout") else output
     if output is not None:
         writers.format_for(output)
+    inputs.refuse_clashes([], [output, html])
     refuse_overwrite(html)
     if context_field is not None and stride is not None:
         raise OnnxLossError("A continuation keeps as much context as fits, so it has no stride. Leave out --stride.")
     # A folder or pattern must not take in what an earlier run of this command wrote there.
     ours = output if output is not None and journal.path_for(output).exists() else None
     reading = dataclasses.replace(inputs.reading(context), limit_files=True)
-    reader, bounds = Reader(expand(files, ours), reading), run.Filter(min_perplexity, max_perplexity)
+    sources = [wikitext.fetch()] if wikitext.is_chosen(files) else expand(files, ours)
+    reader, bounds = Reader(sources, reading), run.Filter(min_perplexity, max_perplexity)
     loaded = load(model, **inputs.loading(context))
     protocols.windows("sliding", loaded.manifest.model.context, window, stride)
     page = Page(loaded.tokenizer)

@@ -68,7 +68,8 @@ def expand(names: Sequence[str | Path], without: Path | None = None) -> list[Inp
             found = dict.fromkeys(file for match in matches for file in _files_in(match))
             files = [file for file in found if without is None or file.resolve() != without.resolve()]
             if not files:
-                raise OnnxLossError(f"{name} matches no file that can be read. Check the path.")
+                hint = " To score the words themselves, use `perplexity --text`, or - and a pipe." * (" " in name)
+                raise OnnxLossError(f"{name} matches no file that can be read. Check the path.{hint}")
             inputs += [Input(str(file), file) for file in files]
     return inputs
 

@@ -101,7 +101,8 @@ class Reader:
         for name in filter(None, (options.field, options.context_field)):
             if name not in fields:
                 there = ", ".join(map(repr, fields))[:300] or "none"
-                return Fault(f"there is no field {name!r}. The fields are: {there}. Pick one with --field")
+                flag = "--field" if name == options.field else "--context-field"
+                return Fault(f"there is no field {name!r}. The fields are: {there}. Pick one with {flag}")
             if not isinstance(value := fields[name], str):
                 return Fault(f"the field {name!r} is {'null' if value is None else repr(value)[:40]}, not text")
             if _SURROGATE.search(value):

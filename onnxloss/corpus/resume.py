@@ -29,8 +29,7 @@ def to_file(job: Job, output: Path, overwrite: bool) -> Summary:
     for source in job.reader.inputs:
         if source.path is not None and output.exists() and output.samefile(source.path):
             raise OnnxLossError(f"{output} is also an input, and is never overwritten. Choose another -o.")
-    if output.is_dir():
-        raise OnnxLossError(f"{output} is a folder. Give -o a file name.")
+    staging.ensure_writable(output)
     if not overwrite and not journal.path_for(output).exists():
         _refuse_existing(output)
     with journal.opened(output, overwrite) as done, tempfile.TemporaryDirectory() as scratch:

@@ -1,7 +1,9 @@
 """Can I ship this quantised, or fine-tuned, model?"""
 
 import dataclasses
+import math
 from collections.abc import Iterable
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,9 @@ def compare(
         raise OnnxLossError(
             f"The {protocol} protocol does not weigh tokens alike, so it has no paired ratio. Use sliding."
         )
+    for name, limit in (("--max-ppl-increase", max_ppl_increase), ("--max-kl", max_kl)):
+        if limit is not None and (not isinstance(limit, Real) or math.isnan(limit)):
+            raise OnnxLossError(f"{name} must be a number, not {limit!r}.")
     if isinstance(text, str) and files.format_of(Path(text[-200:])) and Path(text[-200:]).is_file():
         raise OnnxLossError(f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r}).")
     documents = Reader(files.expand([text]), ReadOptions()).texts() if isinstance(text, Path) else as_documents(text)

@@ -72,9 +72,11 @@ class Corpus:
         self.requests = itertools.chain(ahead, requests)
         if self.total == 0:
             need = "two tokens" if self._protocol.covers_text else f"a whole window of {self.windows.window:,}"
+            hint = "" if self._protocol.covers_text else ", or a smaller --window"
+            hint += "; --bos scores a single token" if self._protocol.takes_bos else ""
             raise OnnxLossError(
                 f"Nothing to score: the {method.protocol} protocol needs {need}, and every text is empty or "
-                "shorter. Give more text; --bos scores a single token."
+                f"shorter. Give more text{hint}."
             )
 
     @property

@@ -28,8 +28,21 @@ def cannot_write(path: Path, error: Exception) -> OnnxLossError:
     )
 
 
+def ensure_writable(path: Path) -> None:
+    """Fail before the work whose result would go there."""
+    if path.is_dir():
+        raise OnnxLossError(f"{path} is a folder. Give a file name.")
+    if path.exists() and not path.is_file():  # a device or a pipe
+        return
+    try:
+        tempfile.TemporaryFile(dir=next(folder for folder in path.resolve().parents if folder.exists())).close()
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
 def refuse_overwrite(path: Path, signature: str, kind: str) -> None:
     """Only an earlier file of ours, which has `signature` near its start, may be replaced."""
+    ensure_writable(path)
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             if signature.encode() not in file.read(100):

@@ -100,6 +100,8 @@ def test_a_reference_file_needs_no_torch(copy, cli, python, tmp_path):
     assert 'pip install ".[cpu]"' in check().stderr
     damage.scale_weight(copy, "transformer.h.0.attn.c_attn.weight", 1.01)
     assert check("--reference-file", file).returncode == 1
+    damage.edit_json(file, lambda document: document["rounding"].update(fp32=float("inf")))
+    assert "not finite" in cli("check", copy, "--reference-file", file, status=2).err
     file.write_text(file.read_text()[:500])
     assert "not a whole reference" in cli("check", copy, "--reference-file", file, status=2).err
 

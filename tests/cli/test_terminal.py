@@ -70,3 +70,22 @@ def test_per_token_shades_text_on_a_terminal_and_disarms_its_escapes(gpt2, comma
     shown = os.read(ours, 2**16).decode()
     assert "\x1b[38;5;16;48;5;" in shown and " cat" in shown
     assert "\\x1b" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["score", "-", "-o", "a.csv", "--html", "a.csv"], "also another output"),
+        (["check", "--junit", "a.xml", "--markdown", "./a.xml"], "also another output"),
+        (["check", "--junit", "."], "is a folder"),
+        (["perplexity", "-", "--html", "."], "is a folder"),
+        (["compare", "other", "-", "--html", "file/a.html"], "Cannot write"),
+        (["compare", "other", "-", "--max-kl", "nan"], "must be a number"),
+        (["perplexity", "the cat sat"], "--text"),
+    ],
+)
+def test_a_mistake_shows_before_the_model_is_even_looked_for(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_text("mine")
+    assert message in cli(arguments[0], "./no-model", *arguments[1:], input="a b", status=2).err
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]

@@ -30,6 +30,8 @@ def test_each_protocol_gets_its_form(stand_in, gpt2, cli):
     stand_in(ROWS)
     expected = truth.losses(gpt2.torch, gpt2.words("\n\n".join(ROWS)).input_ids).sum()
     assert cli("perplexity", gpt2.folder, "wikitext2", "--json").json()["nll"] == pytest.approx(expected, abs=1e-3)
+    expected = [truth.losses(gpt2.torch, gpt2.words(row).input_ids).sum() if row else None for row in ROWS]
+    assert [row["nll"] for row in cli("score", gpt2.folder, "wikitext2").rows()] == pytest.approx(expected, abs=1e-3)
     articles = [" = Cats =\n\nThe cat-sat.\n\n== Mats ==\n", " = Dogs =\n\nIt ran.\n"]
     expected = sum(truth.losses(gpt2.torch, [1, *gpt2.words(text).input_ids]).sum() for text in articles)
     found = cli("perplexity", gpt2.folder, "wikitext2", "--protocol", "lm-eval", "--json").json()
