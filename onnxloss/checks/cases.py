@@ -35,10 +35,10 @@ class Case:
 
 
 class _Maker:
-    def __init__(self, facts: ModelFacts) -> None:
+    def __init__(self, facts: ModelFacts, seed: int = 0) -> None:
         self.facts = facts
         self.limit = facts.context or 2**62
-        self._random = np.random.default_rng(0)
+        self._random = np.random.default_rng(seed)
 
     def ids(self, length: int) -> np.ndarray:
         return self._random.integers(0, self.facts.input_size, min(length, self.limit))
@@ -82,9 +82,9 @@ class _Maker:
         return cases
 
 
-def quick(facts: ModelFacts, doubtful_lengths: Sequence[int] = ()) -> list[Case]:
+def quick(facts: ModelFacts, doubtful_lengths: Sequence[int] = (), seed: int = 0) -> list[Case]:
     """What every export checks."""
-    make = _Maker(facts)
+    make = _Maker(facts, seed)
     return [
         *(make.length(length) for length in (1, 2, 7, 133)),
         make.case("padding on both sides", [make.ids(n) for n in (17, 8, 12, 1)], left=[1]),

@@ -23,6 +23,8 @@ from onnxloss.store.manifest import Capabilities, ExportOptions, Manifest, Model
 from onnxloss.training import artifacts
 
 log = logging.getLogger("onnxloss")
+# A token that sits on a router's threshold goes either way, and fails a right graph. A fault fails on any ids.
+_DRAWS = 3
 
 
 @dataclass(frozen=True)
@@ -108,26 +110,31 @@ def trainable_parameters(model: Any, patterns: Sequence[str]) -> list[str]:
 
 def _first_that_is_right(job: Job, folder: Path) -> tuple[Manifest, Reference]:
     """Marked attention if that gives PyTorch's answers, else the model's own."""
-    reasons: list[str] = []
+    notes: list[str] = []
     for fused in (True, False):
-        record, answers, reason = _write_fp32(job, folder, fused)
-        gc.collect()  # PyTorch's copy of the weights goes before ONNX Runtime loads its own
-        if reason is None:
-            assert answers is not None
+        for draw in range(_DRAWS):
+            record, answers, reason = _write_fp32(job, folder, fused, draw)
+            gc.collect()  # PyTorch's copy of the weights goes before ONNX Runtime loads its own
+            if answers is None:
+                break
             try:
-                notes = [f"Not fused: {earlier}" for earlier in reasons] + record.notes
-                return _prove(folder, dataclasses.replace(record, notes=notes), job.run, answers), answers
+                return _prove(
+                    folder, dataclasses.replace(record, notes=notes + record.notes), job.run, answers
+                ), answers
             except OnnxLossError as error:
                 reason = str(error)
+            if not settings.has_experts(settings.model_config([folder])):
+                break
+            notes = [*notes, f"Checked again on other ids, since experts can tie within rounding. Before, {reason}"]
         log.info("No %s path: %s", "fused" if fused else "plain", reason)
-        reasons.append(reason)
+        notes = [f"Not fused: {reason}"]
     raise OnnxLossError(
-        f"This {record.source.model_type} model cannot be exported right: {reasons[-1].rstrip('.')}. "
+        f"This {record.source.model_type} model cannot be exported right: {str(reason).rstrip('.')}. "
         "docs/architectures.md says how to adapt a model."
     )
 
 
-def _write_fp32(job: Job, folder: Path, fused: bool) -> tuple[Manifest, Reference | None, str | None]:
+def _write_fp32(job: Job, folder: Path, fused: bool, draw: int) -> tuple[Manifest, Reference | None, str | None]:
     """Returns the manifest so far, and either PyTorch's answers or the reason that there is no graph."""
     from onnxloss.exporters import adapter, source, tokenizer, trace
     from onnxloss.exporters import reference as torch_reference
@@ -172,7 +179,7 @@ def _write_fp32(job: Job, folder: Path, fused: bool) -> tuple[Manifest, Referenc
     can = dataclasses.replace(record.capabilities, whole_rows=whole_rows, packed=fused and not obstacle)
     record = dataclasses.replace(record, model=facts, capabilities=can, notes=notes)
     answers = reference.answer(
-        cases.quick(facts, traced.doubtful_lengths),
+        cases.quick(facts, traced.doubtful_lengths, draw),
         functools.partial(torch_reference.token_losses, model),
         {"fp32", "fp16" if job.options.precision == "fp16" else "fp32"},
     )
@@ -190,7 +197,7 @@ def _prove(folder: Path, record: Manifest, run: RunOptions, answers: Reference) 
             return folders.with_parity(record, results + found)
         except OnnxLossError as error:
             unpacked = dataclasses.replace(record.capabilities, packed=False)
-            record = dataclasses.replace(record, capabilities=unpacked, notes=[f"Not packed: {error}"])
+            record = dataclasses.replace(record, capabilities=unpacked, notes=[*record.notes, f"Not packed: {error}"])
         gc.collect()
     found = folders.insist(parity.check_runner(Runner(folder, record, run), answers, limit))
     return folders.with_parity(record, results + found)

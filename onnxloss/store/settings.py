@@ -53,6 +53,13 @@ def attention_sizes(config: Mapping[str, Any]) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size}
 
 
+def has_experts(config: Mapping[str, Any]) -> bool:
+    return any(
+        has_experts(value) if isinstance(value, Mapping) else name.endswith("experts") and bool(value)
+        for name, value in config.items()
+    )
+
+
 def special_ids(config: Mapping[str, Any], vocab_size: int) -> list[int | None]:
     """The BOS and EOS ids."""
     found = []

@@ -22,6 +22,7 @@ MODELS = {
     "gpt_oss": ({}, PACKED),  # sinks, experts with biases, YaRN
     "deepseek_v3": ({}, PACKED),  # latent attention
     "dbrx": ({}, PACKED),  # its own adapter
+    "phimoe": ({}, PACKED),  # a token of the first draw sits on its router's threshold
     "phi3": ({"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}, FUSED),
     "llama4_text": ({}, FUSED),  # chunked attention, complex rotary
     "roberta": ({}, FUSED),  # its own positions

@@ -81,7 +81,7 @@ def _shrunk(default):
         elif isinstance(value, list) and len(value) == depth and name not in changes:
             other = next((item for item in value if item != value[0]), value[0])
             changes[name] = [value[0], other]  # one layer of each of the first two kinds
-        elif isinstance(inner := getattr(default, name, None), transformers.PreTrainedConfig):
+        elif isinstance(value, dict) and isinstance(inner := getattr(default, name), transformers.PreTrainedConfig):
             changes[name] = {"model_type": inner.model_type, **_shrunk(inner)}
     if "is_decoder" in accepted:
         changes["is_decoder"] = True
