@@ -17,6 +17,7 @@ from onnxloss.checks.cases import PROSE
 pytestmark = pytest.mark.docs
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+OURS = re.compile(r"Preparing |Scored |Already finished|[A-Z][a-z]+ [a-z]+: [\d,]+")  # notices, and progress
 PAGES = [
     page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if SNIPPET.search(page.read_text())
 ]
@@ -65,6 +66,6 @@ def test_each_snippet_runs(page, home):
         print(code, result.stdout, result.stderr, sep="\n")
         assert result.returncode == 0
         if language == "sh":
-            assert "Traceback" not in result.stderr and "Warning" not in result.stderr
+            assert [line for line in result.stderr.splitlines() if not OURS.match(line)] == []
         for promised in re.findall(r"# loss ([\d.]+)", code):
             assert promised in result.stdout

@@ -78,8 +78,10 @@ def test_each_request_equals_the_hf_backends(name, tasks, request):
     assert direct.bits_per_byte == pytest.approx(theirs["results"]["roll"]["bits_per_byte,none"], 1e-5)
 
 
-def test_the_command(gpt2, tasks, cli):
+def test_the_command(gpt2, tasks, cli, capfd, monkeypatch):
+    monkeypatch.chdir(tasks)
     result = cli("eval", gpt2.folder, "--tasks", "roll", "--include_path", tasks, "--json")
+    assert capfd.readouterr().err == ""  # nothing from the harness's own subprocesses
     expected = evaluate(tasks, "hf", gpt2.source)["results"]["roll"]["bits_per_byte,none"]
     assert result.json()["results"]["roll"]["bits_per_byte,none"] == pytest.approx(expected, 1e-5)
     assert [line for line in result.err.splitlines() if "uniform guess" not in line] == []

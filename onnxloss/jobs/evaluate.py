@@ -7,6 +7,7 @@ import logging
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError, first_line
@@ -29,7 +30,9 @@ def evaluate(
         raise OnnxLossError(f"{include_path} is not a folder. Check --include-path.")
     verbose = logging.getLogger("onnxloss").isEnabledFor(logging.INFO)
     noise = sys.stderr if verbose else io.StringIO()
-    with progress.to_current_stderr(), contextlib.redirect_stdout(noise), contextlib.redirect_stderr(noise):
+    # The harness asks git for a commit that we do not report, and outside a repository git complains.
+    no_git = mock.patch("lm_eval.evaluator.get_git_commit_hash", return_value=None, create=True)
+    with progress.to_current_stderr(), contextlib.redirect_stdout(noise), contextlib.redirect_stderr(noise), no_git:
         manager = TaskManager(include_path=include_path and str(include_path))
         names: list[Any] = []
         for task in tasks:
