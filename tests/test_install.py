@@ -1,6 +1,7 @@
 """Installs as users make them, in new environments outside the checkout: `make test-install`."""
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -47,15 +48,24 @@ def test_the_wheel_claims_one_name(wheel):
     assert {"onnxloss/py.typed", "onnxloss/exporters/trace.py"} < set(names)
 
 
-def test_no_extra_gives_a_hint(wheel, gpt2, tmp_path):
-    result = install(tmp_path, wheel)("perplexity", gpt2.folder, "--text", TEXT)
+@pytest.fixture(params=["wheel", "git"])
+def origin(request, wheel):
+    """The git URL gives the last commit."""
+    return wheel.as_uri() if request.param == "wheel" else f"git+file://localhost{ROOT}"
+
+
+def test_each_extra_adds_what_it_promises(origin, gpt2, tmp_path):
+    result = install(tmp_path, f"onnxloss @ {origin}")("perplexity", gpt2.folder, "--text", TEXT)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1) and 'pip install ".[cpu]"' in result.stderr
 
-
-def test_runtime_from_a_git_url_scores_without_torch(gpt2, tmp_path):
-    onnxloss = install(tmp_path, f"onnxloss[runtime] @ git+file://localhost{ROOT}")
+    onnxloss = install(tmp_path, f"onnxloss[runtime] @ {origin}")
     assert_scores(onnxloss, gpt2.folder, gpt2)
     assert "torch" not in json.loads(onnxloss("doctor", "--json").stdout)["versions"]
+    assert 'pip install ".[cpu]"' in onnxloss("export", gpt2.source).stderr
+
+    onnxloss = install(tmp_path, f"onnxloss[cpu] @ {origin}")
+    assert onnxloss("export", gpt2.source, "-o", "out").returncode == 0
+    assert_scores(onnxloss, "out", gpt2)
 
 
 def lowest(*extras):
@@ -66,7 +76,7 @@ def lowest(*extras):
 
 
 def test_cpu_exports_and_scores_at_the_lowest_versions(wheel, gpt2, tmp_path):
-    onnxloss = install(tmp_path, f"{wheel}[cpu]", *lowest("runtime", "export", "parquet", "eval", "ray"))
+    onnxloss = install(tmp_path, f"{wheel}[cpu]", *lowest("runtime", "export", "parquet"))
     for precision in ("fp32", "int8"):
         for result in (
             onnxloss("export", gpt2.source, "-o", precision, "--precision", precision),
@@ -76,8 +86,23 @@ def test_cpu_exports_and_scores_at_the_lowest_versions(wheel, gpt2, tmp_path):
     assert_scores(onnxloss, "fp32", gpt2)
     (tmp_path / "in.txt").write_text(TEXT)
     assert onnxloss("score", "fp32", "in.txt", "-o", "out.parquet", "--html", "page.html").returncode == 0
-    assert onnxloss("score", "fp32", "in.txt", "--ray", "local").stdout == onnxloss("score", "fp32", "in.txt").stdout
-    assert "There is no task" in onnxloss("eval", "fp32", "--tasks", "nothing").stderr
+
+
+def test_ray_and_eval_need_no_torch_at_the_lowest_versions(wheel, gpt2, tmp_path):
+    onnxloss = install(tmp_path, wheel, *lowest("runtime", "eval", "ray"))
+    (tmp_path / "in.jsonl").write_text(json.dumps({"text": TEXT}))
+    ids = gpt2.words(TEXT).input_ids
+    scored = onnxloss("score", gpt2.folder, "in.jsonl", "--ray", "local")
+    assert json.loads(scored.stdout)["loss"] == pytest.approx(truth.losses(gpt2.torch, ids).mean(), abs=1e-5)
+
+    task = {"task": "t", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood_rolling"}
+    task |= {"doc_to_text": "", "doc_to_target": "text"}
+    task["dataset_kwargs"] = {"data_files": {"test": "in.jsonl"}, "cache_dir": "cache"}
+    (tmp_path / "t.yaml").write_text(json.dumps(task))
+    result = onnxloss("eval", gpt2.folder, "--tasks", "t.yaml", "--json")
+    assert result.returncode == 0, result.stderr
+    expected = truth.losses(gpt2.torch, [1, *ids]).sum() / math.log(2) / len(TEXT)
+    assert json.loads(result.stdout)["results"]["t"]["bits_per_byte,none"] == pytest.approx(expected, 1e-5)
 
 
 def test_gpu_scores_on_the_cpu_at_the_lowest_versions(wheel, gpt2, tmp_path):

@@ -43,6 +43,8 @@ def command(
     inputs.refuse_clashes([], [save_reference, junit, markdown])
     if junit is not None:
         staging.ensure_writable(junit)
+    if markdown is not None and not markdown.is_file():  # appending needs no right to the folder
+        staging.ensure_writable(markdown)
     texts = list(inputs.documents(text_file or [], inputs.reading(context)))
     if text_file and not texts:
         raise OnnxLossError(f"{', '.join(text_file)} holds no text to check.")
@@ -62,14 +64,14 @@ def command(
             tf32=tf32,
             trust_remote_code=trust_remote_code,
         )
-    if json:
-        terminal.print_json(report.to_dict())
-    else:
-        print(report)
     if junit is not None:
         staging.write_text(junit, report.to_junit())
     if markdown is not None:
         markdown.parent.mkdir(parents=True, exist_ok=True)
         with markdown.open("a", encoding="utf-8") as file:
             file.write(report.to_markdown())
+    if json:
+        terminal.print_json(report.to_dict())
+    else:
+        print(report)
     raise Exit(0 if report.passed else 1)

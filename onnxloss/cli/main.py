@@ -47,19 +47,28 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
         try:
             with warnings.catch_warnings():
                 _set_noise(verbose)
-                command(**arguments)
-            sys.stdout.flush()
+                try:
+                    command(**arguments)
+                finally:  # also when a verdict sets the exit status
+                    _flush()
         except KeyboardInterrupt:
             status.error("Interrupted.")
             raise typer.Exit(130) from None
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise typer.Exit(141) from None
         except (OnnxLossError, OSError) as error:
             status.error("Error: %s", error, exc_info=verbose)
             raise typer.Exit(2) from None
 
     return run
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        raise
 
 
 def _set_noise(verbose: bool) -> None:

@@ -20,20 +20,22 @@ def evaluate(
     model: Model, tasks: list[str], include_path: Path | None, num_fewshot: int | None, limit: int | None
 ) -> tuple[dict[str, Any], str]:
     """The harness's results, as JSON would hold them, and its table."""
-    import lm_eval
-    from lm_eval import utils
-    from lm_eval.tasks import TaskManager
-
-    from onnxloss.jobs.harness import OnnxLossLM
-
     if include_path is not None and not include_path.is_dir():
         raise OnnxLossError(f"{include_path} is not a folder. Check --include-path.")
+    with progress.bar("Loading lm-eval", None):
+        import lm_eval.evaluator
+        from lm_eval import utils
+        from lm_eval.tasks import TaskManager
+
+        from onnxloss.jobs.harness import OnnxLossLM
+
     verbose = logging.getLogger("onnxloss").isEnabledFor(logging.INFO)
     noise = sys.stderr if verbose else io.StringIO()
     # The harness asks git for a commit that we do not report, and outside a repository git complains.
     no_git = mock.patch("lm_eval.evaluator.get_git_commit_hash", return_value=None, create=True)
     with progress.to_current_stderr(), contextlib.redirect_stdout(noise), contextlib.redirect_stderr(noise), no_git:
-        manager = TaskManager(include_path=include_path and str(include_path))
+        with progress.bar("Finding tasks", None):
+            manager = TaskManager(include_path=include_path and str(include_path))
         names: list[Any] = []
         for task in tasks:
             if not (found := [task] if Path(task).is_file() else manager.match_tasks([task])):

@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -89,3 +90,13 @@ def test_a_mistake_shows_before_the_model_is_even_looked_for(cli, tmp_path, monk
     (tmp_path / "file").write_text("mine")
     assert message in cli(arguments[0], "./no-model", *arguments[1:], input="a b", status=2).err
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_a_verdict_into_a_closed_pipe_still_writes_its_report(tmp_path):
+    fixture = Path(__file__).parents[1] / "fixtures" / "format-1"
+    arguments = [fixture / "fp32", "--reference-file", fixture / "reference.json", "--junit", tmp_path / "out.xml"]
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    process = subprocess.Popen([*COMMAND, "check", *arguments], stdout=-1, stderr=-1, env=buffered)
+    process.stdout.close()
+    assert (process.wait(), process.stderr.read()) == (141, b"")
+    assert 'failures="0"' in (tmp_path / "out.xml").read_text()
