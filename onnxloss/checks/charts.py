@@ -5,7 +5,7 @@ from html import escape
 
 import numpy as np
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _TOP = 860, 220, 56, 40, 22
+_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _TOP = 860, 220, 72, 40, 22
 _PLOT_WIDTH, _PLOT_HEIGHT = _WIDTH - _LEFT - 16, _HEIGHT - _BOTTOM - _TOP
 _COLOURS = ("#2563a8", "#d1541f")
 
@@ -16,7 +16,8 @@ def lines(x: np.ndarray, series: Mapping[str, np.ndarray], x_label: str) -> str:
     marks = []
     for index, (name, values) in enumerate(series.items()):
         points = " ".join(f"{_x(a / right):.1f},{_y(b / top):.1f}" for a, b in zip(x, values, strict=True))
-        marks.append(f'<polyline points="{points}" fill="none" stroke="{_COLOURS[index]}" stroke-width="1.8"/>')
+        stroke = f'stroke="{_COLOURS[index]}" stroke-width="1.8"' + ' stroke-dasharray="5 4"' * index  # they overlap
+        marks.append(f'<polyline points="{points}" fill="none" {stroke}/>')
         marks.append(_text(_WIDTH - 150 + 70 * index, 12, name, "start", _COLOURS[index]))
     ticks = [(share, f"{share * right:,.0f}") for share in (0, 0.25, 0.5, 0.75, 1)]
     return _frame(marks, ticks, top, x_label)

@@ -10,6 +10,7 @@ import numpy as np
 from onnxloss import progress
 from onnxloss.graph.names import Want
 from onnxloss.scoring import engine, perplexity
+from onnxloss.scoring.engine import Answer
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity import Corpus, Method
 from onnxloss.scoring.request import Request
@@ -53,6 +54,12 @@ class Comparison:
     probability_change_mean: float | None = None
     probability_change_rms: float | None = None
 
+    @property
+    def method(self) -> str:
+        return (
+            f"{self.tokens:,} tokens; {self.protocol}, window {self.window:,}, stride {self.stride:,}; {self.provider}"
+        )
+
     def rows(self) -> list[tuple[str, str, str]]:
         """The figures as a table: a name, the base's value, the other's."""
         rows = [
@@ -65,7 +72,7 @@ class Comparison:
         ]
         if self.kl_mean is None:
             return rows
-        spread = "" if self.perplexity_ratio_stderr is None else f" ± {self.perplexity_ratio_stderr:.4f}"
+        spread = "" if self.perplexity_ratio_stderr is None else f" ± {self.perplexity_ratio_stderr:.2g}"
         change = f"{self.probability_change_mean:+.3%} (rms {self.probability_change_rms:.3%})"
         return [
             *rows,
@@ -77,35 +84,61 @@ class Comparison:
         ]
 
 
+class _Tally:
+    """Running figures of two models, which outlive each group's log-probabilities."""
+
+    def __init__(self, models: Sequence[Model], observe: Observer | None) -> None:
+        self._models, self._observe = models, observe
+        self.losses, self.gaps, self.changes = (Totals(), Totals()), Totals(), Totals()
+        self.divergences: list[np.ndarray] = []
+        self.agreed = 0
+        self._runs: list[tuple[int, list[float]]] = []  # tokens, and each model's seconds
+
+    def add(self, group: list[Request]) -> None:
+        for request, a, b in zip(group, *self._run(group), strict=True):
+            self.divergences.append(_divergence(a["log_probs"], b["log_probs"]))
+            self.agreed += int((a["log_probs"].argmax(axis=1) == b["log_probs"].argmax(axis=1)).sum())
+            self.losses[0].add(a["loss"])
+            self.losses[1].add(b["loss"])
+            self.gaps.add(b["loss"] - a["loss"])
+            self.changes.add(np.exp(-b["loss"]) - np.exp(-a["loss"]))
+            if self._observe is not None:
+                self._observe(request, a["loss"], b["loss"], self.divergences[-1])
+
+    def speeds(self, last: list[Request]) -> list[float]:
+        """Tokens a second. A session's first run mostly claims memory, so it is left out, or made again."""
+        if len(self._runs) == 1:
+            self._run(last)
+        tokens, seconds = zip(*self._runs[1:], strict=True)
+        return (sum(tokens) / np.sum(seconds, axis=0)).tolist()
+
+    def _run(self, group: list[Request]) -> list[list[Answer]]:
+        answers, seconds = [], []
+        for model in self._models:
+            started = time.perf_counter()
+            answers.append(model.engine.answer(group, Want.LOG_PROBS))
+            seconds.append(time.perf_counter() - started)
+        self._runs.append((sum(request.count for request in group), seconds))
+        return answers
+
+
 def by_token(
     base: Model, other: Model, documents: Iterable[str], method: Method, show: bool, observe: Observer | None
 ) -> Comparison:
     corpus = Corpus(documents, base.tokenizer, base.manifest.model.context, method)
     models = [model.open(Want.LOG_PROBS) for model in (base, other)]
-    losses, seconds = (Totals(), Totals()), [0.0, 0.0]
-    gaps, changes, divergences, agreed = Totals(), Totals(), [], 0
+    tally = _Tally(models, observe)
     with progress.bar("Comparing tokens", corpus.total, show) as advance:
         for group in engine.groups(corpus.requests, _GROUP_TOKENS):
-            answers = []
-            for side, model in enumerate(models):
-                started = time.perf_counter()
-                answers.append(model.engine.answer(group, Want.LOG_PROBS))
-                seconds[side] += time.perf_counter() - started
-            for request, a, b in zip(group, *answers, strict=True):
-                divergences.append(_divergence(a["log_probs"], b["log_probs"]))
-                agreed += int((a["log_probs"].argmax(axis=1) == b["log_probs"].argmax(axis=1)).sum())
-                losses[0].add(a["loss"])
-                losses[1].add(b["loss"])
-                gaps.add(b["loss"] - a["loss"])
-                changes.add(np.exp(-b["loss"]) - np.exp(-a["loss"]))
-                if observe is not None:
-                    observe(request, a["loss"], b["loss"], divergences[-1])
-                advance(request.count)
-    warn_if_guessing(losses[0].sum, gaps.count, base.manifest.model.vocab_size)
-    kl, ratio = np.concatenate(divergences), exp(gaps.mean)
+            tally.add(group)
+            advance(sum(request.count for request in group))
+        speeds = tally.speeds(group)
+    gaps, changes = tally.gaps, tally.changes
+    warn_if_guessing(tally.losses[0].sum, gaps.count, base.manifest.model.vocab_size)
+    kl, ratio = np.concatenate(tally.divergences), exp(gaps.mean)
     sides = [
-        _side(model, exp(total.mean), corpus.bits_per_byte(total.sum), total.count / spent)
-        for model, total, spent in zip(models, losses, seconds, strict=True)
+        _side(model, exp(total.mean), corpus.bits_per_byte(total.sum), speed)
+        for model, total, speed in zip(models, tally.losses, speeds, strict=True)
     ]
     return _comparison(
         sides,
@@ -121,7 +154,7 @@ def by_token(
         kl_median=float(np.median(kl)),
         kl_p99=float(np.quantile(kl, 0.99)),
         kl_max=float(kl.max()),
-        top1_agreement=agreed / gaps.count,
+        top1_agreement=tally.agreed / gaps.count,
         probability_change_mean=changes.mean,
         probability_change_rms=math.sqrt(changes.mean_square),
     )

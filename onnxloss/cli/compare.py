@@ -53,8 +53,7 @@ def command(
         terminal.print_json(vars(result))
     else:
         terminal.print_table(result.rows())
-        print(f"\n{result.tokens:,} tokens; {result.protocol}, window {result.window:,}, stride {result.stride:,}")
-        print("".join(f"{note}\n" for note in result.notes), end="")
+        print("", result.method, *result.notes, sep="\n")
     for failure in result.failures:
         terminal.status.error("FAILED: %s", failure)
     raise Exit(0 if result.passed else 1)

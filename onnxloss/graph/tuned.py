@@ -2,7 +2,8 @@
 
 Inputs: `input_ids` and perhaps `position_ids` [batch, sequence]; `rows` [scored], which indexes the flattened
 batch; `pairs` [pairs, 2], each an index into `rows` and a target; and what attention needs, which is a plan
-of blocks on a CPU and `ends` on a GPU. Outputs: those of a `Want`, one value for each pair.
+of blocks on a CPU and `ends` on a GPU. Outputs: those of a `Want`, one value for each pair, but
+`log_probs` for each of `rows`.
 """
 
 import functools
@@ -128,7 +129,7 @@ def _score(op: Ops, tiles: list[ir.Value], pairs: ir.Value, vocab_size: int, wan
     op.output(op.Not(op.Greater(behind, 0.0)), "greedy", BOOL, ["pairs"])
 
     if want is Want.LOG_PROBS:
-        op.output(op.Gather(log_probs, row), "log_probs", FLOAT, ["pairs", vocab_size])
+        op.output(log_probs, "log_probs", FLOAT, ["scored", vocab_size])
     if want is Want.DETAIL:
         ahead = op.reduce("ReduceSum", op.cast(op.Greater(op.Gather(tiles[0], row), picked), FLOAT), 1)
         terms = op.Mul(op.Exp(log_probs), op.Max(log_probs, np.finfo(np.float32).min))

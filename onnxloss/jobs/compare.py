@@ -72,7 +72,8 @@ def compare(
     result = dataclasses.replace(result, passed=not failures, failures=failures)
     if html is not None:
         names = [Path(x).name if isinstance(x, str | Path) else m.folder.name for x, m in ((base, a), (other, b))]
-        page.write(Path(html), " against ".join(reversed(names)), result.rows(), [*result.notes, *failures])
+        notes = [result.method, *result.notes, *failures]
+        page.write(Path(html), " against ".join(reversed(names)), result.rows(), notes)
     return result
 
 

@@ -27,6 +27,13 @@ class Batch:
     pairs: np.ndarray
 
 
+def take(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """values[indices], with no copy where they are a range: a window's log-probabilities can fill a gigabyte."""
+    if len(indices) and (np.diff(indices) == 1).all():
+        return values[indices[0] : indices[-1] + 1]
+    return values[indices]
+
+
 def blocks(batch: Batch, span: Span) -> dict[str, list[np.ndarray]]:
     """Cut the queries into blocks, each with only the keys that one of them can see."""
     plan: dict[str, list[np.ndarray]] = {"queries": [], "keys": [], "bias": []}

@@ -9,7 +9,7 @@ import numpy as np
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.names import SLOTS, Span, Table, Want
 from onnxloss.runtime import installation, lowered
-from onnxloss.runtime.batch import Batch, blocks
+from onnxloss.runtime.batch import Batch, blocks, take
 from onnxloss.runtime.session import Graph, RunOptions, Session
 from onnxloss.store.manifest import MANIFEST, WEIGHTS, Manifest, damaged, read
 
@@ -58,7 +58,10 @@ class Runner:
             feeds.update({span.input_name(part): value for part, value in blocks(batch, span).items()})
         if SLOTS in session.inputs:
             feeds.update(self._embeddings(np.unique(batch.ids), session))
-        return session.run(feeds)
+        results = session.run(feeds)
+        if want is Want.LOG_PROBS:
+            results["log_probs"] = take(results["log_probs"], batch.pairs[:, 0])
+        return results
 
     def _embeddings(self, ids: np.ndarray, session: Session) -> dict[str, np.ndarray]:
         feeds = {SLOTS: np.zeros(ids[-1] + 1, np.int64)}

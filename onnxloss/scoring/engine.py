@@ -8,7 +8,7 @@ import numpy as np
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError, warn
 from onnxloss.graph.names import Want
-from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.batch import Batch, take
 from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import OutOfMemoryError, RunOptions
 from onnxloss.scoring import batching
@@ -73,7 +73,7 @@ class Engine:
                         "weights are damaged: run `onnxloss check`."
                     )
                 for index, pairs in planned.owners:
-                    answers[waiting[index]] = {name: values[pairs] for name, values in result.items()}
+                    answers[waiting[index]] = {name: take(values, pairs) for name, values in result.items()}
                 advance(sum(len(pairs) for _, pairs in planned.owners))
             waiting = [index for index in waiting if index not in answers and requests[index].count]
         nothing = {name: np.zeros(0, np.float32) for name in want.value}
