@@ -82,7 +82,7 @@ def load(path: Path) -> Reference:
         rounding = {name: float(document["rounding"][name]) for name in ("fp32", "fp16")}
         if not cases:
             raise ValueError("it has no cases")
-        if not all(np.isfinite(values).all() for values in (*losses, *rounding.values())):
+        if not all(np.isfinite(values).all() for values in (*losses, np.array([*rounding.values()]))):
             raise ValueError("it holds a figure that is not finite")
         tokenised, notes = dict(document["tokenised"]), list(map(str, document["notes"]))
         return Reference(cases, losses, rounding, document["fingerprint"], tokenised, notes)
