@@ -127,6 +127,7 @@ def _from_pretrained(origin: Origin) -> torch.nn.Module:
     name = str(origin.model)
     hub.config_file(name, origin.revision)
     how = {"revision": origin.revision, "trust_remote_code": origin.trust_remote_code}
+    how["local_files_only"] = hub.out_of_reach(name)
     try:
         config = transformers.AutoConfig.from_pretrained(name, **how)
         _refuse_other_kinds(config, config.architectures or [])

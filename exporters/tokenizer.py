@@ -9,6 +9,7 @@ import transformers
 
 from onnxloss.errors import OnnxLossError, first_line, warn
 from onnxloss.exporters.source import Origin
+from onnxloss.store import hub
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 
@@ -31,7 +32,10 @@ def load(origin: Origin, chosen: Any = None) -> Any:
                 return None
             raise FileNotFoundError("it holds no tokenizer files")
         return transformers.AutoTokenizer.from_pretrained(
-            name, revision=None if chosen else origin.revision, trust_remote_code=origin.trust_remote_code
+            name,
+            revision=None if chosen else origin.revision,
+            trust_remote_code=origin.trust_remote_code,
+            local_files_only=hub.out_of_reach(name),
         )
     except Exception as error:  # each tokenizer class raises its own
         if chosen is not None:

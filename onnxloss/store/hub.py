@@ -18,10 +18,10 @@ def fetch(name: str, file: str, revision: str | None = None, repo_type: str | No
         raise OnnxLossError(f"{name} does not exist, and is not a name on the Hub. Check the path.")
 
     import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import errors, utils
 
     if not logging.getLogger("onnxloss").isEnabledFor(logging.INFO):
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        utils.logging.set_verbosity_error()
     try:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=revision, repo_type=repo_type))
     except errors.LocalEntryNotFoundError as error:
@@ -36,6 +36,21 @@ def fetch(name: str, file: str, revision: str | None = None, repo_type: str | No
             f"{name} is not a local folder, and the Hub did not serve it ({first_line(error)}). Check the "
             "name; for a private or gated repository, run `hf auth login`."
         ) from error
+
+
+def out_of_reach(name: str) -> bool:
+    """Whether `name` is on a Hub that does not answer. transformers would retry each file for half a minute."""
+    if Path(name).exists():
+        return False
+    import huggingface_hub
+
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, CONFIG))
+    except (huggingface_hub.errors.HfHubHTTPError, ValueError):  # an answer, or a name that its reader will refuse
+        return False
+    except Exception:  # those of whichever client huggingface_hub uses
+        return True
+    return False
 
 
 def config_file(name: str, revision: str | None = None) -> Path:

@@ -3,12 +3,11 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
-import numpy as np
 import onnx
 import pytest
 
@@ -106,9 +105,17 @@ def test_the_cache_is_shared_follows_its_source_and_clears(gpt2, cli, tmp_path, 
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
 
 
-def test_with_no_network_a_cached_model_works_and_an_unknown_one_says_why(cli, monkeypatch):
-    onnxloss.load("distilgpt2")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    found = cli("perplexity", "distilgpt2", "--text", "here is an example of gpt2 model", "--json").json()
-    np.testing.assert_allclose(found["loss"], 5.67944, atol=1e-4)
-    assert "is not cached" in cli("perplexity", "nobody/nothing", "--text", TEXT, status=2).err
+def test_with_no_network_a_downloaded_model_works_and_an_unknown_one_says_why(gpt2, python, tmp_path, monkeypatch):
+    repository = tmp_path / "hub" / "models--ours--tiny"
+    shutil.copytree(gpt2.source, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
+    main = "import time; time.sleep = lambda _: None; from onnxloss.cli.main import main; main()"
+    with socket.socket() as deaf:  # a port of our own that refuses connections
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        known = python(main, "perplexity", "ours/tiny", "--text", TEXT, "--json", "--verbose")
+        unknown = python(main, "perplexity", "ours/nothing", "--text", TEXT)
+    assert json.loads(known.stdout)["loss"] == expected(gpt2.torch) and "Retrying" not in known.stderr
+    assert (unknown.returncode, unknown.stderr.count("\n")) == (2, 1) and "is not cached" in unknown.stderr
