@@ -56,9 +56,8 @@ class Comparison:
 
     @property
     def method(self) -> str:
-        return (
-            f"{self.tokens:,} tokens; {self.protocol}, window {self.window:,}, stride {self.stride:,}; {self.provider}"
-        )
+        windows = f"window {self.window:,}, stride {self.stride:,}"
+        return f"{self.tokens:,} tokens; {self.protocol}, {windows}; {self.provider}"
 
     def rows(self) -> list[tuple[str, str, str]]:
         """The figures as a table: a name, the base's value, the other's."""

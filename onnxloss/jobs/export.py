@@ -117,10 +117,9 @@ def _first_that_is_right(job: Job, folder: Path) -> tuple[Manifest, Reference]:
             gc.collect()  # PyTorch's copy of the weights goes before ONNX Runtime loads its own
             if answers is None:
                 break
+            record = dataclasses.replace(record, notes=notes + record.notes)
             try:
-                return _prove(
-                    folder, dataclasses.replace(record, notes=notes + record.notes), job.run, answers
-                ), answers
+                return _prove(folder, record, job.run, answers), answers
             except OnnxLossError as error:
                 reason = str(error)
             if not settings.has_experts(settings.model_config([folder])):
