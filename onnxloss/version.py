@@ -2,7 +2,7 @@
 
 import contextlib
 
-VERSION = "0.1.0"
+VERSION = "0.1.1"
 RUNTIMES = (
     "onnxruntime",
     "onnxruntime-gpu",
