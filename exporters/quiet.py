@@ -9,11 +9,12 @@ from collections.abc import Iterator
 import transformers
 
 from onnxloss.errors import OnnxLossWarning
+from onnxloss.progress import is_verbose
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    if logging.getLogger("onnxloss").isEnabledFor(logging.INFO):
+    if is_verbose():
         yield
         return
     disabled = logging.root.manager.disable

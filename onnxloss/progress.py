@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, an occasional line in a log."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,11 @@ from typing import TextIO
 Advance = Callable[[int], None]
 _SECONDS_BETWEEN_LINES = 15
 _stream: ContextVar[TextIO | None] = ContextVar("stream", default=None)
+
+
+def is_verbose() -> bool:
+    """Whether other libraries' messages are wanted."""
+    return logging.getLogger("onnxloss").isEnabledFor(logging.INFO)
 
 
 def ignore(_: int) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support import truth
+from support import corpora, truth
 
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
@@ -95,11 +95,7 @@ def test_ray_and_eval_need_no_torch_at_the_lowest_versions(wheel, gpt2, tmp_path
     scored = onnxloss("score", gpt2.folder, "in.jsonl", "--ray", "local")
     assert json.loads(scored.stdout)["loss"] == pytest.approx(truth.losses(gpt2.torch, ids).mean(), abs=1e-5)
 
-    task = {"task": "t", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood_rolling"}
-    task |= {"doc_to_text": "", "doc_to_target": "text"}
-    task["dataset_kwargs"] = {"data_files": {"test": "in.jsonl"}, "cache_dir": "cache"}
-    (tmp_path / "t.yaml").write_text(json.dumps(task))
-    result = onnxloss("eval", gpt2.folder, "--tasks", "t.yaml", "--json")
+    result = onnxloss("eval", gpt2.folder, "--tasks", corpora.rolling_task(tmp_path / "in.jsonl"), "--json")
     assert result.returncode == 0, result.stderr
     expected = truth.losses(gpt2.torch, [1, *ids]).sum() / math.log(2) / len(TEXT)
     assert json.loads(result.stdout)["results"]["t"]["bits_per_byte,none"] == pytest.approx(expected, 1e-5)

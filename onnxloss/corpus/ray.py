@@ -77,7 +77,7 @@ def score_on_cluster(
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    verbose = logging.getLogger("onnxloss").isEnabledFor(logging.INFO)
+    verbose = progress.is_verbose()
     if not verbose:
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     import ray

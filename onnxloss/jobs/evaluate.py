@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ def evaluate(
 
         from onnxloss.jobs.harness import OnnxLossLM
 
-    verbose = logging.getLogger("onnxloss").isEnabledFor(logging.INFO)
+    verbose = progress.is_verbose()
     noise = sys.stderr if verbose else io.StringIO()
     # The harness asks git for a commit that we do not report, and outside a repository git complains.
     no_git = mock.patch("lm_eval.evaluator.get_git_commit_hash", return_value=None, create=True)

@@ -26,7 +26,7 @@ from onnxloss.store import layouts, manifest, staging
 from onnxloss.store.manifest import ExportOptions
 from onnxloss.training import artifacts, data, loop, range_test
 from onnxloss.training.loop import Settings
-from onnxloss.training.trainer import Trainer
+from onnxloss.training.trainer import LAST, Trainer
 
 status = logging.getLogger("onnxloss.status")
 _DEFAULT_BLOCK = 128
@@ -185,7 +185,7 @@ def _prepare(start: _Start, work: Path) -> None:
         before = json.loads((work / _RUN).read_text())
         if not (changed := [name for name in identity if identity[name] != before.get(name)]):
             return
-        if (work / "last.checkpoint").exists():
+        if (work / LAST).exists():
             raise OnnxLossError(
                 f"{work} holds a run with another {', '.join(changed)}. Remove it to start again, or choose another -o."
             )

@@ -28,8 +28,8 @@ class Batch:
 
 
 def take(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """values[indices], with no copy where they are a range: a window's log-probabilities can fill a gigabyte."""
-    if len(indices) and (np.diff(indices) == 1).all():
+    """values[indices], with no copy for a range of a matrix's rows: log-probabilities can fill a gigabyte."""
+    if values.ndim > 1 and len(indices) and (np.diff(indices) == 1).all():
         return values[indices[0] : indices[-1] + 1]
     return values[indices]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError, check_count, first_line, install_command, warn
+from onnxloss.progress import is_verbose
 from onnxloss.runtime import installation
 
 _CUDA = "CUDAExecutionProvider"
@@ -69,7 +69,7 @@ class Session:
         options.ensure_usable()
         ort = installation.runtime()
         settings = ort.SessionOptions()
-        settings.log_severity_level = 2 if logging.getLogger("onnxloss").isEnabledFor(logging.INFO) else 4
+        settings.log_severity_level = 2 if is_verbose() else 4
         settings.intra_op_num_threads = options.threads or 0
         settings.enable_mem_pattern = False  # it plans a block for each shape, and shapes keep changing
         if isinstance(graph, Graph):

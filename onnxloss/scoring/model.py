@@ -102,10 +102,11 @@ class Model:
         self, pairs: Iterable[tuple[str | None, str]], options: rows.ScoreOptions, show: bool
     ) -> list[tuple[rows.Prepared, Answer]]:
         prepared = rows.prepare(self.tokenizer, self.manifest.model.context, pairs, options)
-        with bars.bar("Scoring tokens", rows.targets(prepared), show) as advance:
+        tokens = rows.targets(prepared)
+        with bars.bar("Scoring tokens", tokens, show) as advance:
             answers = rows.answer(self.engine, prepared, options.want, advance)
         nll = sum(float(answer["loss"].sum()) for answer in answers)
-        warn_if_guessing(nll, rows.targets(prepared), self.manifest.model.vocab_size)
+        warn_if_guessing(nll, tokens, self.manifest.model.vocab_size)
         return list(zip(prepared, answers, strict=True))
 
 

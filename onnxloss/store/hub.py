@@ -1,10 +1,10 @@
 """Files from a local folder or the Hugging Face Hub, with errors that say which of the two failed."""
 
-import logging
 import re
 from pathlib import Path
 
 from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.progress import is_verbose
 from onnxloss.store.manifest import CONFIG
 
 
@@ -20,7 +20,7 @@ def fetch(name: str, file: str, revision: str | None = None, repo_type: str | No
     import huggingface_hub
     from huggingface_hub import errors, utils
 
-    if not logging.getLogger("onnxloss").isEnabledFor(logging.INFO):
+    if not is_verbose():
         utils.logging.set_verbosity_error()
     try:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=revision, repo_type=repo_type))

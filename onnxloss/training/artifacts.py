@@ -2,7 +2,6 @@
 
 import contextlib
 import fnmatch
-import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import onnx_ir as ir
 
 from onnxloss.errors import OnnxLossError, first_line, install_command
 from onnxloss.graph import files, training
+from onnxloss.progress import is_verbose
 from onnxloss.runtime import installation
 from onnxloss.store.manifest import Manifest
 
@@ -37,7 +37,7 @@ def require_runtime() -> None:
 @contextlib.contextmanager
 def _native_log_hidden() -> Iterator[None]:
     """The gradient builder logs every pass to standard error, whatever severity is set."""
-    if logging.getLogger("onnxloss").isEnabledFor(logging.INFO):
+    if is_verbose():
         yield
         return
     kept = os.dup(2)

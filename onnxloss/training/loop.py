@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError, check_choice, check_count
+from onnxloss.training.artifacts import CHECKPOINT
 from onnxloss.training.data import Steps
 from onnxloss.training.trainer import Trainer, schedule
 
@@ -94,7 +95,7 @@ def run(trainer: Trainer, source: Steps, settings: Settings, done: Progress, sho
 
 def _finite(loss: float, trainer: Trainer, step: int) -> float:
     if not math.isfinite(loss):
-        kept = trainer.checkpoint if trainer.checkpoint.exists() else trainer.checkpoint.with_name("checkpoint")
+        kept = trainer.checkpoint if trainer.checkpoint.exists() else trainer.checkpoint.with_name(CHECKPOINT)
         raise OnnxLossError(
             f"The loss is not finite ({loss}) at step {step}, so training stopped. The last good checkpoint is "
             f"{kept}. Remove its folder, and lower --lr."

@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 import transformers
 
-from support import tiny, truth
+from support import corpora, tiny, truth
 
 TEXT = "the cat sat on the mat"
 SCORERS = ["perplexity", "score", "compare"]
@@ -23,15 +23,11 @@ def run(cli, tmp_path):
 
     def run(command, model, texts=(TEXT,), *flags, file=None, status=0):
         (data := tmp_path / "in.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-        task = {"task": "t", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood_rolling"}
-        task |= {"doc_to_text": "", "doc_to_target": "text"}
-        task["dataset_kwargs"] = {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path / "cache")}
-        (tmp_path / "t.yaml").write_text(json.dumps(task))
         rest = {
             "compare": [model, file or data],
             "check": ["--text-file", file or data],
             "export": ["-o", tmp_path / "out"],
-            "eval": ["--tasks", tmp_path / "t.yaml"],
+            "eval": ["--tasks", corpora.rolling_task(data)],
         }
         return cli(command, model, *rest.get(command, [file or data]), *flags, "--json", status=status)
 

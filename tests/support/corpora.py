@@ -14,3 +14,12 @@ def texts(count, seed=0):
 def write(path, count):
     path.write_text("".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(texts(count))))
     return path
+
+
+def rolling_task(data):
+    """Write t.yaml beside the JSON Lines file `data`: an lm-eval task, `t`, that scores each row's text."""
+    task = {"task": "t", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood_rolling"}
+    task |= {"doc_to_text": "", "doc_to_target": "text"}
+    task["dataset_kwargs"] = {"data_files": {"test": str(data)}, "cache_dir": str(data.with_name("cache"))}
+    (path := data.with_name("t.yaml")).write_text(json.dumps(task))
+    return path
