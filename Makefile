@@ -18,7 +18,7 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
 .PHONY: demo test lint test-train test-cuda test-makers test-install test-docs test-large example-js \
-	lint-workflow bench bench-int8 bench-train architectures reproduce
+	lint-workflow bench bench-memory bench-int8 bench-train architectures reproduce
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss export gpt2
@@ -36,7 +36,7 @@ lint: $(VENV)/.dev
 	cd build/typed && $(abspath $(VENV))/bin/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache onnxloss
 
 test-train: $(TRAIN)/.ready $(VENV)/.demo
-	OMP_NUM_THREADS=1 $(TRAIN)/bin/pytest -q -n $(JOBS) -m train tests/training tests/test_examples.py
+	OMP_NUM_THREADS=1 $(TRAIN)/bin/pytest -q -n $(JOBS) -m train tests/training tests/store/test_released.py tests/test_examples.py
 
 test-cuda: $(CUDA)/.ready
 	$(CUDA)/bin/pytest -q -x -m cuda tests/runtime/test_cuda.py
@@ -65,9 +65,13 @@ lint-workflow:
 	actionlint examples/parity-workflow.yml
 
 bench: $(VENV)/.bench $(OPTIMUM)/.ready
+	$(BENCH).memory
 	$(BENCH).footprint
 	$(BENCH).speed gpt2
 	$(BENCH).speed HuggingFaceTB/SmolLM2-135M
+
+bench-memory: $(VENV)/.dev
+	$(BENCH).memory
 
 bench-int8: $(VENV)/.dev
 	$(BENCH).int8

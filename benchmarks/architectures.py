@@ -104,7 +104,7 @@ def write_table():
 
 def main():
     import onnxloss.exporters.trace  # once, before the forks
-    import onnxloss.graph.tuned
+    import onnxloss.graph.split
     import onnxloss.jobs.export
     import onnxloss.jobs.load  # noqa: F401
 

@@ -10,7 +10,8 @@ import onnxloss
 from benchmarks import timing
 from benchmarks.tables import markdown
 from onnxloss.runtime import bare
-from onnxloss.runtime.session import RunOptions, Session
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.runtime.session import Session
 
 
 def main(provider="cuda", rows="16"):

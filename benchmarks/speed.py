@@ -18,7 +18,8 @@ import onnxloss
 from benchmarks import peers, timing
 from benchmarks.tables import markdown, write_section
 from onnxloss.scoring import batching
-from onnxloss.scoring.request import Request, sliding
+from onnxloss.scoring.request import Request
+from onnxloss.scoring.windows import sliding
 from support import data
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
@@ -60,7 +61,7 @@ def needed_flops(name, requests):
     mlp = 3 * width * config.intermediate_size if hasattr(config, "intermediate_size") else 8 * width * width
     rest, total = 2 * width * width + mlp, 0
     for request in requests:
-        fed, scored = len(request.ids) - 1, request.count
+        fed, scored = len(request.ids) - 1, request.target_count
         attended = ((layers - 1) * fed**2 + fed**2 - (fed - scored) ** 2) / 2
         total += 2 * (fed * (layers * keys + (layers - 1) * rest) + scored * (rest + width * config.vocab_size))
         total += 4 * width * attended
@@ -72,7 +73,7 @@ def long(name, model):
     tokens = model.tokenizer.encode(text)
     text = text[: tokens.offsets[WINDOW + STRIDE * (WINDOWS - 1) - 1, 1]]
     requests = list(sliding(model.tokenizer.encode(text).ids, WINDOW, STRIDE))
-    plain = [(request.ids, request.first) for request in requests]
+    plain = [(request.ids, len(request.lead_in)) for request in requests]
     int8, stock = onnxloss.load(name, precision="int8").open(), peers.stock(name)
     fp32, bf16 = (peers.pytorch(name, dtype) for dtype in ("float32", "bfloat16"))
     product, flops = sgemm()
@@ -143,8 +144,12 @@ def paragraphs(name, model):
     contestants = {"onnxloss": lambda: sum(score.nll for score in model.score(texts))}
     size = timing.best_batch(lambda requests, size: peers.summed(stock, requests, size), plain, (1, 2, 4))
     contestants[f"stock export, batch {size}, sorted"] = lambda: peers.summed(stock, plain, size)
-    batches = [planned.batch for planned in batching.plan([Request(ids) for ids, _ in plain], model.engine.layout)]
-    padding = sum(((b.places == 0) & (b.ids == 0)).sum() for b in batches) / sum(b.ids.size for b in batches)
+    batches = [
+        planned.batch for planned in batching.plan([Request.next_tokens(ids) for ids, _ in plain], model.engine.layout)
+    ]
+    padding = sum(((b.depths == 0) & (b.input_ids == 0)).sum() for b in batches) / sum(
+        b.input_ids.size for b in batches
+    )
     note = f"Paragraphs: {sum(len(ids) for ids, _ in plain):,} tokens, with {padding:.1%} padding."
     return rows("48 WikiText paragraphs", *timing.race(contestants, ROUNDS)), note
 

@@ -20,8 +20,8 @@ def ours(folder):
     trainer = Trainer(folder, threads=None)
 
     def step():
-        trainer.backward([Tensors(IDS, np.ones_like(IDS), IDS)])
-        trainer.step(1e-5)
+        trainer.compute_gradients([Tensors(IDS, np.ones_like(IDS), IDS)])
+        trainer.update_weights(1e-5)
 
     return step
 
@@ -53,14 +53,14 @@ def contestant(name, folder):
 
 def main():
     import onnxloss
-    from onnxloss.graph.training import AdamW
-    from onnxloss.store import manifest
+    from onnxloss.graph.trainable import AdamW
+    from onnxloss.store.manifest import read_manifest
     from onnxloss.training import artifacts
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = onnxloss.export("distilgpt2", scratch, for_training=True)
-        record, cells = manifest.read(folder), []
-        artifacts.write(folder, record, folder, record.trainable, AdamW(), shared=True)
+        manifest, cells = read_manifest(folder), []
+        artifacts.write(folder, manifest, manifest.trainable, AdamW(), accumulating=True)
         for name, label in (("ours", "onnxruntime-training"), ("pytorch", "PyTorch")):
             _, peak = timing.process([sys.executable, "-m", "benchmarks.training", name, folder])
             cells.append([label, (folder / name).read_text(), f"{peak:,.0f}"])

@@ -17,17 +17,17 @@ def quiet() -> Iterator[None]:
     if is_verbose():
         yield
         return
-    disabled = logging.root.manager.disable
-    bars = transformers.logging.is_progress_bar_enabled()
+    disabled_level = logging.root.manager.disable
+    had_progress_bars = transformers.logging.is_progress_bar_enabled()
     logging.disable(logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     try:
         with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
             yield
     finally:
-        logging.disable(disabled)
-        if bars:
+        logging.disable(disabled_level)
+        if had_progress_bars:
             transformers.logging.enable_progress_bar()
-    for warning in caught:
+    for warning in caught:  # our own warnings still reach the user
         if issubclass(warning.category, OnnxLossWarning):
             warnings.warn(warning.message, stacklevel=3)

@@ -1,4 +1,9 @@
-"""Trace a model into a core graph (see graph/marks.py)."""
+"""Trace a PyTorch model into a core graph, which graph/marks.py defines.
+
+1. A private copy of the model is changed so that it can be traced, and so that it emits marked nodes.
+2. torch.export traces it on a small example, and torch.onnx turns that into ONNX.
+3. The graph is named, simplified and normalised.
+"""
 
 import contextlib
 import io
@@ -13,14 +18,20 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import experts, families, guards, modules, operators, recurrence, rotary, source
-from onnxloss.exporters.adapter import Adapter, Behaviour, sample_ids
-from onnxloss.exporters.attention import AttentionMarks, NotMarkableError
+from onnxloss.exporters import core_names, decompositions, families, guards, inspection, loading, rotary
+from onnxloss.exporters.adapter import Adapter
+from onnxloss.exporters.behaviour import Behaviour
+from onnxloss.exporters.experts import mark_experts
+from onnxloss.exporters.mark_attention import AttentionMarker, NotMarkableError
+from onnxloss.exporters.mark_modules import mark_modules
+from onnxloss.exporters.mark_recurrence import marked_recurrences
 from onnxloss.exporters.past import CachedAdapter
-from onnxloss.graph import tidy
+from onnxloss.graph import normalise
 from onnxloss.store.manifest import ExportOptions
 
-_ROWS, _LENGTH, _PAST = 3, 11, 5  # the self-check uses other shapes
+# The sizes of the example. The self-check uses others, so it notices one that the trace froze.
+_BATCH_SIZE, _LENGTH, _PAST_LENGTH = 3, 11, 5
+_SHORTEST_LENGTH = 3
 _one_at_a_time = threading.Lock()  # the attention interface and torch.export are global
 
 
@@ -32,11 +43,21 @@ class Traced:
     doubtful_lengths: list[int]  # where something that the trace assumed stops holding
 
 
+@dataclass(frozen=True)
+class _Call:
+    """What torch.export is to trace, and the names that the graph's inputs and outputs then get."""
+
+    adapter: Adapter
+    arguments: dict[str, Any]
+    input_names: list[str]
+    output_names: list[str]
+
+
 def trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, fused: bool) -> Traced:
     """`fused` marks attention. `model` is left as it was."""
     try:
-        with _one_at_a_time, torch.no_grad(), recurrence.marked(model):
-            return _trace(source.private_copy(model), behaviour, options, fused)
+        with _one_at_a_time, torch.no_grad(), marked_recurrences(model):
+            return _trace(loading.private_copy(model), behaviour, options, fused)
     except OnnxLossError:
         raise
     except NotMarkableError as error:
@@ -49,98 +70,107 @@ def trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, 
 
 
 def _trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, fused: bool) -> Traced:
-    names, context = source.weight_names(model), source.context(model)
-    length = min(_LENGTH, (context or 2**62) - _PAST)
-    ids = sample_ids(_ROWS, max(length, 3), behaviour.input_size)
-    inputs: dict[str, Any] = {"input_ids": ids}
-    if behaviour.positions:
-        inputs["position_ids"] = torch.arange(ids.shape[1]).repeat(_ROWS, 1)
-    switch = rotary.per_row(model)
+    first_names, context_length = inspection.weight_names(model), inspection.context_length(model)
+    length_switch = rotary.switch_for_each_row(model)
     families.adapt(model)
-    experts.mark_experts(model)
-    modules.mark_modules(model)
-    adapter: Adapter = Adapter(model)
-    input_names, output_names = list(inputs), ["logits"]
-    window = getattr(source.text_config(model), "sliding_window", None)
-    window = window or getattr(source.text_config(model), "window_size", None)
+    mark_experts(model)
+    mark_modules(model)
+
+    example = _example(behaviour, context_length)
+    call = _Call(Adapter(model), example, list(example), ["logits"])
     if fused:
-        marks = AttentionMarks(model)
-        adapter(**inputs)
-        if not marks.calls:
-            raise NotMarkableError("it does not use transformers' attention interface")
-        window = max(span.window or span.chunk for span in marks.spans if span)
-    elif options.with_past:
-        adapter = CachedAdapter(model)
-        earlier = sample_ids(_ROWS, _PAST, behaviour.input_size)
-        _, *past = adapter(earlier, torch.ones_like(earlier), None, [])
-        mask = torch.ones(_ROWS, _PAST + ids.shape[1], dtype=torch.int64)
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": inputs.get("position_ids")}
-        input_names = [name for name, value in inputs.items() if value is not None]
-        inputs["past"] = [state.clone() for state in past]
-        states = [f"{index // 2}.{('key', 'value')[index % 2]}" for index in range(len(past))]
-        input_names += [f"past_key_values.{state}" for state in states]
-        output_names += [f"present.{state}" for state in states]
+        attention_window = _mark_attention(model, call)
+    else:
+        attention_window = _attention_window_in_config(model)
+        if options.with_past:
+            call = _with_own_cache(model, example, behaviour)
 
-    program = _export(adapter, inputs)
-    doubtful = guards.doubtful_lengths(program, context)
-    onnx = torch.onnx.export(operators.decompose(program), opset_version=options.opset, optimize=False, verbose=False)
-    assert onnx is not None
-    core = onnx.model
-    weights = _name_weights(core, names)
-    _name_signature(core, input_names, output_names)
-    _simplify(core, weights)
-    window = window if isinstance(window, int) and window > 0 else None
-    return Traced(tidy.tidy(core, weights), window, switch, doubtful)
+    program = _export_program(call)
+    doubtful_lengths = guards.doubtful_lengths(program, context_length)
+    program = decompositions.decompose(program)
+    onnx_program = torch.onnx.export(program, opset_version=options.opset, optimize=False, verbose=False)
+    assert onnx_program is not None
+    core = onnx_program.model
+    weight_names = core_names.name_weights(core.graph, first_names)
+    core_names.name_signature(core.graph, call.input_names, call.output_names)
+    _simplify(core, weight_names)
+    return Traced(normalise.to_core(core, weight_names), attention_window, length_switch, doubtful_lengths)
 
 
-def _export(adapter: Adapter, inputs: dict[str, Any]) -> torch.export.ExportedProgram:
-    free = torch.export.Dim.DYNAMIC
-    shapes: dict[str, Any] = {name: None if x is None else {0: free, 1: free} for name, x in inputs.items()}
-    if "past" in inputs:
-        shapes["past"] = [{0: free, 2: free} for _ in inputs["past"]]
+def _random_ids(length: int, behaviour: Behaviour) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)  # our own, so that the user's random state stays as it was
+    return torch.randint(0, behaviour.input_vocab_size, (_BATCH_SIZE, length), generator=generator)
+
+
+def _example(behaviour: Behaviour, context_length: int | None) -> dict[str, Any]:
+    length = _LENGTH
+    if context_length is not None:
+        length = max(min(length, context_length - _PAST_LENGTH), _SHORTEST_LENGTH)
+    example = {"input_ids": _random_ids(length, behaviour)}
+    if behaviour.takes_position_ids:
+        example["position_ids"] = torch.arange(length).repeat(_BATCH_SIZE, 1)
+    return example
+
+
+def _mark_attention(model: torch.nn.Module, call: _Call) -> int | None:
+    """Returns the widest window or chunk among the layers, if any has one."""
+    marker = AttentionMarker(model)
+    call.adapter(**call.arguments)  # the marker learns each mask's span
+    if not marker.call_count:
+        raise NotMarkableError("it does not use transformers' attention interface")
+    return max(span.window or span.chunk for span in marker.spans if span is not None) or None
+
+
+def _attention_window_in_config(model: torch.nn.Module) -> int | None:
+    config = inspection.text_config(model)
+    window = getattr(config, "sliding_window", None) or getattr(config, "window_size", None)
+    return window if isinstance(window, int) and window > 0 else None
+
+
+def _with_own_cache(model: torch.nn.Module, example: dict[str, Any], behaviour: Behaviour) -> _Call:
+    """The example as the continuation of some earlier tokens, whose keys and values the model gives."""
+    adapter = CachedAdapter(model)
+    earlier_ids = _random_ids(_PAST_LENGTH, behaviour)
+    _, *past = adapter(earlier_ids, torch.ones_like(earlier_ids), None, [])
+    ids = example["input_ids"]
+    arguments: dict[str, Any] = {
+        "input_ids": ids,
+        "attention_mask": torch.ones(_BATCH_SIZE, _PAST_LENGTH + ids.shape[1], dtype=torch.int64),
+        "position_ids": example.get("position_ids"),
+    }
+    state_names = [f"{layer}.{part}" for layer in range(len(past) // 2) for part in ("key", "value")]
+    input_names = [name for name, value in arguments.items() if value is not None]
+    input_names += [f"past_key_values.{name}" for name in state_names]
+    output_names = ["logits", *(f"present.{name}" for name in state_names)]
+    arguments["past"] = [state.clone() for state in past]
+    return _Call(adapter, arguments, input_names, output_names)
+
+
+def _export_program(call: _Call) -> torch.export.ExportedProgram:
+    dynamic = torch.export.Dim.DYNAMIC
+
+    def dynamic_axes(argument: Any) -> Any:
+        if isinstance(argument, list):  # past states, each [batch, kv_heads, past, size]
+            return [{0: dynamic, 2: dynamic} for _ in argument]
+        return None if argument is None else {0: dynamic, 1: dynamic}
+
+    arguments = tuple(call.arguments.values())
     # Size-oblivious tracing keeps sizes 0 and 1 on the general path. A failed trace prints its graph.
-    oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    with oblivious, contextlib.redirect_stderr(io.StringIO()):
+    size_oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with size_oblivious, contextlib.redirect_stderr(io.StringIO()):
         return torch.export.export(
-            adapter.eval(),
-            tuple(inputs.values()),
-            dynamic_shapes=tuple(shapes.values()),
+            call.adapter.eval(),
+            arguments,
+            dynamic_shapes=tuple(map(dynamic_axes, arguments)),
             prefer_deferred_runtime_asserts_over_guards=True,
         )
 
 
-def _name_weights(core: ir.Model, names: dict[str, str]) -> set[str]:
-    """Give each weight its PyTorch name, and make tied ones one."""
-    kept: dict[str, ir.Value] = {}
-    for traced_name, value in list(core.graph.initializers.items()):
-        if (name := names.get(traced_name.removeprefix("model."))) is not None:
-            core.graph.initializers.pop(traced_name)
-            if kept.setdefault(name, value) is not value:
-                value.replace_all_uses_with(kept[name])
-    for name, value in kept.items():
-        value.name = name
-        core.graph.register_initializer(value)
-    return set(kept)
-
-
-def _name_signature(core: ir.Model, inputs: list[str], outputs: list[str]) -> None:
-    graph = core.graph
-    for value, name in zip((*graph.inputs, *graph.outputs), inputs + outputs, strict=True):
-        for other in (x for node in graph for x in node.outputs if x.name == name):
-            other.name = None
-        value.name = name
-        if name.startswith(("past_key_values", "present")) and value.shape is not None:
-            length = "past" if value.is_graph_input() else "total_sequence"
-            value.shape = ir.Shape(["batch", value.shape[1], length, value.shape[3]])
-    labels = dict(zip(map(str, graph.inputs[0].shape or ()), ("batch", "sequence"), strict=True))
-    for value in (*graph.inputs, *(x for node in graph for x in node.outputs)):
-        if value.shape is not None and not str(value.name).startswith(("past_key_values", "present")):
-            value.shape = ir.Shape([d if isinstance(d, int) else labels.get(str(d)) for d in value.shape])
-
-
-def _simplify(core: ir.Model, weights: set[str]) -> None:
+def _simplify(core: ir.Model, weight_names: set[str]) -> None:
     def should_fold(node: ir.Node) -> bool | None:
-        return False if any(x is not None and x.name in weights for x in node.inputs) else None
+        """Never into a weight, which must keep its name and its one copy. None leaves it to the optimizer."""
+        reads_a_weight = any(value is not None and value.name in weight_names for value in node.inputs)
+        return False if reads_a_weight else None
 
     common.InlinePass()(core)
     common.NameFixPass()(core)

@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` and scoring do not wait for the ONNX libraries.
-_HOMES = {
+_MODULES = {
     "Model": "scoring.model",
     "attach": "jobs.attach",
     "check": "jobs.check",
@@ -48,9 +48,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "testing":
         return importlib.import_module("onnxloss.testing")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'onnxloss' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"onnxloss.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"onnxloss.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,8 +1,10 @@
 """The errors and warnings that users see."""
 
 import importlib.util
+import operator
 import warnings
 from collections.abc import Collection
+from typing import SupportsIndex
 
 
 class OnnxLossError(Exception):
@@ -29,7 +31,8 @@ def install_command(extra: str) -> str:
 
 def require(extra: str, purpose: str, *modules: str) -> None:
     """Stop with the install command unless every module is there."""
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    if missing:
         raise OnnxLossError(f"{purpose} needs {', '.join(missing)}. Run: {install_command(extra)}")
 
 
@@ -46,5 +49,5 @@ def check_count(name: str, value: object, least: int = 1) -> None:
     """Accept None, or a whole number of at least `least`."""
     if value is None:
         return
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < least:
         raise OnnxLossError(f"{name} must be a whole number of at least {least}, not {value!r}.")

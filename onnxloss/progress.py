@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, an occasional line in a log."""
+"""Progress and notices on standard error: a bar on a terminal, an occasional line in a log."""
 
 import logging
 import sys
@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TextIO
 
-Advance = Callable[[int], None]
+Advance = Callable[[int], None]  # takes the amount of work just done
+status = logging.getLogger("onnxloss.status")  # notices, which the commands print on standard error
 _SECONDS_BETWEEN_LINES = 15
 _stream: ContextVar[TextIO | None] = ContextVar("stream", default=None)
 
@@ -56,13 +57,14 @@ def bar(title: str, total: int | None, enabled: bool = True) -> Iterator[Advance
 
 
 def _log_lines(title: str, total: int | None, stream: TextIO) -> Advance:
-    done, printed = 0, time.monotonic()
+    done = 0
+    last_printed = time.monotonic()
 
     def advance(amount: int) -> None:
-        nonlocal done, printed
+        nonlocal done, last_printed
         done += amount
-        if time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
-            printed = time.monotonic()
+        if time.monotonic() - last_printed > _SECONDS_BETWEEN_LINES:
+            last_printed = time.monotonic()
             print(f"{title}: {done:,}" + (f" of {total:,}" if total else ""), file=stream, flush=True)
 
     return advance

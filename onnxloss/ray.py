@@ -12,7 +12,7 @@ from onnxloss.jobs.load import load
 class Scorer:
     """Adds `nll`, `tokens`, `loss` and `perplexity` to each batch; a row with nothing to score gets NaN.
 
-    Ray makes one for each actor, so each actor has one session. Other keywords go to `onnxloss.load`.
+    Ray makes one for each actor, so each actor loads the model once. Other keywords go to `onnxloss.load`.
     """
 
     def __init__(
@@ -27,8 +27,8 @@ class Scorer:
                 raise OnnxLossError(f"There is no column {name!r}. The columns are: {', '.join(batch)}.")
         contexts = list(batch[self._context_field]) if self._context_field else None
         scores = self._model.score(list(batch[self._field]), contexts=contexts, bos=self._bos)
-        figures = {
-            name: np.array([getattr(score, name) for score in scores], np.int64 if name == "tokens" else np.float64)
-            for name in writers.FIGURES
-        }
+        figures = {}
+        for name in writers.FIGURES:
+            dtype = np.int64 if name == "tokens" else np.float64  # which turns None into NaN
+            figures[name] = np.array([getattr(score, name) for score in scores], dtype)
         return writers.merge(batch, figures)

@@ -2,7 +2,7 @@
 
 import contextlib
 
-VERSION = "0.1.1"
+VERSION = "0.2.0"
 RUNTIMES = (
     "onnxruntime",
     "onnxruntime-gpu",
@@ -15,6 +15,7 @@ _LIBRARIES = ("onnx", "onnx-ir", "onnxscript", "torch", "transformers", "tokeniz
 
 
 def installed(*distributions: str) -> dict[str, str]:
+    """The version of each of these that is installed."""
     from importlib import metadata
 
     found = {}

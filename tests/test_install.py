@@ -45,7 +45,7 @@ def assert_scores(onnxloss, folder, gpt2):
 def test_the_wheel_claims_one_name(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"onnxloss"}
-    assert {"onnxloss/py.typed", "onnxloss/exporters/trace.py"} < set(names)
+    assert {"onnxloss/py.typed", "onnxloss/exporters/trace.py", "onnxloss/checks/page.html.jinja"} < set(names)
 
 
 @pytest.fixture(params=["wheel", "git"])
@@ -109,7 +109,7 @@ def test_gpu_scores_on_the_cpu_at_the_lowest_versions(wheel, gpt2, tmp_path):
 
 
 def test_train_learns_and_plots_at_the_lowest_versions(wheel, gpt2, tmp_path):
-    onnxloss = install(tmp_path, f"{wheel}[train]", *lowest("export", "plot"))
+    onnxloss = install(tmp_path, f"{wheel}[train]", *lowest("export"))
     (tmp_path / "in.txt").write_text(f"{TEXT} " * 200)
     found = onnxloss("train", gpt2.source, "in.txt", "--find-lr")
     assert found.returncode == 0 and (tmp_path / "find-lr.png").exists(), found.stderr

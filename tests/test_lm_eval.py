@@ -9,7 +9,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
 import onnxloss.lm_eval
-from onnxloss.scoring.wikitext import detokenize
+from onnxloss.scoring.detokenize import detokenize_wikitext
 from support import corpora, tiny
 
 TEXTS = corpora.texts(12)
@@ -95,4 +95,4 @@ def test_wikitext_spacing_is_undone_as_the_harness_does():
     text = (
         " = = A = = \n \n It 's ( a ) \" b \" [ c ] { d } ' e ' , 1 @,@ 000 @.@ 5 ° N ; x @-@ y : cats ' z ? N . ! \n "
     )
-    assert detokenize(text) == wikitext_detokenizer({"page": text}) != text
+    assert detokenize_wikitext(text) == wikitext_detokenizer({"page": text}) != text

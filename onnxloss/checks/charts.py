@@ -1,57 +1,63 @@
-"""Two small charts as inline SVG."""
+"""The page's two charts, as SVG that goes inside the HTML."""
 
-from collections.abc import Mapping, Sequence
-from html import escape
+import contextlib
+import io
+from collections.abc import Iterator, Mapping
 
+import matplotlib.style
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _TOP = 860, 220, 72, 40, 22
-_PLOT_WIDTH, _PLOT_HEIGHT = _WIDTH - _LEFT - 16, _HEIGHT - _BOTTOM - _TOP
-_COLOURS = ("#2563a8", "#d1541f")
+_SIZE_INCHES = (8.8, 2.3)
+_STYLE = {
+    "axes.prop_cycle": "cycler(color=['#2563a8', '#d1541f'], linestyle=['-', '--'])",  # the two lines overlap
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "grid.color": "#dddddd",
+    "font.size": 9,
+    "legend.frameon": False,
+    "svg.fonttype": "none",  # text stays text
+    "svg.hashsalt": "onnxloss",  # the same figures give the same bytes
+}
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 def lines(x: np.ndarray, series: Mapping[str, np.ndarray], x_label: str) -> str:
-    top = max(float(values.max()) for values in series.values()) or 1.0
-    right = max(float(x[-1]), 1.0)
-    marks = []
-    for index, (name, values) in enumerate(series.items()):
-        points = " ".join(f"{_x(a / right):.1f},{_y(b / top):.1f}" for a, b in zip(x, values, strict=True))
-        stroke = f'stroke="{_COLOURS[index]}" stroke-width="1.8"' + ' stroke-dasharray="5 4"' * index  # they overlap
-        marks.append(f'<polyline points="{points}" fill="none" {stroke}/>')
-        marks.append(_text(_WIDTH - 150 + 70 * index, 12, name, "start", _COLOURS[index]))
-    ticks = [(share, f"{share * right:,.0f}") for share in (0, 0.25, 0.5, 0.75, 1)]
-    return _frame(marks, ticks, top, x_label)
+    with _new_axes(x_label) as axes:
+        for name, values in series.items():
+            axes.plot(x, values, label=name, marker="." if len(x) == 1 else None)
+        axes.set_xlim(left=0)
+        axes.set_ylim(bottom=0)
+        axes.legend(ncols=len(series))
+        return _to_svg(axes)
 
 
-def bars(counts: np.ndarray, edges: Sequence[str], x_label: str) -> str:
-    """`edges` labels the left edge of each bar, or is empty there."""
-    top, width = float(counts.max()) or 1.0, _PLOT_WIDTH / len(counts)
-    marks = [
-        f'<rect x="{_x(index / len(counts)):.1f}" y="{_y(count / top):.1f}" width="{width - 1:.1f}" '
-        f'height="{_PLOT_HEIGHT * count / top:.1f}" fill="{_COLOURS[0]}"><title>{count:,} tokens</title></rect>'
-        for index, count in enumerate(counts.tolist())
-    ]
-    return _frame(marks, [(i / len(counts), edge) for i, edge in enumerate(edges) if edge], top, x_label)
+def histogram(counts: np.ndarray, bin_edges: np.ndarray, x_label: str) -> str:
+    """On a logarithmic x axis."""
+    with _new_axes(x_label) as axes:
+        axes.stairs(counts, bin_edges, fill=True)
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+        return _to_svg(axes)
 
 
-def _frame(marks: list[str], ticks: list[tuple[float, str]], top: float, x_label: str) -> str:
-    parts = []
-    for share in (0, 0.5, 1):
-        y = _y(share)
-        parts.append(f'<line x1="{_LEFT}" x2="{_x(1)}" y1="{y}" y2="{y}" stroke="#ddd"/>')
-        parts.append(_text(_LEFT - 6, y + 4, f"{share * top:,.{0 if top > 50 else 1}f}", "end"))
-    parts += [_text(_x(share), _y(0) + 16, label) for share, label in ticks]
-    parts.append(_text(_x(0.5), _HEIGHT - 4, x_label))
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts + marks)}</svg>'
+@contextlib.contextmanager
+def _new_axes(x_label: str) -> Iterator[Axes]:
+    with matplotlib.style.context(["default", _STYLE]):  # whatever the user's own settings are
+        axes = Figure(_SIZE_INCHES, layout="constrained").subplots()
+        axes.set_xlabel(x_label)
+        yield axes
 
 
-def _text(x: float, y: float, words: str, anchor: str = "middle", colour: str = "#555") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" font-size="12" fill="{colour}">{escape(words)}</text>'
-
-
-def _x(share: float) -> float:
-    return _LEFT + _PLOT_WIDTH * share
-
-
-def _y(share: float) -> float:
-    return _TOP + _PLOT_HEIGHT * (1 - share)
+def _to_svg(axes: Axes) -> str:
+    file = io.StringIO()
+    figure = axes.get_figure()
+    assert isinstance(figure, Figure)
+    figure.savefig(file, format="svg", metadata=_NO_METADATA)
+    document = file.getvalue()
+    return document[document.index("<svg") :]  # without the XML declaration

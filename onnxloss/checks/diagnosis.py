@@ -7,43 +7,59 @@ import numpy as np
 
 from onnxloss.checks.cases import Case
 from onnxloss.checks.parity import WorstToken
-from onnxloss.graph.names import LAYER_PREFIX
+from onnxloss.graph import onnx_io
+from onnxloss.graph.contract import LAYER_PREFIX
 from onnxloss.runtime import bare, lowered
-from onnxloss.runtime.session import RunOptions, Session
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.runtime.session import Session
 from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.store.manifest import MODEL
+from onnxloss.store.manifest import MODEL_FILE
 
-_AROUND = 8
-_DIVERGED = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.1}  # relative error of a layer's hidden states
+_TOKENS_AROUND = 8
+_DIVERGED = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.1}  # the relative error at which a layer counts as diverged
 
 
-def worst_token(case: Case, worst: WorstToken, tokenizer: Tokenizer | None) -> str:
-    real = case.tensors.mask[worst.row] != 0
-    ids, at = case.tensors.ids[worst.row, real], int(real[: worst.column].sum())
-    parts = (ids[max(at - _AROUND, 0) : at], ids[at : at + 1], ids[at + 1 : at + 1 + _AROUND])
-    before, token, after = (f" {' '.join(map(str, p))} " if tokenizer is None else tokenizer.decode(p) for p in parts)
+def describe_worst_token(case: Case, worst: WorstToken, tokenizer: Tokenizer | None) -> str:
+    def spell(ids: np.ndarray) -> str:
+        return f" {' '.join(map(str, ids))} " if tokenizer is None else tokenizer.decode(ids)
+
+    is_real = case.tensors.is_real[worst.row]
+    ids = case.tensors.ids[worst.row, is_real]
+    index = int(is_real[: worst.column].sum())
+    before = spell(ids[max(index - _TOKENS_AROUND, 0) : index])
+    token = spell(ids[index : index + 1])
+    after = spell(ids[index + 1 : index + 1 + _TOKENS_AROUND])
+    passage = f"{before}>>{token}<<{after}"
     return (
         f"Worst token: row {worst.row}, column {worst.column}, loss {worst.found:.6g} for PyTorch's "
-        f"{worst.expected:.6g}, in {f'{before}>>{token}<<{after}'!r}"
+        f"{worst.expected:.6g}, in {passage!r}"
     )
 
 
-def first_layer(folder: Path, run: RunOptions, precision: str, ids: np.ndarray, expected: Sequence[np.ndarray]) -> str:
-    """`expected` is PyTorch's hidden states after each layer, for the one row `ids`."""
-    from onnxloss.graph import files
-
-    model = files.load(folder / MODEL)
+def find_diverging_layer(
+    folder: Path, options: RunOptions, precision: str, ids: np.ndarray, expected_layers: Sequence[np.ndarray]
+) -> str:
+    """`expected_layers` is PyTorch's hidden states after each layer, for the one row `ids`."""
+    model = onnx_io.load(folder / MODEL_FILE)
     layers = [value for node in model.graph for value in node.outputs if str(value.name).startswith(LAYER_PREFIX)]
-    if not layers or len(layers) != len(expected):
-        return f"The graph names {len(layers)} layers and PyTorch ran {len(expected)}, so they were not compared."
+    if not layers or len(layers) != len(expected_layers):
+        counts = f"The graph names {len(layers)} layers and PyTorch ran {len(expected_layers)}"
+        return f"{counts}, so they were not compared."
     model.graph.outputs.extend(layers)
-    found = bare.run(Session(lowered.serialise(model, folder), run), ids[None], np.ones_like(ids)[None], ids[None])
-    for index, theirs in enumerate(expected):
-        ours = found[f"{LAYER_PREFIX}{index}"]
-        if ours.size != theirs.size:
+    outputs = bare.run_one_text(Session(lowered.serialise(model, folder), options), ids)
+    for index, expected in enumerate(expected_layers):
+        found = outputs[f"{LAYER_PREFIX}{index}"]
+        if found.size != expected.size:
             return f"First layer that diverges: layer {index}, which has another width."
-        ours, theirs = (x.reshape(-1, theirs.shape[-1]) for x in (ours, theirs))
-        error = float(np.max(np.linalg.norm(ours - theirs, axis=1) / (np.linalg.norm(theirs, axis=1) + 1e-30)))
-        if not error <= _DIVERGED[precision]:
+        error = _relative_error(found, expected)
+        if not error <= _DIVERGED[precision]:  # NaN has diverged too
             return f"First layer that diverges: layer {index} (counting from 0), by {error:.1e} of its size."
     return "No layer of model.onnx diverges on that row alone: look at the head, the mask and the labels."
+
+
+def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest, over the tokens, of |found - expected| / |expected|, where each is a token's vector."""
+    width = expected.shape[-1]
+    found, expected = found.reshape(-1, width), expected.reshape(-1, width)
+    distances = np.linalg.norm(found - expected, axis=1)
+    return float(np.max(distances / (np.linalg.norm(expected, axis=1) + 1e-30)))

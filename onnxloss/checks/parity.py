@@ -1,6 +1,7 @@
-"""Run the cases through each graph of a folder, and judge the differences."""
+"""Run a reference's cases through model.onnx and through the runner, and judge the differences."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,29 +9,23 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxloss.checks.cases import SHARED_PREFIXES, Case
+from onnxloss.checks.cases import SHARED_PREFIXES
 from onnxloss.checks.reference import Reference
+from onnxloss.checks.tolerances import Tolerance
 from onnxloss.errors import OnnxLossError
 from onnxloss.runtime import bare
+from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner
-from onnxloss.runtime.session import RunOptions, Session
+from onnxloss.runtime.session import Session
 from onnxloss.scoring import tensors
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.tensors import Tensors
-from onnxloss.store.manifest import MODEL, Manifest
+from onnxloss.store.manifest import MODEL_FILE, Manifest
 
-RUNNER = "runner"
-# See docs/parity.md for the measurements behind these.
-_FLOOR = {"fp32": 5e-5, "fp16": 2e-3}
-_MARGIN = 8
-_QUANTISED = {"int8": 0.25, "int4": 0.75}
-_SUMS = 1e-5
+TokenLosses = Callable[[Tensors], np.ndarray]  # gives [batch, sequence]
 
-
-@dataclass(frozen=True)
-class Tolerance:
-    value: float
-    measure: str = "max"  # of the absolute differences between token losses: "max", or their "mean"
+_RELATIVE_ERROR_OF_SUMS = 1e-5
+_WIDEST_WITH_PAST = 600  # tokens; wider cases are not run again in two calls
 
 
 @dataclass(frozen=True)
@@ -44,118 +39,136 @@ class WorstToken:
 @dataclass(frozen=True)
 class CaseResult:
     name: str
-    error: float
+    error: float  # infinite for a case that could not run
     tolerance: float
     passed: bool
     detail: str | None = None
-    graph: str | None = None
+    graph: str | None = None  # "model.onnx" or "runner"
     provider: str | None = None
     case: int | None = None  # its index in the reference
     worst: WorstToken | None = None
 
 
-def tolerance(precision: str, reference: Reference, tf32: bool = False) -> Tolerance:
-    """A few times what rounding does to PyTorch's own answers; for quantised weights, a bound on the mean."""
-    if precision in _QUANTISED:
-        return Tolerance(_QUANTISED[precision], "mean")
-    precision = "fp16" if tf32 else precision  # the same ten bits
-    return Tolerance(max(_FLOOR[precision], _MARGIN * reference.rounding[precision]))
-
-
-def check_public(
-    folder: Path, manifest: Manifest, options: RunOptions, reference: Reference, limit: Tolerance
+def check_folder(
+    folder: Path, manifest: Manifest, options: RunOptions, reference: Reference, tolerance: Tolerance
 ) -> list[CaseResult]:
-    """model.onnx in a bare session."""
-    session = Session(folder / MODEL, options)
+    """Both ways of running a folder, one after the other, so that one copy of the weights is loaded at a time."""
+    results = check_model_onnx(folder, manifest, options, reference, tolerance)
+    return results + check_runner(folder, manifest, options, reference, tolerance)
 
-    def one_call(t: Tensors) -> np.ndarray:
-        outputs = bare.run(session, t.ids, t.mask, t.labels)
-        _check_sums(outputs, t)
-        return outputs["token_loss"]
 
-    def whole(t: Tensors) -> np.ndarray:
-        if not manifest.capabilities.one_row:
-            return one_call(t)
-        rows = zip(t.ids[:, None], t.mask[:, None], t.labels[:, None], strict=True)
-        return np.concatenate([one_call(Tensors(*row)) for row in rows])
-
-    def in_two_calls(t: Tensors) -> np.ndarray:
-        cut = t.ids.shape[1] // 2
-        first = bare.run(session, t.ids[:, :cut], t.mask[:, :cut], t.labels[:, :cut])
-        second = bare.run(session, t.ids[:, cut:], t.mask, t.labels[:, cut:], first)
-        return np.concatenate([first["token_loss"], second["token_loss"]], axis=1)
-
-    judge = _Judge(reference, limit, MODEL, options.provider)
-    results = [judge(index, whole) for index in range(len(reference.cases))]
+def check_model_onnx(
+    folder: Path, manifest: Manifest, options: RunOptions, reference: Reference, tolerance: Tolerance
+) -> list[CaseResult]:
+    """model.onnx in a bare session, as its users run it."""
+    session = Session(folder / MODEL_FILE, options)
+    judge = _Judge(reference, tolerance, MODEL_FILE, options.provider)
+    run = functools.partial(_row_by_row if manifest.capabilities.one_row else _in_one_call, session)
+    results = [judge.case(index, run) for index in range(len(reference.cases))]
     if manifest.options.with_past:
+        # Past a rotary switch, the first call's keys would have been made with the other frequencies.
+        widest = min(_WIDEST_WITH_PAST, manifest.model.length_switch or _WIDEST_WITH_PAST)
+        run = functools.partial(_in_two_calls, session)
         for index, case in enumerate(reference.cases):
             width = case.tensors.ids.shape[1]
-            if 2 < width <= min(600, manifest.model.length_switch or width):
-                results.append(judge(index, in_two_calls, ", past state", unscored=width // 2))
+            if 2 < width <= widest:
+                results.append(judge.case(index, run, ", past state", unscored_column=width // 2))
     return results
 
 
-def check_runner(runner: Runner, reference: Reference, limit: Tolerance) -> list[CaseResult]:
-    """The tuned graph, with all cases of a kind laid out as scoring would lay them out."""
-    engine = Engine(runner)
-    judge = _Judge(reference, limit, RUNNER, runner.options.provider)
+def check_runner(
+    folder: Path, manifest: Manifest, options: RunOptions, reference: Reference, tolerance: Tolerance
+) -> list[CaseResult]:
+    """The body and the head, with each case batched as scoring would batch it."""
+    engine = Engine(Runner(folder, manifest, options))
+    judge = _Judge(reference, tolerance, "runner", options.provider)
 
-    def run(t: Tensors) -> np.ndarray:
-        return tensors.loss(engine, t).token_loss
+    def run(batch: Tensors) -> np.ndarray:
+        return tensors.loss(engine, batch).token_loss
 
-    results = [judge(index, run) for index in range(len(reference.cases))]
-    # Whatever the padding, put the rows of these cases into one batch.
-    engine.layout = dataclasses.replace(engine.layout, packed=False, padding=1)
+    results = [judge.case(index, run) for index in range(len(reference.cases))]
+    # Once more with a row for each text, and all of them in one batch however much padding that takes.
+    engine.layout = dataclasses.replace(engine.layout, packed=False, max_padding=1)
     for index, case in enumerate(reference.cases):
         if case.name == SHARED_PREFIXES:
-            results.append(judge(index, run, ", unpacked"))
+            results.append(judge.case(index, run, ", unpacked"))
     return results
+
+
+def raise_unless_passed(results: list[CaseResult]) -> None:
+    for result in results:
+        if not result.passed:
+            too_far = f"is off by {result.error:.2g}, past the tolerance of {result.tolerance:.2g}"
+            raise OnnxLossError(f"{result.name}: {result.detail or too_far}")
 
 
 @dataclass(frozen=True)
 class _Judge:
+    """Judges one graph on one provider."""
+
     reference: Reference
-    limit: Tolerance
+    tolerance: Tolerance
     graph: str
     provider: str
 
-    def __call__(
-        self, index: int, run: Callable[[Tensors], np.ndarray], suffix: str = "", unscored: int = 0
-    ) -> CaseResult:
-        """`unscored` is a column that, like column 0, has no prediction before it."""
-        case, expected = self.reference.cases[index], self.reference.losses[index].copy()
-        expected[:, unscored] = 0
-        name = f"{self.graph} on {self.provider}: {case.name}{suffix}"
-        allowed = _allowed(self.limit, case)
-        failure = CaseResult(name, math.inf, allowed, False, None, self.graph, self.provider, index)
+    def case(self, index: int, run: TokenLosses, remark: str = "", unscored_column: int = 0) -> CaseResult:
+        """`unscored_column` is one that, like column 0, has no prediction before it."""
+        case = self.reference.cases[index]
+        expected = self.reference.losses[index].copy()
+        expected[:, unscored_column] = 0
+        target_count = int(case.tensors.counted.sum())
+        allowed = self.tolerance.allowed(target_count)
+        result = functools.partial(
+            CaseResult,
+            name=f"{self.graph} on {self.provider}: {case.name}{remark}",
+            tolerance=allowed,
+            graph=self.graph,
+            provider=self.provider,
+            case=index,
+        )
         try:
             found = run(case.tensors)
-        except OnnxLossError as error:
-            return dataclasses.replace(failure, detail=str(error))
-        errors = np.nan_to_num(np.abs(found - expected), nan=math.inf, posinf=math.inf)
-        size = float(errors.max() if self.limit.measure == "max" else errors.sum() / _count(case))
-        row, column = map(int, np.unravel_index(errors.argmax(), errors.shape))
+        except OnnxLossError as failure:
+            return result(error=math.inf, passed=False, detail=str(failure))
+        differences = np.nan_to_num(np.abs(found - expected), nan=math.inf, posinf=math.inf)
+        error = self.tolerance.error(differences, target_count)
+        row, column = map(int, np.unravel_index(differences.argmax(), differences.shape))
         worst = WorstToken(row, column, float(expected[row, column]), float(found[row, column]))
-        return dataclasses.replace(failure, error=size, passed=size <= allowed, worst=worst)
+        return result(error=error, passed=error <= allowed, worst=worst)
 
 
-def _count(case: Case) -> int:
-    return max(int(case.tensors.counted.sum()), 1)
+def _in_one_call(session: Session, batch: Tensors) -> np.ndarray:
+    outputs = bare.run(session, batch.ids, batch.mask, batch.labels)
+    _check_other_outputs(outputs, batch)
+    return outputs["token_loss"]
 
 
-def _allowed(limit: Tolerance, case: Case) -> float:
-    """A mean of few tokens scatters more."""
-    return limit.value * (1 + 3 / math.sqrt(_count(case))) if limit.measure == "mean" else limit.value
+def _row_by_row(session: Session, batch: Tensors) -> np.ndarray:
+    losses = []
+    for row in range(len(batch.ids)):
+        alone = slice(row, row + 1)
+        losses.append(_in_one_call(session, Tensors(batch.ids[alone], batch.mask[alone], batch.labels[alone])))
+    return np.concatenate(losses)
 
 
-def _check_sums(outputs: dict[str, np.ndarray], t: Tensors) -> None:
-    counts, sums = t.counted.sum(axis=1), outputs["token_loss"].sum(axis=1, dtype=np.float64)
+def _in_two_calls(session: Session, batch: Tensors) -> np.ndarray:
+    """The second half of the columns follows the past state of the first."""
+    half = batch.ids.shape[1] // 2
+    first = bare.run(session, batch.ids[:, :half], batch.mask[:, :half], batch.labels[:, :half])
+    second = bare.run(session, batch.ids[:, half:], batch.mask, batch.labels[:, half:], previous_outputs=first)
+    return np.concatenate([first["token_loss"], second["token_loss"]], axis=1)
+
+
+def _check_other_outputs(outputs: dict[str, np.ndarray], batch: Tensors) -> None:
+    """The four means and counts must follow from `token_loss`, which is then compared with PyTorch."""
+    row_counts = batch.counted.sum(axis=1)
+    row_sums = outputs["token_loss"].sum(axis=1, dtype=np.float64)
     implied = {
-        "token_count": counts.sum(),
-        "sequence_count": counts,
-        "loss": sums.sum() / max(counts.sum(), 1),
-        "sequence_loss": sums / np.maximum(counts, 1),
+        "token_count": row_counts.sum(),
+        "sequence_count": row_counts,
+        "loss": row_sums.sum() / max(row_counts.sum(), 1),
+        "sequence_loss": row_sums / np.maximum(row_counts, 1),
     }
     for name, value in implied.items():
-        if name not in outputs or not np.allclose(outputs[name], value, rtol=_SUMS, equal_nan=True):
+        if name not in outputs or not np.allclose(outputs[name], value, rtol=_RELATIVE_ERROR_OF_SUMS, equal_nan=True):
             raise OnnxLossError(f"{name} is {outputs.get(name)}, and should be {value}.")

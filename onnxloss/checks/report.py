@@ -1,5 +1,6 @@
 """The result of a parity check, for people, programs, CI systems and job summaries."""
 
+import html
 import math
 import re
 from dataclasses import dataclass
@@ -7,8 +8,11 @@ from typing import Any
 from xml.etree import ElementTree
 
 from onnxloss.checks.parity import CaseResult
+from onnxloss.columns import align_columns
 
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_FORBIDDEN_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_JSON_CASE_FIELDS = ("name", "error", "tolerance", "passed", "graph", "provider", "detail")
+_FAILURES_IN_DETAIL = 3
 
 
 @dataclass(frozen=True)
@@ -35,22 +39,18 @@ class Report:
         return f"FAILED: {self.model} ({self.precision}) differs from PyTorch in {share} cases."
 
     def __str__(self) -> str:
-        rows = self._table()
-        widths = [max(len(row[column]) for row in rows) for column in range(4)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, "", *self._remarks(), self.verdict])
+        return "\n".join([*align_columns(self._table()), "", *self._remarks(), self.verdict])
 
     def to_dict(self) -> dict[str, Any]:
         """A case that could not be measured has an error of null."""
-        names = ("name", "error", "tolerance", "passed", "graph", "provider", "detail")
-        cases = [{name: getattr(case, name) for name in names} for case in self.cases]
+        cases = [{name: getattr(case, name) for name in _JSON_CASE_FIELDS} for case in self.cases]
         for case in cases:
             case["error"] = case["error"] if math.isfinite(case["error"]) else None
         return {"passed": self.passed, **vars(self), "cases": cases}
 
     def to_markdown(self) -> str:
-        header, *rows = ([_escape_markdown(cell) for cell in row] for row in self._table())
-        table = [f"| {' | '.join(row)} |" for row in (header, ["---"] * 4, *rows)]
+        table = [f"| {' | '.join(map(_escape_markdown, cells))} |" for cells in self._table()]
+        table.insert(1, "| --- | --- | --- | --- |")
         remarks = [f"- {_escape_markdown(remark)}" for remark in self._remarks()]
         return "\n".join([f"### {_escape_markdown(self.verdict)}", "", *table, "", *remarks, ""])
 
@@ -64,20 +64,21 @@ class Report:
                 message = f"error {case.error:.3g}, tolerance {case.tolerance:.3g}"
                 ElementTree.SubElement(element, "failure", message=message).text = case.detail
         ElementTree.SubElement(suite, "system-out").text = "\n".join(self.notes)
-        return _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode")) + "\n"
+        return _FORBIDDEN_IN_XML.sub("\ufffd", ElementTree.tostring(root, "unicode")) + "\n"
 
     def _table(self) -> list[list[str]]:
-        return [["Case", f"Error ({self.measure})", "Tolerance", "Result"]] + [
-            [case.name, f"{case.error:.1e}", f"{case.tolerance:.1e}", "ok" if case.passed else "FAILED"]
-            for case in self.cases
-        ]
+        table = [["Case", f"Error ({self.measure})", "Tolerance", "Result"]]
+        for case in self.cases:
+            table.append([case.name, f"{case.error:.1e}", f"{case.tolerance:.1e}", "ok" if case.passed else "FAILED"])
+        return table
 
     def _remarks(self) -> list[str]:
-        """The notes, and the details of the three worst failures."""
-        worst = sorted(self.failures, key=lambda case: -case.error)[:3]
-        return [*(f"{case.name}. {case.detail}" for case in worst if case.detail), *self.notes]
+        """The details of the worst failures, and the notes."""
+        worst = sorted(self.failures, key=lambda case: -case.error)[:_FAILURES_IN_DETAIL]
+        details = [f"{case.name}. {case.detail}" for case in worst if case.detail]
+        return details + self.notes
 
 
 def _escape_markdown(text: str) -> str:
-    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("\n", " ")
+    text = html.escape(text, quote=False).replace("\n", " ")
     return re.sub(r"([\\`*_\[\]|~$@#])", r"\\\1", text)

@@ -15,9 +15,9 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Give somebody else's ONNX model labels and a loss. Needs no torch."""
+    """Give an ONNX model from another exporter a labels input and a loss output. Needs no torch."""
     from onnxloss.jobs.attach import attach
 
-    with terminal.working(f"Attaching to {model}"):
+    with terminal.spinner(f"Attaching to {model}"):
         folder = attach(model, output, tokenizer=tokenizer, provider=provider, threads=threads)
     terminal.print_folder(folder, json)

@@ -12,14 +12,14 @@ class Action(StrEnum):
 
 
 def command(
-    action: Annotated[Action, Argument(help="What to do.")] = Action.list,
+    action: Annotated[Action, Argument(help="Show the cached models, or remove them all.")] = Action.list,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """List or clear the models that were exported on the way to a score."""
+    """List or clear the cache, which holds the models that other commands had to export first."""
     from onnxloss.store import cache
 
-    sizes = {str(folder): cache.size(folder) for folder in cache.exports()}
+    sizes = {str(folder): cache.size_in_bytes(folder) for folder in cache.exports()}
     if action is Action.clear:
         cache.clear()
     if json:

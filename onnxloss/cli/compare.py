@@ -1,24 +1,29 @@
 from typing import Annotated
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Exit, Option
 
 from onnxloss.cli import options, terminal
+from onnxloss.progress import status
 
 
 def command(
-    context: Context,
-    base: Annotated[str, Argument(help="The model to compare with: anything that `perplexity` takes.")],
+    base: Annotated[str, Argument(help="The original model: anything that `perplexity` takes.")],
     other: Annotated[str, Argument(help="The quantised or fine-tuned model.")],
-    files: Annotated[list[str], Argument(help=options.FILES)],
-    max_ppl_increase: Annotated[float | None, Option(help="Exit 1 if perplexity rises by more percent.")] = None,
-    max_kl: Annotated[float | None, Option(help="Exit 1 if the mean KL divergence is larger.")] = None,
-    protocol: Annotated[str, Option(help="sliding, gptq, llama.cpp, lm-eval or run-clm.")] = "sliding",
+    files: Annotated[list[str], Argument(help=options.FILES_HELP)],
+    max_ppl_increase: Annotated[
+        float | None, Option(help="Exit with 1 if the perplexity rises by more than this many percent.")
+    ] = None,
+    max_kl: Annotated[float | None, Option(help="Exit with 1 if the mean KL divergence is above this.")] = None,
+    protocol: Annotated[
+        str, Option(help="Whose definition of perplexity to follow: sliding, gptq, llama.cpp, lm-eval or run-clm.")
+    ] = "sliding",
     window: options.Window = None,
     stride: options.Stride = None,
     max_windows: options.MaxWindows = None,
+    wikitext: options.WikiText = False,
     html: options.Html = None,
     field: options.Field = "text",
-    unit: options.UnitOption = options.Unit.file,
+    unit: options.Unit = options.TextUnit.file,
     format: options.Format = None,
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
@@ -27,33 +32,33 @@ def command(
     batch_tokens: options.BatchTokens = None,
     tf32: options.Tf32 = False,
     tokenizer: options.Tokenizer = None,
-    trust_remote_code: options.Trust = False,
+    trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """What a quantisation or a fine-tune cost: perplexity, KL divergence, speed and size."""
-    from onnxloss.cli import inputs
-    from onnxloss.jobs.compare import compare
+    """Show what a quantisation or a fine-tune changed: perplexity, KL divergence, speed and size."""
+    from onnxloss.corpus.reader import ReadOptions
+    from onnxloss.jobs import compare, inputs
+    from onnxloss.jobs.load import LoadOptions
+    from onnxloss.runtime.providers import RunOptions
+    from onnxloss.scoring import protocols
+    from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
-    result = compare(
-        base,
-        other,
-        inputs.documents(files, inputs.reading(context), protocol),
-        max_ppl_increase=max_ppl_increase,
-        max_kl=max_kl,
-        protocol=protocol,
-        window=window,
-        stride=stride,
-        max_windows=max_windows,
-        html=html,
-        progress=True,
-        **inputs.loading(context),
-    )
+    method = PerplexityOptions(protocols.by_name(protocol), window, stride, max_windows=max_windows, wikitext=wikitext)
+    reading = ReadOptions(field, unit=unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    documents = inputs.documents(files, reading, method.protocol)
+    limits = compare.Limits(max_ppl_increase, max_kl)
+    job = compare.CompareJob(inputs.options_for(files, method), limits, html, show_progress=True)
+    run = RunOptions(provider, threads, batch_tokens, tf32)
+    loading = LoadOptions(run, tokenizer=tokenizer, trust_remote_code=trust_remote_code)
+
+    result = compare.run(base, other, documents, job, loading)
+
     if json:
         terminal.print_json(vars(result))
     else:
-        terminal.print_table(result.rows())
+        terminal.print_table(result.table())
         print("", result.method, *result.notes, sep="\n")
     for failure in result.failures:
-        terminal.status.error("FAILED: %s", failure)
+        status.error("FAILED: %s", failure)
     raise Exit(0 if result.passed else 1)

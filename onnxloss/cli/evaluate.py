@@ -1,41 +1,43 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Option
 
 from onnxloss.cli import options, terminal
 
 
 def command(
-    context: Context,
     model: options.Model,
-    tasks: Annotated[list[str], Option(help="Task names or YAML files, with commas between, or repeated.")],
-    include_path: Annotated[Path | None, Option(help="A folder of task files.")] = None,
-    num_fewshot: Annotated[int | None, Option(help="Examples in each prompt.")] = None,
-    limit: Annotated[int | None, Option(help="Documents from each task.")] = None,
+    tasks: Annotated[
+        list[str], Option(help="The harness's task names, or YAML files. Put commas between several, or repeat it.")
+    ],
+    include_path: Annotated[Path | None, Option(help="Also look for task files in this folder.")] = None,
+    num_fewshot: Annotated[
+        int | None, Option(help="How many solved examples go in front of each question. Default: the task's own.")
+    ] = None,
+    limit: Annotated[int | None, Option(help="Use only this many documents of each task.")] = None,
     provider: options.Provider = "cpu",
     threads: options.Threads = None,
     batch_tokens: options.BatchTokens = None,
     tf32: options.Tf32 = False,
     precision: options.CachedPrecision = None,
     tokenizer: options.Tokenizer = None,
-    trust_remote_code: options.Trust = False,
+    trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Run lm-evaluation-harness tasks on this engine."""
-    from onnxloss.cli import inputs
-    from onnxloss.errors import check_count, require
-    from onnxloss.jobs.evaluate import evaluate
-    from onnxloss.jobs.load import load
+    """Run tasks of lm-evaluation-harness on a model."""
+    from onnxloss.jobs import evaluate
+    from onnxloss.jobs.load import LoadOptions
+    from onnxloss.runtime.providers import RunOptions
 
-    check_count("--limit", limit)
-    check_count("--num-fewshot", num_fewshot, least=0)
-    require("eval", "`onnxloss eval`", "lm_eval")
-    loaded = load(model, **inputs.loading(context))
-    names = [name for given in tasks for name in given.split(",") if name]
-    results, table = evaluate(loaded, names, include_path, num_fewshot, limit)
+    job = evaluate.EvalJob(options.split_at_commas(tasks), include_path, num_fewshot, limit)
+    run = RunOptions(provider, threads, batch_tokens, tf32)
+    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)
+
+    evaluation = evaluate.run(model, job, loading)
+
     if json:
-        terminal.print_json(results)
+        terminal.print_json(evaluation.results)
     else:
-        print(table)
+        print(evaluation.table)

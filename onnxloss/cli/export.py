@@ -5,40 +5,59 @@ from typer import Argument, Option
 
 from onnxloss.cli import options, terminal
 
-_FORM = "Graph form"
+_FORM = "The form of model.onnx"
 
 
 def command(
     model: Annotated[str, Argument(help="A Hub name or a transformers folder.")],
-    output: Annotated[Path | None, Option("--output", "-o", help="Default: MODEL-onnx.")] = None,
-    precision: Annotated[options.Precision, Option(help="Of the weights.")] = options.Precision.fp32,
-    position_ids: Annotated[bool, Option("--position-ids", help="Add that input.", rich_help_panel=_FORM)] = False,
-    logits: Annotated[bool, Option("--logits", help="Add that output.", rich_help_panel=_FORM)] = False,
+    output: Annotated[Path | None, Option("--output", "-o", help="The folder to write. Default: MODEL-onnx.")] = None,
+    precision: Annotated[
+        options.Precision, Option(help="How the weights are stored and multiplied. fp16 suits a GPU, and int8 a CPU.")
+    ] = options.Precision.fp32,
+    position_ids: Annotated[
+        bool, Option("--position-ids", help="Take position_ids as one more input.", rich_help_panel=_FORM)
+    ] = False,
+    logits: Annotated[
+        bool, Option("--logits", help="Give the logits as one more output.", rich_help_panel=_FORM)
+    ] = False,
     with_past: Annotated[
-        bool, Option("--with-past", help="Add past and present state.", rich_help_panel=_FORM)
+        bool,
+        Option(
+            "--with-past",
+            help="Take past keys and values, and give the present ones, to score in steps.",
+            rich_help_panel=_FORM,
+        ),
     ] = False,
-    int32: Annotated[bool, Option("--int32", help="Take int32 inputs.", rich_help_panel=_FORM)] = False,
-    single_file: Annotated[bool, Option("--single-file", help="Embed the weights.", rich_help_panel=_FORM)] = False,
-    opset: Annotated[int, Option(help="18 to 23.", rich_help_panel=_FORM)] = 18,
+    int32: Annotated[
+        bool, Option("--int32", help="Take int32 inputs in place of int64.", rich_help_panel=_FORM)
+    ] = False,
+    single_file: Annotated[
+        bool,
+        Option(
+            "--single-file", help="Store the weights inside model.onnx. They must be under 2 GB.", rich_help_panel=_FORM
+        ),
+    ] = False,
+    opset: Annotated[int, Option(help="The ONNX opset, from 18 to 23.", rich_help_panel=_FORM)] = 18,
     for_training: Annotated[
-        bool, Option("--for-training", help="Add ONNX Runtime's training files.", rich_help_panel=_FORM)
+        bool,
+        Option("--for-training", help="Also write the files that onnxruntime-training loads.", rich_help_panel=_FORM),
     ] = False,
-    trainable: Annotated[
-        list[str] | None, Option(help="Train only parameters that match, such as '*.mlp.*'.", rich_help_panel=_FORM)
+    trainable: options.Trainable = None,
+    revision: Annotated[str | None, Option(help="Export this branch, tag or commit of a model on the Hub.")] = None,
+    context: Annotated[
+        int | None, Option(help="The most tokens that the model takes at once. Default: what its config says.")
     ] = None,
-    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
-    context: Annotated[int | None, Option(help="The most tokens that it takes. Default: from its config.")] = None,
     tokenizer: options.Tokenizer = None,
     provider: options.Provider = "cpu",
     threads: options.Threads = None,
-    trust_remote_code: options.Trust = False,
+    trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Export a model with labels in and loss out, and check it against PyTorch."""
+    """Export a model to ONNX with labels in and loss out, and check it against PyTorch."""
     from onnxloss.jobs.export import export
 
-    with terminal.working(f"Exporting {model}"):
+    with terminal.spinner(f"Exporting {model}"):
         folder = export(
             model,
             output,

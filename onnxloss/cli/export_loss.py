@@ -8,14 +8,19 @@ from onnxloss.cli import options, terminal
 
 def command(
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("loss.onnx"),
-    no_shift: Annotated[bool, Option("--no-shift", help="Each label goes with the logits of its own column.")] = False,
-    int32: Annotated[bool, Option("--int32", help="Take int32 labels.")] = False,
-    dtype: Annotated[str, Option(help="Of the logits: float32, float16, bfloat16 or float64.")] = "float32",
-    label_smoothing: Annotated[float, Option(help="As in torch.nn.functional.cross_entropy.")] = 0.0,
+    no_shift: Annotated[
+        bool,
+        Option(
+            "--no-shift", help="Score each label with the logits of its own column, not those of the column before."
+        ),
+    ] = False,
+    int32: Annotated[bool, Option("--int32", help="Take int32 labels in place of int64.")] = False,
+    dtype: Annotated[str, Option(help="The type of the logits: float32, float16, bfloat16 or float64.")] = "float32",
+    label_smoothing: Annotated[float, Option(help="From 0 to 1, as in torch.nn.functional.cross_entropy.")] = 0.0,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Write the logits + labels -> loss graph. Needs no torch."""
+    """Write a graph with no model in it, which takes logits and labels and gives the loss. Needs no torch."""
     from onnxloss.jobs.export_loss import export_loss
 
     path = export_loss(output, shift=not no_shift, int32=int32, dtype=dtype, label_smoothing=label_smoothing)

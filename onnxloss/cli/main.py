@@ -1,4 +1,4 @@
-"""The `onnxloss` command. Commands import what they need as they run, so that --help answers at once."""
+"""The `onnxloss` command: its subcommands, its exit statuses, and what it lets other libraries print."""
 
 import functools
 import io
@@ -13,9 +13,24 @@ from typing import Annotated, Any
 import typer
 
 from onnxloss.cli import attach, cache, check, compare, doctor, evaluate, export, export_loss, perplexity, score, train
-from onnxloss.cli.terminal import status
 from onnxloss.errors import OnnxLossError, OnnxLossWarning
+from onnxloss.progress import status
 from onnxloss.version import VERSION
+
+_BAD_INPUT, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141  # exit statuses; the last two are what a shell gives for signals
+_COMMANDS = {
+    "export": export,
+    "perplexity": perplexity,
+    "score": score,
+    "check": check,
+    "compare": compare,
+    "attach": attach,
+    "export-loss": export_loss,
+    "eval": evaluate,
+    "train": train,
+    "cache": cache,
+    "doctor": doctor,
+}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -46,19 +61,19 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
         verbose = arguments.get("verbose", False)
         try:
             with warnings.catch_warnings():
-                _set_noise(verbose)
+                _set_up_messages(verbose)
                 try:
                     command(**arguments)
                 finally:  # also when a verdict sets the exit status
                     _flush()
         except KeyboardInterrupt:
             status.error("Interrupted.")
-            raise typer.Exit(130) from None
+            raise typer.Exit(_INTERRUPTED) from None
         except BrokenPipeError:
-            raise typer.Exit(141) from None
+            raise typer.Exit(_CLOSED_PIPE) from None
         except (OnnxLossError, OSError) as error:
             status.error("Error: %s", error, exc_info=verbose)
-            raise typer.Exit(2) from None
+            raise typer.Exit(_BAD_INPUT) from None
 
     return run
 
@@ -71,8 +86,10 @@ def _flush() -> None:
         raise
 
 
-def _set_noise(verbose: bool) -> None:
-    status.handlers, status.propagate = [logging.StreamHandler(sys.stderr)], False
+def _set_up_messages(verbose: bool) -> None:
+    """Our notices and warnings go to standard error, each warning once. Other libraries' do only if `verbose`."""
+    status.handlers = [logging.StreamHandler(sys.stderr)]
+    status.propagate = False
     status.setLevel(logging.INFO)
     logging.getLogger("onnxloss").setLevel(logging.INFO if verbose else logging.WARNING)
     if verbose:
@@ -81,7 +98,8 @@ def _set_noise(verbose: bool) -> None:
         warnings.simplefilter("ignore")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     warnings.simplefilter("always", OnnxLossWarning)
-    shown, stream = set(), sys.stderr
+    shown: set[str] = set()
+    stream = sys.stderr  # `eval` redirects it later, to silence the harness
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         if str(message) not in shown:
@@ -91,19 +109,7 @@ def _set_noise(verbose: bool) -> None:
     warnings.showwarning = show
 
 
-for _name, _module in {
-    "export": export,
-    "perplexity": perplexity,
-    "score": score,
-    "check": check,
-    "compare": compare,
-    "attach": attach,
-    "export-loss": export_loss,
-    "eval": evaluate,
-    "train": train,
-    "cache": cache,
-    "doctor": doctor,
-}.items():
+for _name, _module in _COMMANDS.items():
     app.command(_name)(_guarded(_module.command))
 
 

@@ -6,6 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+FILES_HELP = "Files, folders or patterns to read; - for standard input; or wikitext2 for that test set."
+RUNNING = "Running the model"
+READING = "Reading the text"
+
 
 class Precision(StrEnum):
     fp32 = "fp32"
@@ -13,47 +17,84 @@ class Precision(StrEnum):
     int8 = "int8"
 
 
-class Unit(StrEnum):
+class TextUnit(StrEnum):
     line = "line"
     file = "file"
 
 
-FILES = "Files, folders or patterns; - for standard input; or wikitext2."
-_RUNNING, _READING = "Running", "Reading"
-
 Model = Annotated[
-    str, Argument(help="An exported folder; or a Hub name, transformers folder or ONNX file, prepared in a cache once.")
+    str,
+    Argument(
+        help="An exported folder. A Hub name, a transformers folder or an ONNX file works too, and is prepared in "
+        "the cache on first use."
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show other libraries' messages, and tracebacks.")]
-Html = Annotated[Path | None, Option(help="Also write a page with the text shaded by surprisal.")]
-Window = Annotated[int | None, Option(help="Tokens in a window. Default: the model's context, up to 2,048.")]
-Stride = Annotated[int | None, Option(help="Tokens between the starts of windows. Default: half the window.")]
-MaxWindows = Annotated[int | None, Option(help="Stop after this many windows.")]
-
-Provider = Annotated[str, Option(help="cpu, cuda, or cuda:N for GPU N.", rich_help_panel=_RUNNING)]
-Threads = Annotated[int | None, Option(help="CPU threads. Default: one for each core.", rich_help_panel=_RUNNING)]
-BatchTokens = Annotated[
-    int | None, Option(help="Tokens in a batch. Default: 1,024 on a CPU, 16,384 on a GPU.", rich_help_panel=_RUNNING)
+Html = Annotated[Path | None, Option(help="Also write a web page with charts, and the text shaded by surprisal.")]
+Window = Annotated[
+    int | None, Option(help="How many tokens the model sees at once. Default: its context length, up to 2,048.")
 ]
-Tf32 = Annotated[bool, Option("--tf32", help="Let CUDA round fp32 products to TF32.", rich_help_panel=_RUNNING)]
+Stride = Annotated[int | None, Option(help="How many tokens the window moves each time. Default: half the window.")]
+MaxWindows = Annotated[int | None, Option(help="Stop after this many windows, for a quick estimate.")]
+WikiText = Annotated[
+    bool, Option("--wikitext", help="Undo WikiText's spacing around punctuation before scoring, as lm-eval does.")
+]
+Trainable = Annotated[
+    list[str] | None,
+    Option(help="Train only the parameters whose names match, such as '*.mlp.*'. Repeat it for several patterns."),
+]
+
+Provider = Annotated[str, Option(help="Where to run: cpu, cuda, or cuda:N for GPU N.", rich_help_panel=RUNNING)]
+Threads = Annotated[int | None, Option(help="CPU threads to use. Default: one for each core.", rich_help_panel=RUNNING)]
+BatchTokens = Annotated[
+    int | None,
+    Option(
+        help="How many tokens to run together. Lower it to save memory. Default: 1,024 on a CPU, 16,384 on a GPU.",
+        rich_help_panel=RUNNING,
+    ),
+]
+Tf32 = Annotated[
+    bool,
+    Option("--tf32", help="Let a GPU round fp32 products to TF32: faster, and less exact.", rich_help_panel=RUNNING),
+]
 CachedPrecision = Annotated[
-    Precision | None, Option(help="For a model that is not exported yet. Default: fp32.", rich_help_panel=_RUNNING)
+    Precision | None,
+    Option(help="The precision for a model that is not exported yet. Default: fp32.", rich_help_panel=RUNNING),
 ]
 Tokenizer = Annotated[
-    str | None, Option(help="A Hub name, folder or tokenizer.json, in place of the model's.", rich_help_panel=_RUNNING)
+    str | None,
+    Option(
+        help="Use this tokenizer in place of the model's own: a Hub name, a folder or a tokenizer.json.",
+        rich_help_panel=RUNNING,
+    ),
 ]
-Trust = Annotated[
-    bool, Option("--trust-remote-code", help="Run code from the model's repository.", rich_help_panel=_RUNNING)
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Allow code from the model's repository to run.", rich_help_panel=RUNNING)
 ]
 
-Field = Annotated[str, Option(help="The field or column that holds the text.", rich_help_panel=_READING)]
-UnitOption = Annotated[Unit, Option(help="What a document is in a text file.", rich_help_panel=_READING)]
+Field = Annotated[str, Option(help="The field or column that holds the text.", rich_help_panel=READING)]
+Unit = Annotated[
+    TextUnit,
+    Option(help="In a plain text file, whether each line is a document, or the whole file.", rich_help_panel=READING),
+]
 Format = Annotated[
     str | None,
-    Option(help="text, jsonl, json, csv, tsv or parquet. Default: by the file's name.", rich_help_panel=_READING),
+    Option(
+        help="The input's format: text, jsonl, json, csv, tsv or parquet. Default: what its name says.",
+        rich_help_panel=READING,
+    ),
 ]
-Encoding = Annotated[str | None, Option(help="For text that is not UTF-8 and has no BOM.", rich_help_panel=_READING)]
+Encoding = Annotated[
+    str | None,
+    Option(help="The input's encoding, such as cp1252, if it is not UTF-8 and has no BOM.", rich_help_panel=READING),
+]
 SkipBadRows = Annotated[
-    bool, Option("--skip-bad-rows", help="Count rows that cannot be read, and go on.", rich_help_panel=_READING)
+    bool,
+    Option("--skip-bad-rows", help="Leave out rows that cannot be read, and count them.", rich_help_panel=READING),
 ]
+
+
+def split_at_commas(values: list[str]) -> list[str]:
+    """For a flag that may be repeated, or given a list with commas."""
+    return [item for value in values for item in value.split(",") if item]

@@ -1,29 +1,33 @@
-from typing import TYPE_CHECKING, Annotated, Any
+import itertools
+from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from onnxloss.cli import options, terminal
 from onnxloss.errors import OnnxLossError
 
-if TYPE_CHECKING:
-    from onnxloss.scoring.perplexity import Perplexity
-
 
 def command(
-    context: Context,
     model: options.Model,
-    files: Annotated[list[str] | None, Argument(help=options.FILES)] = None,
-    text: Annotated[list[str] | None, Option(help="A text to score. Repeat it for several.")] = None,
-    protocol: Annotated[str, Option(help="sliding, hf, gptq, llama.cpp, lm-eval, evaluate or run-clm.")] = "sliding",
+    files: Annotated[list[str] | None, Argument(help=options.FILES_HELP)] = None,
+    text: Annotated[list[str] | None, Option(help="Score this text. Repeat it for several.")] = None,
+    protocol: Annotated[
+        str,
+        Option(
+            help="Whose definition of perplexity to follow: sliding, hf, gptq, llama.cpp, lm-eval, evaluate or run-clm."
+        ),
+    ] = "sliding",
     window: options.Window = None,
     stride: options.Stride = None,
     max_windows: options.MaxWindows = None,
-    bos: Annotated[bool | None, Option(help="Put BOS first, so that the first token counts.")] = None,
-    wikitext: Annotated[bool, Option("--wikitext", help="Undo WikiText's spacing, as lm-eval does.")] = False,
-    per_token: Annotated[bool, Option("--per-token", help="Show each token's loss.")] = False,
+    bos: Annotated[
+        bool | None, Option(help="Put the BOS token in front of each text, so that its first token is scored too.")
+    ] = None,
+    wikitext: options.WikiText = False,
+    per_token: Annotated[bool, Option("--per-token", help="Also show each token's loss.")] = False,
     html: options.Html = None,
     field: options.Field = "text",
-    unit: options.UnitOption = options.Unit.file,
+    unit: options.Unit = options.TextUnit.file,
     format: options.Format = None,
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
@@ -33,60 +37,47 @@ def command(
     tf32: options.Tf32 = False,
     precision: options.CachedPrecision = None,
     tokenizer: options.Tokenizer = None,
-    trust_remote_code: options.Trust = False,
+    trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """One figure for a corpus."""
-    import itertools
-
-    from onnxloss.checks.page import Page, refuse_overwrite
-    from onnxloss.cli import inputs
-    from onnxloss.corpus.wikitext import is_chosen
-    from onnxloss.jobs.load import load
-    from onnxloss.scoring import perplexity, protocols
+    """Measure one perplexity for a whole corpus."""
+    from onnxloss.corpus.reader import ReadOptions
+    from onnxloss.jobs import inputs, perplexity
+    from onnxloss.jobs.load import LoadOptions
+    from onnxloss.runtime.providers import RunOptions
+    from onnxloss.scoring import protocols
+    from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
     if not files and not text:
         raise OnnxLossError("Nothing to score. Give a file, - for standard input, or --text.")
-    protocols.windows(protocol, None, window, None, bos)
-    documents = itertools.chain(text or [], inputs.documents(files or [], inputs.reading(context), protocol))
-    refuse_overwrite(html)
-    loaded = load(model, **inputs.loading(context))
-    page = Page(loaded.tokenizer)
-    tokens: list[tuple[str, float | None]] = []
+    files = files or []
+    method = PerplexityOptions(protocols.by_name(protocol), window, stride, bos, max_windows, wikitext)
+    method.protocol.windowing(None, window, bos=bos)  # refuses what it can before the model is loaded
+    reading = ReadOptions(field, unit=unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    documents = itertools.chain(text or [], inputs.documents(files, reading, method.protocol))
+    run = RunOptions(provider, threads, batch_tokens, tf32)
+    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)
+    job = perplexity.PerplexityJob(inputs.options_for(files, method), per_token, html)
 
-    def observe(request: Any, losses: Any) -> None:
-        if html is not None:
-            page.add(request, losses)
-        if per_token:
-            pieces = loaded.tokenizer.pieces(request.ids)
-            if request.first == 1:
-                tokens.append((pieces[0], None))
-            tokens.extend(zip(pieces[request.first :], losses.tolist(), strict=True))
+    result = perplexity.run(model, documents, job, loading)
 
-    wikitext = wikitext or (protocol == "lm-eval" and is_chosen(files or []))
-    method = perplexity.Method(protocol, window, stride, bos, max_windows, wikitext)
-    result = perplexity.measure(loaded.engine, loaded.tokenizer, documents, method, True, observe)
-    if html is not None:
-        page.write(html, f"Perplexity of {model}", _table(result))
     if json:
-        listed = {"per_token": [{"token": token, "loss": loss} for token, loss in tokens]} if per_token else {}
-        terminal.print_json(vars(result) | listed)
+        document = dict(vars(result.perplexity))
+        if per_token:
+            document["per_token"] = [{"token": token, "loss": loss} for token, loss in result.tokens]
+        terminal.print_json(document)
         return
-    if per_token and terminal.is_terminal():
-        print(terminal.shaded(tokens), end="\n\n")
-    elif per_token:
-        print("".join(f"{'' if loss is None else f'{loss:.4f}'}\t{token!r}\n" for token, loss in tokens))
-    terminal.print_table(_table(result))
+    if per_token:
+        _print_tokens(result.tokens)
+    terminal.print_table(result.perplexity.table())
 
 
-def _table(result: "Perplexity") -> list[tuple[str, str]]:
-    spread = "" if result.perplexity_stderr is None else f" ± {result.perplexity_stderr:.4f}"
-    return [
-        ("Perplexity", f"{result.perplexity:.4f}{spread}"),
-        ("Loss", f"{result.loss:.4f} over {result.tokens:,} tokens"),
-        ("Bits per byte", f"{result.bits_per_byte:.5f}"),
-        ("Word perplexity", "no words" if result.word_perplexity is None else f"{result.word_perplexity:.6g}"),
-        ("Protocol", f"{result.protocol}, window {result.window:,}, stride {result.stride:,}"),
-        ("Run", f"{result.provider}, {result.precision}, {result.path}; {result.seconds:.1f} s"),
-    ]
+def _print_tokens(tokens: list[tuple[str, float | None]]) -> None:
+    if terminal.is_terminal():
+        print(terminal.shaded(tokens))
+    else:
+        for token, loss in tokens:
+            figure = "" if loss is None else f"{loss:.4f}"
+            print(f"{figure}\t{token!r}")
+    print()

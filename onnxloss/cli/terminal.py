@@ -3,58 +3,73 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-status = logging.getLogger("onnxloss.status")
-_BACKGROUNDS = (231, 230, 223, 222, 216, 209, 202, 160)  # of the 256 colours, from white to red
+from onnxloss.columns import align_columns
+from onnxloss.progress import status
 
-
-def print_json(document: Any) -> None:
-    print(json.dumps(_finite(document), allow_nan=False))
-
-
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def shaded(tokens: Iterable[tuple[str, float | None]]) -> str:
-    """Text on a background that darkens with the loss. Control characters in it are shown, not obeyed."""
-    from onnxloss.checks.page import shade
-
-    parts = []
-    for text, loss in tokens:
-        lines = [
-            "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in line) for line in text.split("\n")
-        ]
-        if loss is not None:
-            lines = [line and f"\x1b[38;5;16;48;5;{_BACKGROUNDS[shade(loss)]}m{line}\x1b[0m" for line in lines]
-        parts.append("\n".join(lines))
-    return "".join(parts)
+_BACKGROUNDS = (231, 230, 223, 222, 216, 209, 202, 160)  # of a terminal's 256 colours, from white to red
+_BLACK_ON = "\x1b[38;5;16;48;5;{background}m"
+_RESET = "\x1b[0m"
 
 
 def is_terminal() -> bool:
     return sys.stdout.isatty()
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def print_json(document: Any) -> None:
+    print(json.dumps(_with_null_for_infinity(document), allow_nan=False))
+
+
+def print_table(table: Sequence[Sequence[str]]) -> None:
+    for line in align_columns(table):
+        print(line)
+
+
+def print_folder(folder: Path, as_json: bool) -> None:
+    """Describe a folder that was just written."""
+    from onnxloss.store import cache
+    from onnxloss.store.manifest import read_manifest
+
+    manifest = read_manifest(folder)
+    path = manifest.capabilities.path
+    if as_json:
+        print_json({"output": str(folder), "path": path, **dataclasses.asdict(manifest)})
+        return
+    print(f"Wrote {folder} ({manifest.options.precision}, {cache.size_in_bytes(folder) / 1e6:,.0f} MB, {path})")
+    parity, drift = manifest.parity, manifest.drift
+    print(
+        f"Matches {parity['against']} in {parity['cases']} cases: worst error {parity['worst_error']:.1e}, "
+        f"tolerance {parity['tolerance']:.1e}"
+    )
+    if drift:
+        change = drift["perplexity_change_percent"]
+        print(f"Perplexity moved by {change:+.2f}% from fp32 on {drift['tokens']} tokens of {drift['measured_on']}")
+    for note in manifest.notes:
+        status.info(note)
+
+
+def shaded(tokens: Iterable[tuple[str, float | None]]) -> str:
+    """Each token's text, on a background that darkens with its loss."""
+    from onnxloss.checks.page import shade
+
+    parts = []
+    for text, loss in tokens:
+        lines = [_with_controls_spelt_out(line) for line in text.split("\n")]
+        if loss is not None:  # line by line, or the colour would run to the edge of the screen
+            colour = _BLACK_ON.format(background=_BACKGROUNDS[shade(loss)])
+            lines = [f"{colour}{line}{_RESET}" if line else "" for line in lines]
+        parts.append("\n".join(lines))
+    return "".join(parts)
 
 
 @contextlib.contextmanager
-def working(title: str) -> Iterator[None]:
-    """A spinner, for work whose length is not known."""
+def spinner(title: str) -> Iterator[None]:
+    """For work whose length is not known."""
     if not sys.stderr.isatty():
         yield
         return
@@ -65,23 +80,19 @@ def working(title: str) -> Iterator[None]:
         yield
 
 
-def print_folder(folder: Path, as_json: bool) -> None:
-    from onnxloss.store import cache, manifest
+def _with_controls_spelt_out(line: str) -> str:
+    """An escape in a user's text becomes the four characters \\x1b, so that the terminal does not obey it."""
+    characters = []
+    for character in line:
+        is_harmless = character.isprintable() or character == "\t"
+        characters.append(character if is_harmless else repr(character).strip("'"))
+    return "".join(characters)
 
-    record = manifest.read(folder)
-    if as_json:
-        print_json({"output": str(folder), "path": record.capabilities.path, **dataclasses.asdict(record)})
-        return
-    print(
-        f"Wrote {folder} ({record.options.precision}, {cache.size(folder) / 1e6:,.0f} MB, {record.capabilities.path})"
-    )
-    parity = record.parity
-    print(
-        f"Matches {parity['against']} in {parity['cases']} cases: worst error {parity['worst_error']:.1e}, "
-        f"tolerance {parity['tolerance']:.1e}"
-    )
-    if drift := record.drift:
-        change = drift["perplexity_change_percent"]
-        print(f"Perplexity moved by {change:+.2f}% from fp32 on {drift['tokens']} tokens of {drift['measured_on']}")
-    for note in record.notes:
-        status.info(note)
+
+def _with_null_for_infinity(value: Any) -> Any:
+    """JSON has neither infinity nor NaN."""
+    if isinstance(value, dict):
+        return {key: _with_null_for_infinity(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_null_for_infinity(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

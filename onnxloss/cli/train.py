@@ -1,81 +1,97 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from onnxloss.cli import options, terminal
 from onnxloss.errors import OnnxLossError
 
 
 def command(
-    context: Context,
     model: Annotated[str, Argument(help="A Hub name, a transformers folder, or a folder exported in fp32.")],
-    files: Annotated[list[str], Argument(help="Files, folders or patterns; - for standard input.")],
+    files: Annotated[list[str], Argument(help="Files, folders or patterns to train on; - for standard input.")],
     output: Annotated[
-        Path | None, Option("--output", "-o", help="The folder to write. The same command resumes.")
+        Path | None,
+        Option("--output", "-o", help="The folder to write. If the run is cut off, the same command resumes it."),
     ] = None,
-    steps: Annotated[int | None, Option(help="Optimizer steps. Default: one pass over the text.")] = None,
-    lr: Annotated[float, Option(help="The peak learning rate.")] = 5e-5,
-    find_lr: Annotated[bool, Option("--find-lr", help="Only suggest a rate, and plot the range test.")] = False,
-    batch_size: Annotated[int, Option(help="Blocks in a batch.")] = 2,
+    steps: Annotated[
+        int | None, Option(help="How many optimizer steps to take. Default: one pass over the text.")
+    ] = None,
+    lr: Annotated[float, Option(help="The learning rate at the end of the warm-up.")] = 5e-5,
+    find_lr: Annotated[
+        bool, Option("--find-lr", help="Do not train: try rising learning rates, suggest one, and plot the losses.")
+    ] = False,
+    batch_size: Annotated[int, Option(help="How many blocks of text a batch has.")] = 2,
     block: Annotated[
-        int | None, Option("--block", "--block-size", help="Tokens in a block. Default: up to 128.")
+        int | None,
+        Option("--block", "--block-size", help="The text is cut into blocks of this many tokens. Default: up to 128."),
     ] = None,
-    accumulate: Annotated[int, Option(help="Batches in a step.")] = 1,
-    warmup: Annotated[int | None, Option(help="Steps of warm-up. Default: 5% of the steps.")] = None,
-    schedule: Annotated[str, Option(help="After the warm-up: linear (down to 0) or constant.")] = "linear",
-    weight_decay: Annotated[float, Option(help="AdamW's.")] = 0.0,
-    clip: Annotated[float, Option(help="The largest gradient norm; 0 for no clipping.")] = 1.0,
-    trainable: Annotated[list[str] | None, Option(help="Train only parameters that match, such as '*.mlp.*'.")] = None,
-    held_out: Annotated[float, Option(help="The share of the text that is kept to measure perplexity.")] = 0.05,
-    save_every: Annotated[int | None, Option(help="Steps between checkpoints. Default: by the clock.")] = None,
-    seed: Annotated[int, Option(help="For the order of the blocks.")] = 0,
+    accumulate: Annotated[int, Option(help="Add up the gradients of this many batches for each step.")] = 1,
+    warmup: Annotated[
+        int | None, Option(help="Over how many steps the learning rate rises. Default: 5% of the steps.")
+    ] = None,
+    schedule: Annotated[
+        str, Option(help="The learning rate after the warm-up: linear (falling to 0) or constant.")
+    ] = "linear",
+    weight_decay: Annotated[float, Option(help="The weight decay of the AdamW optimizer.")] = 0.0,
+    clip: Annotated[float, Option(help="Scale the gradients down to at most this norm. 0 turns that off.")] = 1.0,
+    trainable: options.Trainable = None,
+    held_out: Annotated[
+        float, Option(help="The share of the text to leave out of training, and to measure perplexity on.")
+    ] = 0.05,
+    save_every: Annotated[
+        int | None, Option(help="Save a checkpoint every this many steps. Default: about every 30 seconds.")
+    ] = None,
+    seed: Annotated[int, Option(help="The seed for shuffling the blocks.")] = 0,
     field: options.Field = "text",
-    unit: options.UnitOption = options.Unit.file,
+    unit: options.Unit = options.TextUnit.file,
     format: options.Format = None,
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
     provider: options.Provider = "cpu",
     threads: options.Threads = None,
     tokenizer: options.Tokenizer = None,
-    trust_remote_code: options.Trust = False,
+    trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Fine-tune with AdamW in onnxruntime-training."""
-    from onnxloss.cli import inputs
-    from onnxloss.jobs import train
+    """Fine-tune a model with AdamW, in onnxruntime-training."""
+    from onnxloss.corpus.reader import ReadOptions
+    from onnxloss.jobs import inputs, train
+    from onnxloss.jobs.load import LoadOptions
+    from onnxloss.runtime.providers import RunOptions
+    from onnxloss.training.settings import TrainSettings
 
-    documents = inputs.documents(files, inputs.reading(context))
-    shared: dict[str, Any] = {
-        "steps": steps,
-        "batch_size": batch_size,
-        "block": block,
-        "accumulate": accumulate,
-        "weight_decay": weight_decay,
-        "clip": clip,
-        "trainable": trainable,
-        "seed": seed,
-        **inputs.loading(context),
-        "progress": True,
-    }
+    reading = ReadOptions(field, unit=unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    settings = TrainSettings(
+        steps=steps,
+        lr=lr,
+        batch_size=batch_size,
+        block=block,
+        accumulate=accumulate,
+        warmup=warmup,
+        schedule=schedule,
+        weight_decay=weight_decay,
+        clip=clip,
+        trainable=trainable,
+        held_out=held_out,
+        save_every=save_every,
+        seed=seed,
+    )
+    loading = LoadOptions(RunOptions(provider, threads), tokenizer=tokenizer, trust_remote_code=trust_remote_code)
+    job = train.TrainJob(model, inputs.documents(files, reading), settings, loading, show_progress=True)
+
     if find_lr:
-        found = train.find_lr(model, documents, plot=Path(f"{output or 'find'}-lr.png"), **shared)
+        found = train.run_range_test(job, plot=Path(f"{output or 'find'}-lr.png"))
         if json:
             terminal.print_json(vars(found))
         else:
             print(f"Suggested learning rate: {found.suggested_lr:.1e} (plot: {found.plot})")
         return
+
     if output is None:
         raise OnnxLossError("Name the folder to write with -o.")
-    own: dict[str, Any] = {
-        "lr": lr,
-        "warmup": warmup,
-        "schedule": schedule,
-        "held_out": held_out,
-        "save_every": save_every,
-    }
-    result = train.train(model, documents, output, **own, **shared)
+    result = train.run(job, output)
     if json:
         terminal.print_json(vars(result) | {"output": str(result.output)})
         return

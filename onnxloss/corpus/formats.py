@@ -1,4 +1,7 @@
-"""Generators for text, JSON and Parquet. Each yields (line, record), or (line, Fault) for a row it cannot read."""
+"""Parse text, JSON Lines and Parquet. csv_format.py and json_format.py hold the two longer parsers.
+
+Every parser yields `Entries`. It gives a `Fault` in place of an entry that it cannot read, and goes on if it can.
+"""
 
 import itertools
 import json
@@ -12,25 +15,32 @@ from typing import IO, Any
 from onnxloss.errors import first_line, require
 
 ROW_LIMIT = 2**24  # characters
-_BLOCK = 2**16
-BAD_CHARACTER = re.compile("[\0\udc80-\udcff]")
-_JSON_GAP = re.compile(r"[\s\ufeff]*")
+BAD_CHARACTER = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that could not be decoded
+_SKIPPED_AT_A_TIME = 2**16  # characters
+_PARQUET_BATCH_SIZE = 256
+
+Entries = Iterator[tuple[int, Any]]  # a line or row number, from 1, and the value there or a `Fault`
 
 
 @dataclass(frozen=True)
 class Fault:
     reason: str
-    fatal: bool = False  # the rows after it cannot be found, so skipping is no help
+    fatal: bool = False  # the entries after it cannot be found, so skipping is no help
 
 
-Records = Iterator[tuple[int, Any]]
 TOO_LONG = Fault(f"the row is past the limit of {ROW_LIMIT:,} characters. Split it, or use `perplexity`")
 NOT_TEXT = Fault(
     "it is not UTF-8 text, or holds a NUL. Save it as UTF-8, or pass --encoding (such as cp1252 or utf-16-le)"
 )
 
 
-def whole(stream: IO[str], limited: bool) -> Records:
+def not_json(error: Exception, fix: str) -> Fault:
+    reason = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
+    return Fault(f"it is not valid JSON ({reason}). {fix}")
+
+
+def whole_text(stream: IO[str], limited: bool) -> Entries:
+    """One entry. If `limited`, it is held to ROW_LIMIT."""
     text = stream.read(ROW_LIMIT + 1 if limited else -1)
     if limited and len(text) > ROW_LIMIT:
         yield 1, TOO_LONG
@@ -40,96 +50,52 @@ def whole(stream: IO[str], limited: bool) -> Records:
         yield 1, text
 
 
-def lines(stream: IO[str]) -> Records:
-    for number, line in _numbered(stream):
-        if isinstance(line, Fault):
-            yield number, line
+def lines(stream: IO[str]) -> Entries:
+    """Each line that is not blank, without its line end."""
+    for number in itertools.count(1):
+        line = stream.readline(ROW_LIMIT + 1)
+        if not line:
+            return
+        if len(line) > ROW_LIMIT and not line.endswith("\n"):
+            yield number, TOO_LONG
+            _skip_rest_of_line(stream)
+        elif BAD_CHARACTER.search(line):
+            yield number, NOT_TEXT
         elif line.strip():
             yield number, line.removesuffix("\n")
 
 
-def json_lines(stream: IO[str]) -> Records:
+def _skip_rest_of_line(stream: IO[str]) -> None:
+    while (part := stream.readline(_SKIPPED_AT_A_TIME)) and not part.endswith("\n"):
+        pass
+
+
+def json_lines(stream: IO[str]) -> Entries:
     for number, line in lines(stream):
+        if isinstance(line, Fault):
+            yield number, line
+            continue
         try:
-            yield number, line if isinstance(line, Fault) else json.loads(line.lstrip("\ufeff"))
+            value = json.loads(line.lstrip("\ufeff"))  # files that were joined keep their byte-order marks
         except (ValueError, RecursionError) as error:
-            yield number, _not_json(error, "Put one whole object on each line")
+            value = not_json(error, "Put one whole object on each line")
+        yield number, value
 
 
-def json_values(stream: IO[str]) -> Records:
-    """The items of a top-level array, or values one after another, without reading them all."""
-    decoder = json.JSONDecoder()
-    buffer, at, line, ended = "", 0, 1, False
-    expecting, in_array = "start", False
-    while True:
-        gap = _JSON_GAP.match(buffer, at)
-        assert gap is not None
-        line, at = line + gap[0].count("\n"), gap.end()
-        mark, problem = buffer[at : at + 1], None
-        if mark == "[" and expecting == "start":
-            at, expecting, in_array = at + 1, "value", True
-        elif mark == "]" and in_array:
-            at, expecting, in_array = at + 1, "start", False
-        elif mark == "," and expecting == "comma":
-            at, expecting = at + 1, "value"
-        elif mark and expecting == "comma":
-            yield line, Fault("a comma is missing between two items", fatal=True)
-            return
-        else:
-            try:
-                value, end = decoder.raw_decode(buffer, at)
-            except (ValueError, RecursionError) as error:
-                problem = error
-            if problem is None and (end < len(buffer) or ended):
-                too_long, not_text = end - at > ROW_LIMIT, BAD_CHARACTER.search(buffer, at, end)
-                yield line, TOO_LONG if too_long else NOT_TEXT if not_text else value
-                line, at = line + buffer.count("\n", at, end), end
-                expecting = "comma" if in_array else "start"
-            elif not ended and len(buffer) - at <= ROW_LIMIT:
-                more = stream.read(max(_BLOCK, len(buffer) - at))
-                buffer, at, ended = buffer[at:] + more, 0, not more
-            else:
-                if mark or in_array:
-                    yield line, Fault(_json_failure(problem, buffer[at:], ended).reason, fatal=True)
-                return
-
-
-def _json_failure(problem: Exception | None, rest: str, ended: bool) -> Fault:
-    if BAD_CHARACTER.search(rest, 0, _BLOCK):
-        return NOT_TEXT
-    if problem is None or (not ended and "Unterminated" in str(problem)):
-        return TOO_LONG
-    return _not_json(problem, "Repair it there" if rest else "The file is cut short")
-
-
-def _not_json(error: Exception, fix: str) -> Fault:
-    return Fault(f"it is not valid JSON ({getattr(error, 'msg', first_line(error))}). {fix}")
-
-
-def parquet(stream: Any, seekable: bool) -> Records:
+def parquet(stream: Any, seekable: bool) -> Entries:
+    """Parquet keeps its index at the end, so a stream that cannot seek is copied to a file first."""
     require("parquet", "Reading Parquet", "pyarrow")
     import pyarrow
     import pyarrow.parquet
 
-    number = itertools.count(1)
-    with tempfile.TemporaryFile() as spool:
+    numbers = itertools.count(1)
+    with tempfile.TemporaryFile() as copy:
         if not seekable:
-            shutil.copyfileobj(stream, spool)
+            shutil.copyfileobj(stream, copy)
         try:
-            file = pyarrow.parquet.ParquetFile(stream if seekable else spool, buffer_size=2**20, pre_buffer=False)
-            for batch in file.iter_batches(batch_size=256):
-                yield from ((next(number), record) for record in batch.to_pylist())
+            file = pyarrow.parquet.ParquetFile(stream if seekable else copy, buffer_size=2**20, pre_buffer=False)
+            for batch in file.iter_batches(batch_size=_PARQUET_BATCH_SIZE):
+                for fields in batch.to_pylist():
+                    yield next(numbers), fields
         except (pyarrow.ArrowException, OSError, ValueError) as error:
-            yield next(number), Fault(f"it is not whole Parquet ({first_line(error)})", fatal=True)
-
-
-def _numbered(stream: IO[str]) -> Iterator[tuple[int, str | Fault]]:
-    for number in itertools.count(1):
-        if not (line := stream.readline(ROW_LIMIT + 1)):
-            return
-        if len(line) > ROW_LIMIT and not line.endswith("\n"):
-            yield number, TOO_LONG
-            while line and not line.endswith("\n"):
-                line = stream.readline(_BLOCK)
-        else:
-            yield number, NOT_TEXT if BAD_CHARACTER.search(line) else line
+            yield next(numbers), Fault(f"it is not whole Parquet ({first_line(error)})", fatal=True)

@@ -1,6 +1,10 @@
-"""What a scoring run has done so far, in an SQLite file beside its output.
+"""What a scoring run has done so far, in an SQLite file beside its output. A kill costs one batch.
 
-It holds the figures of finished chunks, and the batches of the chunk in hand, so a kill costs one batch.
+Each of the three tables maps keys to values:
+
+    facts     a name                     JSON; corpus/resume.py lists them
+    chunks    a finished chunk's index   JSON: the figures of its records
+    batches   a digest of a batch        NumPy's .npz: its values; only for the chunk in hand
 """
 
 import contextlib
@@ -15,14 +19,14 @@ from typing import Any
 import numpy as np
 from filelock import Timeout
 
-from onnxloss.corpus.chunks import Figures
+from onnxloss.corpus.chunk_scoring import Figures
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.names import Want
 from onnxloss.runtime.batch import Batch
-from onnxloss.scoring.engine import Answer, RunBatch
+from onnxloss.runtime.runner import Reduction, TargetValues
+from onnxloss.scoring.engine import RunBatch
 from onnxloss.store import staging
 
-FORMAT = 1
+FORMAT_VERSION = 1
 _TABLES = ("facts", "chunks", "batches")
 
 
@@ -30,76 +34,86 @@ def path_for(output: Path) -> Path:
     return output.with_name(f".{output.name}.onnxloss")
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        database.execute("PRAGMA auto_vacuum = FULL")
+        database.execute("PRAGMA auto_vacuum = FULL")  # the file shrinks once the output is written
         for table in _TABLES:
             database.execute(f"CREATE TABLE IF NOT EXISTS {table} (key PRIMARY KEY, value)")
 
     def fact(self, name: str) -> Any:
+        """None if it was never saved."""
         return json.loads(self._get("facts", name) or "null")
 
-    def note(self, name: str, value: Any) -> None:
+    def save_fact(self, name: str, value: Any) -> None:
         with self._database:
             self._put("facts", name, json.dumps(value))
 
-    def has(self, chunk: int) -> bool:
-        return self._database.execute("SELECT 1 FROM chunks WHERE key = ?", (chunk,)).fetchone() is not None
+    def has_chunk(self, index: int) -> bool:
+        return self._database.execute("SELECT 1 FROM chunks WHERE key = ?", (index,)).fetchone() is not None
 
-    def figures(self, chunk: int) -> Figures:
-        return json.loads(self._get("chunks", chunk))
+    def chunk_figures(self, index: int) -> list[Figures]:
+        return json.loads(self._get("chunks", index))
 
-    def record(self, chunk: int, figures: Figures) -> None:
+    def save_chunk(self, index: int, figures: list[Figures]) -> None:
         with self._database:
-            self._put("chunks", chunk, json.dumps(figures))
+            self._put("chunks", index, json.dumps(figures))
             self._database.execute("DELETE FROM batches")
 
-    def clear(self, *tables: str) -> None:
+    def clear(self, keep_facts: bool = False) -> None:
         with self._database:
-            for table in tables or _TABLES:
-                self._database.execute(f"DELETE FROM {table}")
+            for table in _TABLES:
+                if table != "facts" or not keep_facts:
+                    self._database.execute(f"DELETE FROM {table}")
 
-    def replaying(self, run: RunBatch) -> RunBatch:
-        """`run`, but a batch that was run before is read back."""
+    def remembering(self, run_batch: RunBatch) -> RunBatch:
+        """Like `run_batch`, but each result is saved, and a batch that was run before is read back."""
 
-        def run_once(batch: Batch, want: Want) -> Answer:
-            key = hashlib.sha256(b"".join(x.tobytes() + str(x.shape).encode() for x in vars(batch).values()))
-            if (stored := self._get("batches", key.digest())) is not None:
+        def run_once(batch: Batch, reduction: Reduction) -> TargetValues:
+            key = _digest(batch)
+            stored = self._get("batches", key)
+            if stored is not None:
                 return dict(np.load(io.BytesIO(stored)))
-            answer = run(batch, want)
-            np.savez(buffer := io.BytesIO(), allow_pickle=False, **answer)
+            values = run_batch(batch, reduction)
+            buffer = io.BytesIO()
+            np.savez(buffer, allow_pickle=False, **values)
             with self._database:
-                self._put("batches", key.digest(), buffer.getvalue())
-            return answer
+                self._put("batches", key, buffer.getvalue())
+            return values
 
         return run_once
 
     def _get(self, table: str, key: object) -> Any:
         found = self._database.execute(f"SELECT value FROM {table} WHERE key = ?", (key,)).fetchone()
-        return found and found[0]
+        return None if found is None else found[0]
 
     def _put(self, table: str, key: object, value: object) -> None:
         self._database.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", (key, value))
 
 
+def _digest(batch: Batch) -> bytes:
+    """The arrays and their order are part of the format."""
+    targets = np.stack([batch.target_positions, batch.target_ids], axis=1)
+    digest = hashlib.sha256()
+    for array in (batch.input_ids, batch.position_ids, batch.depths, batch.subtree_ends, batch.scored, targets):
+        digest.update(array.tobytes())
+        digest.update(str(array.shape).encode())
+    return digest.digest()
+
+
 @contextlib.contextmanager
-def opened(output: Path, afresh: bool) -> Iterator[Journal]:
+def opened(output: Path, start_again: bool) -> Iterator[Journal]:
+    """The journal of `output`, locked against other runs."""
     path = path_for(output)
     try:
         with staging.lock(output, timeout=0):
             output.parent.mkdir(parents=True, exist_ok=True)
-            if afresh:
-                for file in (path, path.with_name(f"{path.name}-journal")):
-                    file.unlink(missing_ok=True)
+            if start_again:
+                path.unlink(missing_ok=True)
+                path.with_name(f"{path.name}-journal").unlink(missing_ok=True)  # SQLite's own, left by a kill
             with contextlib.closing(sqlite3.connect(path)) as database:
                 journal = Journal(database)
-                if (journal.fact("format") or FORMAT) > FORMAT:
+                if (journal.fact("format") or FORMAT_VERSION) > FORMAT_VERSION:
                     raise OnnxLossError(f"{path} was written by a newer onnxloss. Upgrade, or pass --overwrite.")
                 yield journal
     except Timeout:

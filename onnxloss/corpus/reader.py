@@ -1,123 +1,146 @@
-"""Rows of text from any supported input. A bad row stops the run with its place, or is counted."""
+"""Records from any supported input. A bad one stops the run, with its place, or is counted."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
-from onnxloss.corpus import files, formats, table
-from onnxloss.corpus.files import Input
-from onnxloss.corpus.formats import Fault
+from onnxloss.corpus import csv_format, formats, json_format, sources
+from onnxloss.corpus.formats import Entries, Fault
+from onnxloss.corpus.sources import InputFile
 from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.progress import status
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """Each field but the last is a flag. Unfinished runs store them by name."""
+
     field: str = "text"
     context_field: str | None = None
-    unit: str = "file"  # what a document is in a text file
+    unit: str = "file"  # what one record is in a text file: "line" or "file"
     format: str | None = None
     encoding: str | None = None
     skip_bad_rows: bool = False
-    limit_files: bool = False  # hold a whole text file to the size limit of a row
+    limit_files: bool = False  # hold even a whole text file to `formats.ROW_LIMIT`
 
     def __post_init__(self) -> None:
         check_choice("unit", self.unit, ("line", "file"))
         if self.format is not None:
-            check_choice("format", self.format, dict.fromkeys(files.FORMATS.values()))
+            check_choice("format", self.format, dict.fromkeys(sources.FORMAT_BY_SUFFIX.values()))
 
 
 @dataclass(frozen=True)
-class Row:
-    fields: dict[str, Any]
+class Record:
+    fields: dict[str, Any]  # all that the input has, to be written out again
     text: str
-    context: str | None
+    context: str | None  # what the text continues, with --context-field
 
 
 class Reader:
-    """Iterating reads the inputs anew, and counts that pass's bad rows."""
+    """Each iteration reads the inputs anew, and counts its own bad records."""
 
-    def __init__(self, inputs: Sequence[Input], options: ReadOptions) -> None:
-        self.inputs, self.options = inputs, options
-        self.skipped = 0
-        self.first_fault: str | None = None
+    def __init__(self, inputs: Sequence[InputFile], options: ReadOptions) -> None:
+        self.inputs = inputs
+        self.options = options
+        self.skipped_count = 0
+        self._first_fault = ""
 
-    def __iter__(self) -> Iterator[Row]:
-        self.skipped, self.first_fault, good = 0, None, 0
-        for source in self.inputs:
-            for place, record in self._records(source):
-                row = record if isinstance(record, Fault) else self._row(record)
-                if isinstance(row, Row):
-                    good += 1
-                    yield row
-                    continue
-                message = f"{source.name}, {place}: {row.reason}."
-                if row.fatal:
-                    raise OnnxLossError(message)
-                if not self.options.skip_bad_rows:
-                    raise OnnxLossError(f"{message} To leave such rows out, pass --skip-bad-rows.")
-                self.skipped, self.first_fault = self.skipped + 1, self.first_fault or message
-        if self.skipped and not good:
-            raise OnnxLossError(f"All {self.skipped:,} rows are bad. The first: {self.first_fault}")
+    def __iter__(self) -> Iterator[Record]:
+        self.skipped_count = 0
+        found_any = False
+        for file in self.inputs:
+            for place, value in _values_in(file, self.options):
+                record = value if isinstance(value, Fault) else _to_record(value, self.options)
+                if isinstance(record, Fault):
+                    self._skip_or_stop(record, f"{file.name}, {place}")
+                else:
+                    found_any = True
+                    yield record
+        if self.skipped_count and not found_any:
+            raise OnnxLossError(f"All {self.skipped_count:,} rows are bad. The first: {self._first_fault}")
 
     def texts(self) -> Iterator[str]:
-        return (row.text for row in self)
+        """One pass, which ends by reporting what it skipped."""
+        for record in self:
+            yield record.text
+        self.report_skipped()
 
-    @property
-    def report(self) -> str | None:
-        return f"Skipped {self.skipped:,} bad row(s). The first: {self.first_fault}" if self.skipped else None
+    def report_skipped(self) -> None:
+        if self.skipped_count:
+            status.warning("Skipped %s bad row(s). The first: %s", f"{self.skipped_count:,}", self._first_fault)
 
-    def _records(self, source: Input) -> Iterator[tuple[str, Any]]:
-        options = self.options
-        with files.open_bytes(source) as stream:
-            kind = options.format or source.format or _sniff(stream.peek(64))
-            if kind == "parquet":
-                yield from ((f"row {n}", r) for n, r in formats.parquet(stream, source.rereadable))
-                return
-            with files.as_text(stream, options.encoding) as text:
-                if kind == "jsonl":
-                    records = formats.json_lines(text)
-                elif kind == "json":
-                    records = formats.json_values(text)
-                elif kind in ("csv", "tsv"):
-                    records = table.read(text, options.field, kind == "tsv")
-                elif options.unit == "line":
-                    records = formats.lines(text)
-                else:
-                    records = (
-                        (n, r if isinstance(r, Fault) else {"file": source.name, options.field: r})
-                        for n, r in formats.whole(text, options.limit_files)
-                    )
-                yield from ((f"line {number}", record) for number, record in records)
-
-    def _row(self, record: Any) -> Row | Fault:
-        options = self.options
-        fields = {options.field: record} if isinstance(record, str) else record
-        if not isinstance(fields, dict):
-            return Fault(f"it is {json.dumps(record)[:40]}, not an object or a text")
-        for name in filter(None, (options.field, options.context_field)):
-            if name not in fields:
-                there = ", ".join(map(repr, fields))[:300] or "none"
-                flag = "--field" if name == options.field else "--context-field"
-                return Fault(f"there is no field {name!r}. The fields are: {there}. Pick one with {flag}")
-            if not isinstance(value := fields[name], str):
-                return Fault(f"the field {name!r} is {'null' if value is None else repr(value)[:40]}, not text")
-            if _SURROGATE.search(value):
-                return Fault(f"the field {name!r} holds half of a surrogate pair, which is not Unicode")
-            if options.limit_files and len(value) > formats.ROW_LIMIT:
-                return formats.TOO_LONG
-        context = fields[options.context_field] if options.context_field else None
-        return Row(fields, fields[options.field], context)
+    def _skip_or_stop(self, fault: Fault, place: str) -> None:
+        message = f"{place}: {fault.reason}."
+        if fault.fatal:
+            raise OnnxLossError(message)
+        if not self.options.skip_bad_rows:
+            raise OnnxLossError(f"{message} To leave such rows out, pass --skip-bad-rows.")
+        if not self.skipped_count:
+            self._first_fault = message
+        self.skipped_count += 1
 
 
-def _sniff(start: bytes) -> str:
-    """For input with no telling name. Anything that does not open as JSON objects or Parquet is text."""
-    if start.startswith(b"PAR1\x15"):
+def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any]]:
+    """Each value or `Fault` of one file, behind its place in words."""
+    with sources.open_bytes(file) as stream:
+        file_format = options.format or file.format or _guess_format(stream.peek(64))
+        if file_format == "parquet":
+            for number, value in formats.parquet(stream, seekable=file.can_be_read_twice):
+                yield f"row {number}", value
+            return
+        with sources.decoded(stream, options.encoding) as text:
+            for number, value in _parse(text, file_format, file.name, options):
+                yield f"line {number}", value
+
+
+def _parse(text: IO[str], file_format: str, file_name: str, options: ReadOptions) -> Entries:
+    if file_format == "jsonl":
+        yield from formats.json_lines(text)
+    elif file_format == "json":
+        yield from json_format.read(text)
+    elif file_format in ("csv", "tsv"):
+        yield from csv_format.read(text, options.field, is_tsv=file_format == "tsv")
+    elif options.unit == "line":
+        yield from formats.lines(text)
+    else:
+        for number, value in formats.whole_text(text, options.limit_files):
+            yield number, value if isinstance(value, Fault) else {"file": file_name, options.field: value}
+
+
+def _to_record(value: Any, options: ReadOptions) -> Record | Fault:
+    fields = {options.field: value} if isinstance(value, str) else value
+    if not isinstance(fields, dict):
+        return Fault(f"it is {json.dumps(value)[:40]}, not an object or a text")
+    for flag, name in (("--field", options.field), ("--context-field", options.context_field)):
+        if not name:
+            continue
+        if name not in fields:
+            present = ", ".join(map(repr, fields))[:300] or "none"
+            return Fault(f"there is no field {name!r}. The fields are: {present}. Pick one with {flag}")
+        text = fields[name]
+        if not isinstance(text, str):
+            shown = "null" if text is None else repr(text)[:40]
+            return Fault(f"the field {name!r} is {shown}, not text")
+        if _SURROGATE.search(text):
+            return Fault(f"the field {name!r} holds half of a surrogate pair, which is not Unicode")
+        if options.limit_files and len(text) > formats.ROW_LIMIT:
+            return formats.TOO_LONG
+    context = fields[options.context_field] if options.context_field else None
+    return Record(fields, fields[options.field], context)
+
+
+def _guess_format(first_bytes: bytes) -> str:
+    """For input with no telling name. Anything that does not open as Parquet or as JSON objects is text."""
+    if first_bytes.startswith(b"PAR1\x15"):
         return "parquet"
-    opening = start[:256].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    if re.match(rb'\{ *"[^"\n]*" *:', opening):
+    # Without its NULs and its byte-order mark, the ASCII of UTF-16 and UTF-32 reads as that of UTF-8.
+    opening = first_bytes[:256].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    if re.match(rb'\{ *"[^"\n]*" *:', opening):  # {"name":
         return "jsonl"
-    return "json" if re.match(rb'\[\s*\{\s*"', opening) else "text"
+    if re.match(rb'\[\s*\{\s*"', opening):  # [{"
+        return "json"
+    return "text"

@@ -4,19 +4,20 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxloss.corpus.files import Input
 from onnxloss.corpus.reader import Reader, ReadOptions
+from onnxloss.corpus.sources import InputFile
 from onnxloss.errors import OnnxLossError, require
+from onnxloss.scoring.protocols import WikiTextForm
 from onnxloss.store import hub
 
 NAME = "wikitext2"
 REPOSITORY = "Salesforce/wikitext"
 FILE = "wikitext-2-raw-v1/test-00000-of-00001.parquet"
-_TITLE = re.compile(r" = [^=].* = \n")
+_ARTICLE_TITLE = re.compile(r" = [^=].* = \n")  # a section's has more equals signs
 
 
 def is_chosen(names: Sequence[str]) -> bool:
-    """A file of that name comes first."""
+    """Whether the user's inputs mean the data set. A file of that name comes first."""
     if NAME not in names or Path(NAME).exists():
         return False
     if len(names) > 1:
@@ -24,7 +25,7 @@ def is_chosen(names: Sequence[str]) -> bool:
     return True
 
 
-def fetch() -> Input:
+def fetch() -> InputFile:
     require("parquet", f"The {NAME} set", "pyarrow")
     instead = "Or download WikiText-2 yourself, and give its file."
     try:
@@ -33,18 +34,28 @@ def fetch() -> Input:
         raise OnnxLossError(f"Cannot fetch {NAME}: {error} {instead}") from error
     if path is None:
         raise OnnxLossError(f"{REPOSITORY} no longer has {FILE}. Upgrade onnxloss. {instead}")
-    return Input(FILE, path)
+    return InputFile(FILE, path)
 
 
-def documents(protocol: str) -> list[str]:
-    rows = list(Reader([fetch()], ReadOptions()).texts())
-    if protocol in ("run-clm", "evaluate"):
-        return rows if protocol == "run-clm" else [row for row in rows if row]
-    raw = [row or " \n" for row in rows]  # the Hub's rows drop the original's blank lines
-    if protocol == "llama.cpp":
-        return ["".join(raw)]
-    if protocol != "lm-eval":
-        return ["\n\n".join(rows)]
-    starts = [index for index, line in enumerate(raw) if _TITLE.fullmatch(line)]
-    articles = ["".join(raw[start:stop]) for start, stop in zip(starts, [*starts[1:], None], strict=False)]
+def documents(form: WikiTextForm) -> list[str]:
+    entries = list(Reader([fetch()], ReadOptions()).texts())
+    original_lines = [entry or " \n" for entry in entries]  # the Hub's copy has emptied the blank lines
+    match form:
+        case WikiTextForm.ENTRIES:
+            return entries
+        case WikiTextForm.NON_EMPTY_ENTRIES:
+            return [entry for entry in entries if entry]
+        case WikiTextForm.JOINED:
+            return ["\n\n".join(entries)]
+        case WikiTextForm.RAW_FILE:
+            return ["".join(original_lines)]
+        case WikiTextForm.ARTICLES:
+            return _articles(original_lines)
+
+
+def _articles(lines: list[str]) -> list[str]:
+    """As in lm-eval's copy, where the line end between two articles belongs to neither."""
+    starts = [index for index, line in enumerate(lines) if _ARTICLE_TITLE.fullmatch(line)]
+    stops = [*starts[1:], len(lines)]
+    articles = ["".join(lines[start:stop]) for start, stop in zip(starts, stops, strict=False)]
     return [article.removesuffix("\n") for article in articles[:-1]] + articles[-1:]

@@ -1,1 +1,1 @@
-"""ONNX in, ONNX out: the loss head, the lowerings and the precisions."""
+"""ONNX in, ONNX out: from a core graph to model.onnx, to the runner's body and head, and to lower precisions."""

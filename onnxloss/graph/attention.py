@@ -1,25 +1,36 @@
-"""Three lowerings of the marked attention node: standard operators, causal blocks, one masked kernel."""
+"""Three ways to compute the marked attention node: standard operators, one masked kernel, and blocks.
+
+Each computes, for every head,
+
+    softmax(softcap(scale * query @ key.T) + bias) @ value
+
+where the bias is 0 for a key that the query may see and MASKED for the rest, and softcap(x) = cap * tanh(x / cap).
+A sink is one more score in the softmax, which takes its share and has no value.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.graph.names import MASKED, Span
-from onnxloss.graph.ops import BOOL, FLOAT, HALF, INT64, Ops, input_of, tensor
+from onnxloss.graph.contract import MASKED, Span
+from onnxloss.graph.ops import BOOL, FLOAT, HALF, INT64, Ops, input_of, tensor, tensor_sequence
 
-_SWAP = [0, 2, 1, 3]  # between [batch, heads, sequence, size] and [batch, sequence, heads, size]
+_SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
+_MASKED_IN_FP16 = -6e4  # MASKED itself would become -inf
 
 
 @dataclass(frozen=True)
 class Attention:
-    query: ir.Value
-    key: ir.Value
-    value: ir.Value
-    sinks: ir.Value | None
+    """The inputs and attributes of one marked node. Its result is [batch, sequence, heads, value_size]."""
+
+    query: ir.Value  # [batch, heads, sequence, head_size]
+    key: ir.Value  # [batch, kv_heads, sequence, head_size]
+    value: ir.Value  # [batch, kv_heads, sequence, value_size]
+    sinks: ir.Value | None  # [heads]
     span: Span
     scale: float
-    softcap: float
+    softcap: float  # 0 for none
     heads: int
     kv_heads: int
     head_size: int
@@ -27,99 +38,158 @@ class Attention:
 
     @classmethod
     def of(cls, node: ir.Node) -> "Attention":
-        given = {name: attribute.value for name, attribute in node.attributes.items()}
-        span = Span(given.pop("window"), given.pop("chunk"))
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        span = Span(attributes.pop("window"), attributes.pop("chunk"))
         sinks = node.inputs[3] if len(node.inputs) > 3 else None
-        return cls(input_of(node, 0), input_of(node, 1), input_of(node, 2), sinks, span, **given)
+        return cls(input_of(node, 0), input_of(node, 1), input_of(node, 2), sinks, span, **attributes)
 
     @property
     def has_kernel(self) -> bool:
-        """Whether MultiHeadAttention can compute this."""
+        """Whether ONNX Runtime's MultiHeadAttention can compute this."""
         return self.sinks is None and not self.softcap and self.head_size == self.value_size
 
 
-def bias(op: Ops, visible: ir.Value, span: Span, queries: ir.Value, keys: ir.Value) -> ir.Value:
-    """What to add to the scores, [batch or 1, 1, q, k].
+@dataclass(frozen=True)
+class BlockInputs:
+    """Four body inputs, each a list with one tensor for each block. runtime/blocks.py explains and fills them."""
 
-    `visible` is [batch or 1, q, k]; `queries` and `keys` are positions, [batch or 1, q] and [batch or 1, k].
+    queries: ir.Value
+    open_range: ir.Value
+    edge_keys: ir.Value
+    edge_bias: ir.Value
+
+    @classmethod
+    def add_to(cls, graph: ir.Graph, span: Span) -> "BlockInputs":
+        types = {"queries": INT64, "open_range": INT64, "edge_keys": INT64, "edge_bias": FLOAT}
+        inputs = {part: tensor_sequence(span.input_name(part), dtype) for part, dtype in types.items()}
+        graph.inputs.extend(inputs.values())
+        return cls(**inputs)
+
+
+def causal_mask(op: Ops, query_columns: ir.Value, key_columns: ir.Value) -> ir.Value:
+    """[1, queries, keys]: whether the key is not after the query, for two vectors of columns."""
+    return op.GreaterOrEqual(op.unsqueeze(query_columns, 0, 2), op.unsqueeze(key_columns, 0, 1))
+
+
+def mask_to_bias(op: Ops, visible: ir.Value, span: Span, query_depths: ir.Value, key_depths: ir.Value) -> ir.Value:
+    """The bias [batch, 1, queries, keys] that hides the keys which are not `visible`, or lie outside `span`.
+
+    `visible` is [batch, queries, keys]. The depths, [batch, queries] and [batch, keys], count the tokens before
+    each one in its own text. Any `batch` may be 1.
     """
-    queries, keys = op.unsqueeze(queries, 2), op.unsqueeze(keys, 1)
+    query_depths = op.unsqueeze(query_depths, 2)
+    key_depths = op.unsqueeze(key_depths, 1)
     if span.window:
-        visible = op.And(visible, op.Less(op.Sub(queries, keys), span.window))
+        in_window = op.Less(op.Sub(query_depths, key_depths), span.window)
+        visible = op.And(visible, in_window)
     if span.chunk:
-        visible = op.And(visible, op.Equal(op.Div(queries, span.chunk), op.Div(keys, span.chunk)))
+        in_chunk = op.Equal(op.Div(query_depths, span.chunk), op.Div(key_depths, span.chunk))
+        visible = op.And(visible, in_chunk)
     return op.unsqueeze(op.Where(visible, 0.0, MASKED), 1)
 
 
-def causal(op: Ops, queries: ir.Value, keys: ir.Value) -> ir.Value:
-    """[1, q, k]: whether key column <= query column, for two vectors of columns."""
-    return op.GreaterOrEqual(op.unsqueeze(queries, 0, 2), op.unsqueeze(keys, 0, 1))
+def with_standard_operators(op: Ops, attention: Attention, bias: ir.Value) -> ir.Value:
+    """Whole rows at once, in operators that every runtime has."""
+    key, value = _key_and_value_for_every_head(op, attention)
+    return _softmax_attention(op, attention, attention.query, key, value, bias)
 
 
-def standard(op: Ops, a: Attention, added: ir.Value) -> ir.Value:
-    key, value = _repeat_heads(op, a, a.key), _repeat_heads(op, a, a.value)
-    return op.Transpose(_softmax_attention(op, a, a.query, key, value, added), perm=_SWAP)
+def with_masked_kernel(op: Ops, attention: Attention, bias: ir.Value, in_fp16: bool) -> ir.Value:
+    """Whole rows at once, in one MultiHeadAttention, which suits a GPU."""
+    if not attention.has_kernel:
+        return with_standard_operators(op, attention, bias)
+    key, value = _key_and_value_for_every_head(op, attention)
+    query, key, value = (_merge_heads(op, x) for x in (attention.query, key, value))
+    if in_fp16:
+        query, key, value = (op.cast(x, HALF) for x in (query, key, value))
+        bias = op.cast(op.Max(bias, _MASKED_IN_FP16), HALF)
+    result = _kernel(op, attention, query, key, value, bias)
+    if in_fp16:
+        result = op.cast(result, FLOAT)
+    return _split_heads(op, attention, result)
 
 
-def masked_kernel(op: Ops, a: Attention, added: ir.Value, half: bool) -> ir.Value:
-    """One MultiHeadAttention over whole rows, which suits a GPU."""
-    if not a.has_kernel:
-        return standard(op, a, added)
-    key, value = _repeat_heads(op, a, a.key), _repeat_heads(op, a, a.value)
-    inputs = [_merge_heads(op, x) for x in (a.query, key, value)]
-    if half:
-        inputs, added = [op.cast(x, HALF) for x in inputs], op.cast(op.Max(added, -6e4), HALF)
-    merged = op.contrib("MultiHeadAttention", *inputs, None, None, added, num_heads=a.heads, scale=a.scale)
-    return op.Reshape(op.cast(merged, FLOAT) if half else merged, [0, 0, a.heads, a.value_size])
+def in_blocks(op: Ops, attention: Attention, blocks: BlockInputs, use_kernel: bool) -> ir.Value:
+    """A loop over blocks of queries, each against only the keys that it can see, which suits a CPU."""
+    use_kernel = use_kernel and attention.has_kernel
+    all_queries = _merge_heads(op, attention.query) if use_kernel else attention.query
+    all_keys, all_values = _key_and_value_for_every_head(op, attention)
 
-
-def in_blocks(op: Ops, a: Attention, plan: dict[str, ir.Value], kernel: bool) -> ir.Value:
-    """Loop over blocks of queries, each against only the keys that it can see, which suits a CPU.
-
-    `plan` holds three sequences with an entry a block: `queries` and `keys` (columns), and `bias`.
-    """
-    kernel = kernel and a.has_kernel
-    query = _merge_heads(op, a.query) if kernel else a.query
-    key, value = _repeat_heads(op, a, a.key), _repeat_heads(op, a, a.value)
-
-    index, going = tensor("block", INT64, []), tensor("going", BOOL, [])
-    done = ir.Value(name="done", type=ir.SequenceType(ir.TensorType(FLOAT)))
-    body = Ops(ir.Graph([index, going, done], [], nodes=[], name="attention"), op.opset)
-    queries, keys, added = (body.SequenceAt(plan[part], index) for part in ("queries", "keys", "bias"))
-    key, value = body.Gather(key, keys, axis=2), body.Gather(value, keys, axis=2)
-    if kernel:
-        inputs = (body.Gather(query, queries, axis=1), key, value, None, None, added)
-        block = body.contrib("MultiHeadAttention", *inputs, num_heads=a.heads, scale=a.scale)
+    number = tensor("block", INT64, [])
+    keep_going = tensor("keep_going", BOOL, [])
+    results_so_far = tensor_sequence("results_so_far", FLOAT)
+    loop = op.subgraph("attention", [number, keep_going, results_so_far])
+    query_columns, key_columns, bias = _read_block(loop, blocks, number)
+    key = loop.Gather(all_keys, key_columns, axis=2)
+    value = loop.Gather(all_values, key_columns, axis=2)
+    if use_kernel:
+        query = loop.Gather(all_queries, query_columns, axis=1)
+        result = _kernel(loop, attention, query, key, value, bias)
     else:
-        block = _softmax_attention(body, a, body.Gather(query, queries, axis=2), key, value, added)
-        block = body.Transpose(block, perm=_SWAP)
-    body.output(going, "still_going", BOOL, [])
-    body.graph.outputs.append(longer := body.SequenceInsert(done, block))
-    longer.type = done.type
+        query = loop.Gather(all_queries, query_columns, axis=2)
+        result = _softmax_attention(loop, attention, query, key, value, bias)
+    with_this_result = loop.SequenceInsert(results_so_far, result)
+    with_this_result.type = results_so_far.type
+    loop.output(keep_going, "still_going", BOOL, [])
+    loop.graph.outputs.append(with_this_result)
 
-    blocks = op.Loop(op.SequenceLength(plan["queries"]), True, op.SequenceEmpty(), body=body.graph)
-    return op.Reshape(op.ConcatFromSequence(blocks, axis=1), [0, 0, a.heads, a.value_size])
+    results = op.Loop(op.SequenceLength(blocks.queries), True, op.SequenceEmpty(), body=loop.graph)
+    return _split_heads(op, attention, op.ConcatFromSequence(results, axis=1))
+
+
+def _read_block(op: Ops, blocks: BlockInputs, number: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """One block's query columns, its key columns, and its bias [batch, 1, queries, keys].
+
+    The open keys come first. Every query sees them, so their bias is the zeros that Pad puts in front.
+    """
+    open_range = op.SequenceAt(blocks.open_range, number)
+    open_keys = op.Range(op.Gather(open_range, 0), op.Gather(open_range, 1), 1)
+    key_columns = op.join(open_keys, op.SequenceAt(blocks.edge_keys, number))
+    padding_before_and_after = op.join([0, 0, 0], op.Shape(open_keys), [0, 0, 0, 0])
+    bias = op.Pad(op.SequenceAt(blocks.edge_bias, number), padding_before_and_after)
+    return op.SequenceAt(blocks.queries, number), key_columns, bias
+
+
+def _kernel(op: Ops, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value) -> ir.Value:
+    """The query and the result are [batch, queries, heads * size]."""
+    input_bias = padding_mask = None
+    inputs = (query, key, value, input_bias, padding_mask, bias)
+    return op.contrib("MultiHeadAttention", *inputs, num_heads=attention.heads, scale=attention.scale)
 
 
 def _softmax_attention(
-    op: Ops, a: Attention, query: ir.Value, key: ir.Value, value: ir.Value, added: ir.Value
+    op: Ops, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value
 ) -> ir.Value:
-    scores = op.MatMul(op.Mul(query, a.scale), op.Transpose(key, perm=[0, 1, 3, 2]))
-    if a.softcap:
-        scores = op.Mul(op.Tanh(op.Div(scores, a.softcap)), a.softcap)
-    scores = op.Add(scores, added)
-    if a.sinks is None:
-        return op.MatMul(op.Softmax(scores, axis=-1), value)
-    column = op.full(op.join(op.dims(scores, 0, 1, 2), [1]), np.float32(0))
-    scores = op.Concat(scores, op.Add(column, op.Reshape(a.sinks, [1, -1, 1, 1])), axis=3)
-    return op.MatMul(op.slice(op.Softmax(scores, axis=-1), 0, -1, 3), value)
+    """The inputs are [batch, heads, queries or keys, size], and the result is [batch, queries, heads, size]."""
+    scores = op.MatMul(op.Mul(query, attention.scale), op.Transpose(key, perm=[0, 1, 3, 2]))
+    if attention.softcap:
+        scores = op.Mul(op.Tanh(op.Div(scores, attention.softcap)), attention.softcap)
+    scores = op.Add(scores, bias)
+    if attention.sinks is None:
+        shares = op.Softmax(scores, axis=-1)
+    else:
+        zero_column = op.full(op.join(op.sizes(scores, 0, 1, 2), [1]), np.float32(0))
+        sink_column = op.Add(zero_column, op.Reshape(attention.sinks, [1, -1, 1, 1]))
+        shares_with_sink = op.Softmax(op.Concat(scores, sink_column, axis=3), axis=-1)
+        shares = op.slice(shares_with_sink, 0, -1, axis=3)
+    return op.Transpose(op.MatMul(shares, value), perm=_SWAP_HEADS_AND_SEQUENCE)
 
 
-def _repeat_heads(op: Ops, a: Attention, x: ir.Value) -> ir.Value:
-    if a.heads == a.kv_heads:
-        return x
-    return op.Gather(x, np.arange(a.heads, dtype=np.int64) // (a.heads // a.kv_heads), axis=1)
+def _key_and_value_for_every_head(op: Ops, attention: Attention) -> tuple[ir.Value, ir.Value]:
+    """With grouped heads, repeat each key and value head for the query heads that share it."""
+    if attention.heads == attention.kv_heads:
+        return attention.key, attention.value
+    kv_head_of_each_head = np.arange(attention.heads, dtype=np.int64) // (attention.heads // attention.kv_heads)
+    key = op.Gather(attention.key, kv_head_of_each_head, axis=1)
+    value = op.Gather(attention.value, kv_head_of_each_head, axis=1)
+    return key, value
 
 
 def _merge_heads(op: Ops, x: ir.Value) -> ir.Value:
-    return op.Reshape(op.Transpose(x, perm=_SWAP), [0, 0, -1])
+    """[batch, heads, sequence, size] to [batch, sequence, heads * size]."""
+    return op.Reshape(op.Transpose(x, perm=_SWAP_HEADS_AND_SEQUENCE), [0, 0, -1])
+
+
+def _split_heads(op: Ops, attention: Attention, x: ir.Value) -> ir.Value:
+    """[batch, sequence, ...] to [batch, sequence, heads, value_size]."""
+    return op.Reshape(x, [0, 0, attention.heads, attention.value_size])

@@ -1,95 +1,142 @@
-"""Find the vocabulary matmul behind the logits, and rebuild it for fewer positions or in tiles.
+"""The head: from hidden states to what is asked about each target, for one slice of positions.
 
-Between the matmul and the logits there may be a tail of elementwise nodes (bias, scale, soft cap, casts)
-whose other inputs are constants. Anything else means that there is no head to rebuild, and callers work on
-the logits themselves.
+It computes the logits one tile of the vocabulary at a time. For the loss, each tile is reduced to three numbers
+and dropped. For anything more the slice's logits are kept, and the runner passes a shorter slice. So the memory
+of a run depends on the slice, and never on the window.
+
+Inputs:
+    hidden          the body's output, [..., width], and any batch scalars that come with it
+    positions       int64 [positions]: which vectors of `hidden`, once flattened, form this slice
+    target_rows     int64 [targets]: for each target, its index in `positions`
+    target_ids      int64 [targets]
+    kept_rows       int64 [1]: 0 for the loss alone, else the number of positions
+    want_details    bool
+    want_log_probs  bool
+
+Outputs:
+    loss            float32 [targets]: -log p(target)
+    greedy          bool [targets]: no id is likelier than the target
+    rank            int64 [targets]: 1 + the number of likelier ids
+    entropy         float32 [targets]: -sum(p * log p) at the target's position
+    argmax          int64 [targets]: the likeliest id there
+    log_probs       float32 [positions, vocabulary]
+
+`rank`, `entropy` and `argmax` are empty without `want_details`, and `log_probs` without `want_log_probs`.
 """
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxloss.graph import files
-from onnxloss.graph.ops import FLOAT, Ops, input_of, producer
+from onnxloss.graph import cleanup, tiled_softmax
+from onnxloss.graph.ops import BOOL, END, FLOAT, INT64, Ops, describe
+from onnxloss.graph.projection import Copier, Projection
 
-TILE = 2048
-QUANTISED_HIDDEN = "onnxloss.hidden"  # what an int8 head reads; part of format 1
-_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Tanh", "Sigmoid", "Cast", "Identity", "Clip"}
-
-
-@dataclass(frozen=True)
-class Head:
-    """logits = tail(hidden @ weight.T), with the weight stored [vocabulary, width] so that it can be tied."""
-
-    hidden: ir.Value
-    weight: ir.Value
-    matmul: ir.Node
-    tail: tuple[ir.Node, ...]
+_DETAIL_TYPES = {"rank": INT64, "entropy": FLOAT, "argmax": INT64}
 
 
-def find(logits: ir.Value) -> Head | None:
-    product, tail = strip_tail(logits)
-    matmul = product.producer()
-    if matmul is None or matmul.op_type != "MatMul":
-        return None
-    transpose = input_of(matmul, 1).producer()
-    if transpose is None or transpose.op_type != "Transpose":
-        return None
-    weight = input_of(transpose, 0)
-    if not weight.is_initializer() or weight.shape is None or len(weight.shape) != 2:
-        return None
-    return Head(input_of(matmul, 0), weight, matmul, tail)
+def build(core: ir.Model, projection: Projection, vocab_size: int, preferred_tile_width: int) -> ir.Model:
+    """The nodes are written tile by tile, and the head's session runs them in that order."""
+    op = Ops.new_graph("head", core.opset_imports[""])
+    copier = Copier(op, _take_from_body(op, projection))
+    target_rows = op.input("target_rows", INT64, ["targets"])
+    target_ids = op.input("target_ids", INT64, ["targets"])
+    kept_rows = op.input("kept_rows", INT64, [1])
+
+    tile_width = projection.tile_width(preferred_tile_width, vocab_size)
+    target_tiles = op.Div(target_ids, tile_width)
+    target_columns = op.Sub(target_ids, op.Mul(target_tiles, tile_width))
+
+    @functools.cache
+    def target_offsets(width: int) -> ir.Value:
+        """[targets, 1]: each target's row and column in a flattened tile. Past a narrow last tile, column 0."""
+        columns = op.Where(op.Less(target_columns, width), target_columns, 0)
+        return op.unsqueeze(op.Add(op.Mul(target_rows, width), columns), 1)
+
+    summaries, candidates, kept_tiles = [], [], []
+    for number, tile in enumerate(projection.tiles(copier, tile_width)):
+        width = min(tile_width, vocab_size - number * tile_width)
+        summaries.append(tiled_softmax.summarise_tile(op, tile))
+        # Every tile offers the logit in the target's column. The target's own tile is chosen below.
+        candidates.append(op.Gather(op.Reshape(tile, [-1]), target_offsets(width)))
+        kept_tiles.append(op.Slice(tile, [0], kept_rows, [0]))
+    target_logits = op.take_along_rows(op.Concat(*candidates, axis=1), op.unsqueeze(target_tiles, 1))
+
+    _add_loss(op, tiled_softmax.combine(op, summaries), target_rows, target_logits)
+    _add_optional_outputs(
+        op, "want_details", _DETAIL_TYPES, lambda branch: _details(branch, kept_tiles, target_rows, target_logits)
+    )
+    _add_optional_outputs(
+        op,
+        "want_log_probs",
+        {"log_probs": FLOAT},
+        lambda branch: [branch.LogSoftmax(_join(branch, kept_tiles), axis=1)],
+    )
+    return cleanup.finish(ir.Model(op.graph, ir_version=core.ir_version))
 
 
-def strip_tail(logits: ir.Value) -> tuple[ir.Value, tuple[ir.Node, ...]]:
-    """The value before the elementwise tail, and the tail in running order."""
-    tail: list[ir.Node] = []
-    while (node := logits.producer()) is not None and node.domain == "" and node.op_type in _ELEMENTWISE:
-        varying = [value for value in node.inputs if value is not None and not _is_row_constant(value)]
-        if len(varying) != 1:
-            break
-        tail.insert(0, node)
-        logits = varying[0]
-    return logits, tuple(tail)
+def body_outputs(projection: Projection) -> dict[str, tuple[ir.Value, ir.DataType]]:
+    """The values that pass from the body to the head, by the name that both graphs give them."""
+    outputs = {"hidden": (projection.hidden, projection.hidden_type)}
+    for number, (value, dtype) in enumerate(projection.batch_scalars().items()):
+        outputs[f"batch_scalar_{number}"] = (value, dtype)
+    return outputs
 
 
-def tiles(op: Ops, head: Head, hidden: ir.Value) -> list[ir.Value]:
-    """Float32 logits for `hidden` [positions, width], TILE columns at a time."""
-    data = head.weight.const_value
-    assert data is not None
-    result = []
-    for start in range(0, data.shape.numpy()[0], TILE):
-        weight = op.weight(f"{head.weight.name}/tile{start}", files.row_range(data, start, start + TILE))
-        result.append(_apply_tail(op, head.tail, op.Gemm(hidden, weight, transB=1), start))
-    return result
+def _take_from_body(op: Ops, projection: Projection) -> dict[ir.Value, ir.Value]:
+    """Add the inputs that the body fills. Returns what stands for each of its values here."""
+    inputs = {value: op.input(name, dtype, None) for name, (value, dtype) in body_outputs(projection).items()}
+    positions = op.input("positions", INT64, ["positions"])
+    hidden = inputs[projection.hidden]
+    width = op.slice(op.Shape(hidden), -1, END, axis=0)
+    every_position = op.Reshape(hidden, op.join([-1], width))
+    inputs[projection.hidden] = op.Gather(every_position, op.unsqueeze(positions, 0))
+    return inputs
 
 
-def quantised_hidden(graph: ir.Graph) -> ir.Value | None:
-    return next((value for node in graph for value in node.outputs if value.name == QUANTISED_HIDDEN), None)
+def _add_loss(op: Ops, denominator: tiled_softmax.Denominator, target_rows: ir.Value, target_logits: ir.Value) -> None:
+    """loss = (largest logit - target's logit) + log_sum, as graph/tiled_softmax.py explains."""
+    below_largest = op.Sub(op.Gather(denominator.largest_logit, target_rows), target_logits)
+    loss = op.Add(below_largest, op.Gather(denominator.log_sum, target_rows))
+    is_greedy = op.Not(op.Greater(below_largest, 0.0))
+    op.output(op.Reshape(loss, [-1]), "loss", FLOAT, ["targets"])
+    op.output(op.Reshape(is_greedy, [-1]), "greedy", BOOL, ["targets"])
 
 
-def quantised_tiles(op: Ops, logits: ir.Value) -> list[ir.Value]:
-    """An int8 head is stored in tiles already: tail(Reshape(Concat(tiles)))."""
-    joined, tail = strip_tail(logits)
-    concat = producer(input_of(producer(joined), 0))
-    return [_apply_tail(op, tail, input_of(concat, i), i * TILE) for i in range(len(concat.inputs))]
+def _details(op: Ops, tiles: Sequence[ir.Value], target_rows: ir.Value, target_logits: ir.Value) -> list[ir.Value]:
+    """The rank, entropy and argmax of each target. `target_logits` is [targets, 1]."""
+    logits = _join(op, tiles)
+    is_likelier = op.Greater(op.Gather(logits, target_rows), target_logits)
+    likelier_count = op.reduce("ReduceSum", op.cast(is_likelier, FLOAT), axis=1)
+    rank = op.Add(op.cast(likelier_count, INT64), 1)
+
+    log_probs = op.LogSoftmax(logits, axis=1)
+    finite_log_probs = op.Max(log_probs, np.finfo(np.float32).min)  # or p = 0 would give 0 * -inf
+    entropy = op.Neg(op.reduce("ReduceSum", op.Mul(op.Exp(log_probs), finite_log_probs), axis=1))
+
+    argmax = op.ArgMax(logits, axis=1, keepdims=0)
+    return [rank, op.Gather(entropy, target_rows), op.Gather(argmax, target_rows)]
 
 
-def _apply_tail(op: Ops, tail: tuple[ir.Node, ...], x: ir.Value, start: int) -> ir.Value:
-    """The tail, on the tile `x` that begins at column `start`."""
-    for node in tail:
-        inputs: list[ir.Value | None] = []
-        for value in node.inputs:
-            if value is not None and (data := ir.convenience.get_const_tensor(value)) is not None:
-                wide = data.size > 1
-                inputs.append(op.slice(op.Reshape(value, [-1]), start, start + TILE, 0) if wide else value)
-            else:
-                inputs.append(value and x)
-        x = op.node(node.op_type, inputs, dict(node.attributes))[0]
-    return op.cast(x, FLOAT)
+def _join(op: Ops, tiles: Sequence[ir.Value]) -> ir.Value:
+    return tiles[0] if len(tiles) == 1 else op.Concat(*tiles, axis=1)
 
 
-def _is_row_constant(value: ir.Value) -> bool:
-    """A scalar, or one number for each column."""
-    data = ir.convenience.get_const_tensor(value)
-    return data is not None and len(data.shape) <= 1
+def _add_optional_outputs(
+    op: Ops, switch_name: str, types: Mapping[str, ir.DataType], compute: Callable[[Ops], Sequence[ir.Value]]
+) -> None:
+    """Outputs that are computed only when the input `switch_name` is true, and are empty otherwise.
+
+    ONNX Runtime runs every node of a graph, whichever outputs are fetched, and a second graph would hold the
+    weights a second time. So the optional work stands inside an If.
+    """
+    wanted, unwanted = op.subgraph(f"{switch_name}/yes"), op.subgraph(f"{switch_name}/no")
+    for (name, dtype), value in zip(types.items(), compute(wanted), strict=True):
+        wanted.output(value, f"{name}/computed", dtype)
+        unwanted.output(unwanted.constant(np.zeros(0, dtype.numpy())), f"{name}/empty", dtype)
+    switch = op.input(switch_name, BOOL, [])
+    results = op.node("If", [switch], {"then_branch": wanted.graph, "else_branch": unwanted.graph}, len(types))
+    for (name, dtype), value in zip(types.items(), results, strict=True):
+        op.graph.outputs.append(describe(value, name, dtype))

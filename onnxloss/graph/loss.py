@@ -1,4 +1,4 @@
-"""Labels in, loss out: the one loss head of exported, attached and stand-alone graphs."""
+"""Labels in, loss out: the five outputs of model.onnx and of the stand-alone loss graph."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxloss.errors import OnnxLossError, check_choice
-from onnxloss.graph import files
-from onnxloss.graph.names import IGNORE
-from onnxloss.graph.ops import END, FLOAT, INT64, Ops
+from onnxloss.graph import cleanup, tiled_softmax
+from onnxloss.graph.contract import IGNORE
+from onnxloss.graph.ops import BATCH_SEQUENCE, END, FLOAT, INT64, Ops
 from onnxloss.version import VERSION
 
-DTYPES = {
+LOGIT_DTYPES = {
     "float32": FLOAT,
     "float16": ir.DataType.FLOAT16,
     "bfloat16": ir.DataType.BFLOAT16,
@@ -20,72 +20,112 @@ DTYPES = {
     "fp16": ir.DataType.FLOAT16,
     "bf16": ir.DataType.BFLOAT16,
 }
-GRAPH_NAME = "onnxloss loss"
-ROWS = ["batch", "sequence"]
+STAND_ALONE_NAME = "onnxloss loss"
+# One LogSoftmax would hold a second copy of the logits. Past this vocabulary that costs more than tiles do.
+_LARGE_VOCABULARY = 2**16
+_TILE_WIDTH = 2**13
 
 
 @dataclass(frozen=True)
-class LossForm:
-    shift: bool = True
+class LossOptions:
+    shift: bool = True  # each label goes with the logits of the column before it
     label_smoothing: float = 0.0
+    vocab_size: int | None = None  # given, it lets a large vocabulary be reduced in tiles
 
 
-def add_loss(
-    op: Ops, logits: ir.Value, labels: ir.Value, form: LossForm, tokens: tuple[ir.Value, ir.Value] | None = None
-) -> None:
-    """Add the five loss outputs.
+@dataclass(frozen=True)
+class FedTokens:
+    """What the model was given. Both are [batch, sequence]."""
 
-    `logits` is [batch, sequence, vocabulary] and `labels` int64 [batch, sequence]. `tokens` is the input ids
-    and whether each is real. An id or label outside the vocabulary makes its loss NaN, wherever it stands.
+    ids: ir.Value
+    is_real: ir.Value  # False for padding
+
+
+def add_loss(op: Ops, logits: ir.Value, labels: ir.Value, options: LossOptions, fed: FedTokens | None = None) -> None:
+    """Add the five outputs, for `logits` [batch, sequence, vocabulary] and int64 `labels` [batch, sequence].
+
+    A label counts when it is not IGNORE, and neither its own token nor the one that predicts it is padding.
+    An id or label outside the vocabulary makes its loss NaN, wherever it stands.
     """
-    vocabulary = op.dims(logits, 2)
-    given = op.Not(op.Equal(labels, IGNORE))
-    invalid = op.And(given, _outside(op, labels, vocabulary))
-    targets = op.Where(op.And(given, op.Not(invalid)), labels, 0)
-    real = op.full(op.Shape(labels), np.float32(1))
-    if tokens is not None:
-        invalid = op.Or(invalid, op.And(tokens[1], _outside(op, tokens[0], vocabulary)))
-        real = op.cast(tokens[1], FLOAT)
-    counted = op.Mul(op.cast(given, FLOAT), real)
-    if form.shift:  # move the labels and the losses, never the logits
-        targets = op.Concat(op.slice(targets, 1, END, 1), op.slice(targets, 0, 1, 1), axis=1)
-        counted = op.Mul(counted, _shift_right(op, real))
+    vocab_size = op.sizes(logits, 2)
+    has_label = op.Not(op.Equal(labels, IGNORE))
+    invalid = op.And(has_label, _outside(op, labels, vocab_size))
+    targets = op.Where(op.And(has_label, op.Not(invalid)), labels, 0)
+    if fed is None:
+        is_real = op.full(op.Shape(labels), np.float32(1))
+    else:
+        is_real = op.cast(fed.is_real, FLOAT)
+        invalid = op.Or(invalid, op.And(fed.is_real, _outside(op, fed.ids, vocab_size)))
+    counted = op.Mul(op.cast(has_label, FLOAT), is_real)
 
-    log_probs = op.LogSoftmax(op.rows(op.cast(logits, FLOAT)), axis=1)
-    losses = op.Neg(op.take(log_probs, op.Reshape(targets, [-1, 1])))
-    if smoothing := form.label_smoothing:
-        uniform = op.Mul(op.reduce("ReduceMean", log_probs, 1, keep=True), -smoothing)
-        losses = uniform if smoothing == 1 else op.Add(op.Mul(losses, 1 - smoothing), uniform)
-    losses = op.Reshape(losses, op.Shape(labels))
-    if form.shift:
+    # The shift moves the targets left and their losses back. Moving the logits instead would copy them.
+    if options.shift:
+        targets = op.Concat(op.slice(targets, 1, END, axis=1), op.slice(targets, 0, 1, axis=1), axis=1)
+        counted = op.Mul(counted, _shift_right(op, is_real))
+    flat_logits = op.flatten_batch(op.cast(logits, FLOAT))
+    flat_losses = _cross_entropy(op, flat_logits, op.Reshape(targets, [-1, 1]), options)
+    losses = op.Reshape(flat_losses, op.Shape(labels))
+    if options.shift:
         losses = _shift_right(op, losses)
-    losses = op.Where(invalid, float("nan"), op.Where(op.Greater(counted, 0.0), losses, 0.0))
+    losses = op.Where(op.Greater(counted, 0.0), losses, 0.0)
+    _add_outputs(op, op.Where(invalid, float("nan"), losses), counted)
 
-    row_sums, row_counts = op.reduce("ReduceSum", losses, 1), op.reduce("ReduceSum", counted, 1)
-    total, count = op.reduce("ReduceSum", row_sums, 0), op.reduce("ReduceSum", row_counts, 0)
+
+def stand_alone(options: LossOptions, dtype: str, int32: bool) -> ir.Model:
+    """The graph from logits and labels to the loss, with no model in it."""
+    check_choice("dtype", dtype, LOGIT_DTYPES)
+    if not 0 <= options.label_smoothing <= 1:
+        raise OnnxLossError(f"Label smoothing must be between 0 and 1, not {options.label_smoothing}.")
+    op = Ops.new_graph(STAND_ALONE_NAME, opset=18)
+    logits = op.input("logits", LOGIT_DTYPES[dtype], [*BATCH_SEQUENCE, "vocabulary"])
+    labels = op.input("labels", ir.DataType.INT32 if int32 else INT64, BATCH_SEQUENCE)
+    add_loss(op, logits, op.cast(labels, INT64), options)
+    return cleanup.finish(ir.Model(op.graph, ir_version=10, producer_name="onnxloss", producer_version=VERSION))
+
+
+def _cross_entropy(op: Ops, logits: ir.Value, targets: ir.Value, options: LossOptions) -> ir.Value:
+    """[positions, vocabulary] and [positions, 1] to [positions, 1]. With label smoothing s:
+
+    loss = -(1 - s) * log_probs[target] - s * mean(log_probs)
+    """
+    smoothing = options.label_smoothing
+    if not smoothing and options.vocab_size is not None and options.vocab_size > _LARGE_VOCABULARY:
+        return _cross_entropy_in_tiles(op, logits, targets, options.vocab_size)
+    log_probs = op.LogSoftmax(logits, axis=1)
+    target_loss = op.Neg(op.take_along_rows(log_probs, targets))
+    if not smoothing:
+        return target_loss
+    uniform_part = op.Mul(op.reduce("ReduceMean", log_probs, axis=1, keepdims=True), -smoothing)
+    if smoothing == 1:  # 0 times an infinite target loss would be NaN
+        return uniform_part
+    return op.Add(op.Mul(target_loss, 1 - smoothing), uniform_part)
+
+
+def _cross_entropy_in_tiles(op: Ops, logits: ir.Value, targets: ir.Value, vocab_size: int) -> ir.Value:
+    tiles = [op.slice(logits, start, start + _TILE_WIDTH, axis=1) for start in range(0, vocab_size, _TILE_WIDTH)]
+    denominator = tiled_softmax.combine(op, [tiled_softmax.summarise_tile(op, tile) for tile in tiles])
+    below_largest = op.Sub(denominator.largest_logit, op.take_along_rows(logits, targets))
+    return op.Add(below_largest, denominator.log_sum)
+
+
+def _add_outputs(op: Ops, losses: ir.Value, counted: ir.Value) -> None:
+    """Both are float32 [batch, sequence], and `counted` is 0 or 1. A mean over no target is 0."""
+    row_sums = op.reduce("ReduceSum", losses, axis=1)
+    row_counts = op.reduce("ReduceSum", counted, axis=1)
+    total = op.reduce("ReduceSum", row_sums, axis=0)
+    count = op.reduce("ReduceSum", row_counts, axis=0)
     op.output(op.Div(total, op.Max(count, 1.0)), "loss", FLOAT, [])
-    op.output(losses, "token_loss", FLOAT, ROWS)
+    op.output(losses, "token_loss", FLOAT, BATCH_SEQUENCE)
     op.output(op.cast(count, INT64), "token_count", INT64, [])
     op.output(op.Div(row_sums, op.Max(row_counts, 1.0)), "sequence_loss", FLOAT, ["batch"])
     op.output(op.cast(row_counts, INT64), "sequence_count", INT64, ["batch"])
 
 
-def stand_alone(form: LossForm, dtype: str, int32: bool) -> ir.Model:
-    """The logits + labels -> loss graph."""
-    check_choice("dtype", dtype, DTYPES)
-    if not 0 <= form.label_smoothing <= 1:
-        raise OnnxLossError(f"Label smoothing must be between 0 and 1, not {form.label_smoothing}.")
-    op = Ops(ir.Graph([], [], nodes=[], opset_imports={"": 18}, name=GRAPH_NAME))
-    logits = op.input("logits", DTYPES[dtype], [*ROWS, "vocabulary"])
-    labels = op.input("labels", ir.DataType.INT32 if int32 else INT64, ROWS)
-    add_loss(op, logits, op.cast(labels, INT64), form)
-    return files.finish(ir.Model(op.graph, ir_version=10, producer_name="onnxloss", producer_version=VERSION))
-
-
-def _outside(op: Ops, ids: ir.Value, size: ir.Value) -> ir.Value:
-    return op.Or(op.Less(ids, 0), op.Not(op.Less(ids, size)))
+def _outside(op: Ops, ids: ir.Value, vocab_size: ir.Value) -> ir.Value:
+    return op.Or(op.Less(ids, 0), op.Not(op.Less(ids, vocab_size)))
 
 
 def _shift_right(op: Ops, x: ir.Value) -> ir.Value:
-    zeros = op.full(op.join(op.dims(x, 0), [1]), np.float32(0))
-    return op.slice(op.Concat(zeros, x, axis=1), 0, -1, 1)
+    """Move a float32 matrix one column to the right, with zeros in column 0."""
+    zeros = op.full(op.join(op.sizes(x, 0), [1]), np.float32(0))
+    return op.slice(op.Concat(zeros, x, axis=1), 0, -1, axis=1)

@@ -14,18 +14,26 @@ FLOAT = ir.DataType.FLOAT
 HALF = ir.DataType.FLOAT16
 INT64 = ir.DataType.INT64
 BOOL = ir.DataType.BOOL
-END = 2**62
-CONTRIB = "com.microsoft"
+END = 2**62  # the stop of a slice that runs to the end
+CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
+BATCH_SEQUENCE = ["batch", "sequence"]
+
+Shape = Sequence[int | str | None]
 
 
-def tensor(name: str, dtype: ir.DataType, shape: Sequence[int | str | None] | None = None) -> ir.Value:
+def tensor(name: str, dtype: ir.DataType, shape: Shape | None = None) -> ir.Value:
+    """A value that no node produces: an input, or a weight."""
     return describe(ir.Value(), name, dtype, shape)
 
 
-def describe(
-    value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[int | str | None] | None = None
-) -> ir.Value:
-    value.name, value.type = name, ir.TensorType(dtype)
+def tensor_sequence(name: str, dtype: ir.DataType) -> ir.Value:
+    """An input that is a list of tensors."""
+    return ir.Value(name=name, type=ir.SequenceType(ir.TensorType(dtype)))
+
+
+def describe(value: ir.Value, name: str, dtype: ir.DataType, shape: Shape | None = None) -> ir.Value:
+    value.name = name
+    value.type = ir.TensorType(dtype)
     value.shape = None if shape is None else ir.Shape(shape)
     return value
 
@@ -39,23 +47,33 @@ def replace(old: ir.Value, new: ir.Value) -> None:
 
 
 def input_of(node: ir.Node, index: int) -> ir.Value:
+    """An input that the caller knows to be given."""
     value = node.inputs[index]
     assert value is not None
     return value
 
 
 def producer(value: ir.Value) -> ir.Node:
+    """The node of a value that the caller knows to have one."""
     node = value.producer()
     assert node is not None
     return node
 
 
 class Ops:
-    """Appends nodes to one graph."""
+    """Appends nodes to one graph. Any capitalised attribute is the standard operator of that name."""
 
     def __init__(self, graph: ir.Graph, opset: int | None = None) -> None:
         self.graph = graph
         self.opset = opset or graph.opset_imports[""]
+
+    @classmethod
+    def new_graph(cls, name: str, opset: int) -> "Ops":
+        return cls(ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=name))
+
+    def subgraph(self, name: str, inputs: Sequence[ir.Value] = ()) -> "Ops":
+        """The inside of an If, a Loop or a Scan. It may read this graph's values."""
+        return Ops(ir.Graph(inputs, [], nodes=[], name=name), self.opset)
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         return lambda *inputs, **attributes: self.node(op_type, inputs, attributes)[0]
@@ -68,6 +86,7 @@ class Ops:
         outputs: int = 1,
         domain: str = "",
     ) -> Sequence[ir.Value]:
+        """Append a node, and return its outputs. An input of None is an optional one that is left out."""
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
         node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs)
         self.graph.append(node)
@@ -75,13 +94,19 @@ class Ops:
             value.name = None  # named when the model is finished, uniquely across subgraphs
         return node.outputs
 
+    def copy_node(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
+        """Append a node like `node`, which may be of another graph, on other inputs."""
+        return self.node(node.op_type, inputs, dict(node.attributes), len(node.outputs), node.domain)
+
     def contrib(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.node(op_type, inputs, attributes, domain=CONTRIB)[0]
 
     def constant(self, value: Any) -> ir.Value:
         array = np.asarray(value)
-        if not isinstance(value, np.ndarray | np.generic) and array.dtype.kind in "if":
-            array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+        has_own_type = isinstance(value, np.ndarray | np.generic)
+        if not has_own_type and array.dtype.kind in "if":
+            is_float = array.dtype.kind == "f" and array.size > 0  # NumPy calls [] float; we mean an empty shape
+            array = array.astype(np.float32 if is_float else np.int64)
         return self.Constant(value=ir.tensor(array))
 
     def weight(self, name: str, data: ir.TensorProtocol) -> ir.Value:
@@ -92,38 +117,41 @@ class Ops:
             self.graph.register_initializer(value)
         return self.graph.initializers[name]
 
-    def input(self, name: str, dtype: ir.DataType, shape: Sequence[int | str | None]) -> ir.Value:
-        self.graph.inputs.append(value := tensor(name, dtype, shape))
+    def input(self, name: str, dtype: ir.DataType, shape: Shape | None) -> ir.Value:
+        value = tensor(name, dtype, shape)
+        self.graph.inputs.append(value)
         return value
 
-    def output(
-        self, value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[int | str | None] | None = None
-    ) -> None:
+    def output(self, value: ir.Value, name: str, dtype: ir.DataType, shape: Shape | None = None) -> None:
         self.graph.outputs.append(describe(self.Identity(value), name, dtype, shape))
 
     def cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
         return x if x.dtype == dtype else self.Cast(x, to=int(dtype))
 
-    def dims(self, x: ir.Value, *axes: int) -> ir.Value:
+    def sizes(self, x: ir.Value, *axes: int) -> ir.Value:
         """The sizes of some axes, as a vector."""
         return self.Gather(self.Shape(x), list(axes))
 
-    def join(self, *parts: Any) -> ir.Value:
-        return self.Concat(*parts, axis=0)
+    def join(self, *vectors: Any) -> ir.Value:
+        """Vectors end to end, as when a shape is put together."""
+        return self.Concat(*vectors, axis=0)
 
     def full(self, shape: Any, value: np.generic) -> ir.Value:
         return self.ConstantOfShape(shape, value=ir.tensor(np.array([value])))
 
     def unsqueeze(self, x: ir.Value, *axes: int) -> ir.Value:
-        return self.Unsqueeze(x, list(axes)) if self.opset >= 13 else self.Unsqueeze(x, axes=list(axes))
+        if self.opset >= 13:
+            return self.Unsqueeze(x, list(axes))
+        return self.Unsqueeze(x, axes=list(axes))
 
     def slice(self, x: ir.Value, start: int, stop: int, axis: int) -> ir.Value:
         return self.Slice(x, [start], [stop], [axis])
 
-    def reduce(self, op_type: str, x: ir.Value, axis: int, keep: bool = False) -> ir.Value:
-        if self.opset >= (13 if op_type == "ReduceSum" else 18):
-            return self.node(op_type, [x, [axis]], {"keepdims": int(keep)})[0]
-        return self.node(op_type, [x], {"axes": [axis], "keepdims": int(keep)})[0]
+    def reduce(self, op_type: str, x: ir.Value, axis: int, keepdims: bool = False) -> ir.Value:
+        axes_are_an_input = self.opset >= (13 if op_type == "ReduceSum" else 18)
+        if axes_are_an_input:
+            return self.node(op_type, [x, [axis]], {"keepdims": int(keepdims)})[0]
+        return self.node(op_type, [x], {"axes": [axis], "keepdims": int(keepdims)})[0]
 
     def arange(self, size: ir.Value) -> ir.Value:
         """0, 1, ... for a `size` of shape [1]."""
@@ -131,16 +159,17 @@ class Ops:
             return self.Range(0, self.Reshape(size, []), 1)
         return self.Reshape(self.NonZero(self.full(size, np.float32(1))), [-1])
 
-    def take(self, x: ir.Value, indices: ir.Value) -> ir.Value:
-        """x[row, indices[row, column]] for a matrix `x`."""
+    def take_along_rows(self, x: ir.Value, indices: ir.Value) -> ir.Value:
+        """result[row, column] = x[row, indices[row, column]], for matrices."""
         if self.opset >= 11:
             return self.GatherElements(x, indices, axis=1)
         return self.Gather(self.Reshape(x, [-1]), self.Add(indices, self.row_offsets(x)))
 
     def row_offsets(self, x: ir.Value) -> ir.Value:
-        """Where each row of a matrix starts once it is flattened, as a column."""
-        return self.unsqueeze(self.Mul(self.arange(self.dims(x, 0)), self.dims(x, 1)), 1)
+        """Where each row of a matrix starts once it is flattened, [rows, 1]."""
+        return self.unsqueeze(self.Mul(self.arange(self.sizes(x, 0)), self.sizes(x, 1)), 1)
 
-    def rows(self, x: ir.Value) -> ir.Value:
-        """Merge the first two axes."""
-        return self.Reshape(x, self.join([-1], self.slice(self.Shape(x), 2, END, 0)))
+    def flatten_batch(self, x: ir.Value) -> ir.Value:
+        """[batch, sequence, ...] to [batch * sequence, ...]."""
+        other_sizes = self.slice(self.Shape(x), 2, END, axis=0)
+        return self.Reshape(x, self.join([-1], other_sizes))

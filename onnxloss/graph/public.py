@@ -7,134 +7,179 @@ it would have made of a mask. With past state the columns cannot move, and atten
 
 import dataclasses
 import functools
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxloss.graph import attention, files, head, marks
+from onnxloss.graph import attention, cleanup, marks, projection
 from onnxloss.graph.attention import Attention
-from onnxloss.graph.loss import ROWS, LossForm, add_loss
-from onnxloss.graph.names import Span
-from onnxloss.graph.ops import FLOAT, INT64, Ops, input_of, replace
-from onnxloss.store.manifest import Manifest
+from onnxloss.graph.contract import Span
+from onnxloss.graph.loss import FedTokens, LossOptions, add_loss
+from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, describe, replace
+from onnxloss.store.manifest import ExportOptions, Manifest
 from onnxloss.version import VERSION
 
+CoreInputs = dict[str, ir.Value]  # by name. They are no longer inputs, and model.onnx must compute them.
 
-def build(core: ir.Model, manifest: Manifest) -> ir.Model:
-    options = manifest.options
+
+@dataclass(frozen=True)
+class _Inputs:
+    """The inputs of model.onnx, as int64 and bool [batch, sequence]."""
+
+    ids: ir.Value
+    is_real: ir.Value  # the attention mask; with past state it is [batch, past + sequence]
+    labels: ir.Value
+    position_ids: ir.Value | None
+
+
+def build(core: ir.Model, manifest: Manifest, for_gradients: bool = False) -> ir.Model:
+    """`core` is left as it was. A graph `for_gradients` takes its softmax whole, as the backward pass needs it."""
+    options, vocab_size = manifest.options, manifest.model.vocab_size
     model = core.clone()
     model.producer_name, model.producer_version = "onnxloss", VERSION
     graph = model.graph
     op = Ops(graph)
-    inner = {str(value.name): value for value in graph.inputs}
+    core_inputs = {str(value.name): value for value in graph.inputs}
     logits, *presents = graph.outputs
     graph.inputs.clear()
     graph.outputs.clear()
     logits.name = None
 
-    integer = ir.DataType.INT32 if options.int32 else INT64
-    mask_shape = ["batch", "total_sequence"] if options.with_past else ROWS
-    ids = op.cast(op.input("input_ids", integer, ROWS), INT64)
-    real = op.Not(op.Equal(op.cast(op.input("attention_mask", integer, mask_shape), INT64), 0))
-    labels = op.cast(op.input("labels", integer, ROWS), INT64)
-    positions = op.cast(op.input("position_ids", integer, ROWS), INT64) if options.position_ids else None
-
+    inputs = _add_inputs(op, options)
     if options.with_past:
-        real, presents = _with_past(op, inner, ids, real, positions, presents)
+        is_real, added_presents = _feed_with_past(op, core_inputs, inputs)
+        presents += added_presents
     else:
-        logits = _without_past(op, inner, ids, real, positions, logits, manifest)
-    marks.to_standard(op)
-    add_loss(op, logits, labels, LossForm(), (ids, real))
+        is_real = inputs.is_real
+        logits = _feed_without_past(op, core_inputs, inputs, logits, manifest)
+    marks.lower_to_standard_operators(op)
+    loss_options = LossOptions(vocab_size=None if for_gradients else vocab_size)
+    add_loss(op, logits, inputs.labels, loss_options, FedTokens(inputs.ids, is_real))
     if options.logits:
-        op.output(op.cast(logits, FLOAT), "logits", FLOAT, [*ROWS, manifest.model.vocab_size])
+        op.output(op.cast(logits, FLOAT), "logits", FLOAT, [*BATCH_SEQUENCE, vocab_size])
     graph.outputs.extend(presents)
-    return files.finish(model)
+    return cleanup.finish(model)
 
 
-def _without_past(
-    op: Ops,
-    inner: dict[str, ir.Value],
-    ids: ir.Value,
-    real: ir.Value,
-    positions: ir.Value | None,
-    logits: ir.Value,
-    manifest: Manifest,
+def _add_inputs(op: Ops, options: ExportOptions) -> _Inputs:
+    def add(name: str, shape: list[str]) -> ir.Value:
+        return op.cast(op.input(name, ir.DataType.INT32 if options.int32 else INT64, shape), INT64)
+
+    ids = add("input_ids", BATCH_SEQUENCE)
+    mask = add("attention_mask", ["batch", "total_sequence"] if options.with_past else BATCH_SEQUENCE)
+    is_real = op.Not(op.Equal(mask, 0))
+    labels = add("labels", BATCH_SEQUENCE)
+    position_ids = add("position_ids", BATCH_SEQUENCE) if options.position_ids else None
+    return _Inputs(ids, is_real, labels, position_ids)
+
+
+def _feed_without_past(
+    op: Ops, core_inputs: CoreInputs, inputs: _Inputs, logits: ir.Value, manifest: Manifest
 ) -> ir.Value:
-    width = op.dims(ids, 1)
-    columns = op.arange(width)
-    # Distinct keys make the sort stable: real tokens first, each kind in its own order.
-    keys = op.Sub(op.Mul(op.cast(real, FLOAT), op.cast(width, FLOAT)), op.cast(columns, FLOAT))
-    order = op.node("TopK", [keys, width], {"axis": 1}, outputs=2)[1]
-    back = op.node("TopK", [op.Neg(op.cast(order, FLOAT)), width], {"axis": 1}, outputs=2)[1]
-
-    positions = op.Where(real, positions or back, 0)
+    """Feed the core each row with its real tokens first. Returns the logits, back in the caller's columns."""
+    columns = op.arange(op.sizes(inputs.ids, 1))
+    old_columns, new_columns = _real_tokens_first(op, inputs.is_real, columns)
+    # A real token's new column is the number of real tokens before it, which is its position.
+    position_ids = new_columns if inputs.position_ids is None else inputs.position_ids
+    position_ids = op.Where(inputs.is_real, position_ids, 0)
     if manifest.capabilities.one_row:  # even padding on the right would change its activation scales
-        files.forget_shapes(op.graph)  # inside, "sequence" is now shorter than the input's
-        lengths = op.reduce("ReduceSum", op.cast(real, FLOAT), 1)
-        longest = op.cast(op.Max(op.reduce("ReduceMax", lengths, 0, keep=True), 1.0), INT64)
-        order, back = op.Slice(order, [0], longest, [1]), op.Where(real, back, 0)
-    inner["input_ids"].replace_all_uses_with(op.take(op.Where(real, ids, 0), order))
-    if "position_ids" in inner:
-        inner["position_ids"].replace_all_uses_with(op.take(positions, order))
-
-    @functools.cache
-    def bias(span: Span) -> ir.Value:
-        places = op.unsqueeze(columns, 0)
-        return attention.bias(op, attention.causal(op, columns, columns), span, places, places)
-
-    marks.lower(op, "Attention", lambda op, node: attention.standard(op, a := Attention.of(node), bias(a.span)))
+        cleanup.forget_shapes(op.graph)  # inside, "sequence" is now shorter than the input's
+        lengths = op.reduce("ReduceSum", op.cast(inputs.is_real, FLOAT), axis=1)
+        longest = op.cast(op.Max(op.reduce("ReduceMax", lengths, axis=0, keepdims=True), 1.0), INT64)
+        old_columns = op.Slice(old_columns, [0], longest, [1])
+        new_columns = op.Where(inputs.is_real, new_columns, 0)
+    ids = op.Where(inputs.is_real, inputs.ids, 0)
+    core_inputs["input_ids"].replace_all_uses_with(op.take_along_rows(ids, old_columns))
+    if "position_ids" in core_inputs:
+        core_inputs["position_ids"].replace_all_uses_with(op.take_along_rows(position_ids, old_columns))
+    _lower_causal_attention(op, columns)
 
     def move_back(x: ir.Value) -> ir.Value:
-        return op.Gather(op.rows(x), op.Add(back, op.row_offsets(order)))
+        return op.Gather(op.flatten_batch(x), op.Add(new_columns, op.row_offsets(old_columns)))
 
-    found = None if manifest.source.attached else head.find(logits)
+    # Hidden states are far smaller than logits, so move those where they can be found.
+    found = None if manifest.source.attached else projection.find_matrix(logits)
     if found is None or found.hidden.shape is None or len(found.hidden.shape) != 3:
         return move_back(logits)
     found.matmul.replace_input_with(0, move_back(found.hidden))
     return logits
 
 
-def _with_past(
-    op: Ops,
-    inner: dict[str, ir.Value],
-    ids: ir.Value,
-    real: ir.Value,
-    positions: ir.Value | None,
-    presents: list[ir.Value],
-) -> tuple[ir.Value, list[ir.Value]]:
-    """Returns which of the new tokens are real, and the present state."""
-    mask = op.cast(real, INT64)
-    total = op.dims(mask, 1)
-    past_length = op.Sub(total, op.dims(ids, 1))
+def _real_tokens_first(op: Ops, is_real: ir.Value, columns: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """A stable sort of each row, as two int64 [batch, sequence] that undo one another.
 
-    def new(x: ir.Value, axis: int = 1) -> ir.Value:
-        return op.Slice(x, past_length, total, [axis])
+    The first gives the old column of each sorted token, and the second the new column of each original token.
+    """
+    width = op.Shape(columns)
 
-    places = op.Mul(op.Sub(op.CumSum(mask, 1), 1), mask)
-    inner["input_ids"].replace_all_uses_with(op.Where(new(real), ids, 0))
-    if "position_ids" in inner:
-        inner["position_ids"].replace_all_uses_with(op.Where(new(real), positions or new(places), 0))
-    if "attention_mask" in inner:  # traced with its own cache
-        inner["attention_mask"].replace_all_uses_with(mask)
-        op.graph.inputs.extend(value for name, value in inner.items() if name.startswith("past_key_values."))
-        return new(real), presents
+    def descending_order(keys: ir.Value) -> ir.Value:
+        _, indices = op.node("TopK", [keys, width], {"axis": 1}, outputs=2)
+        return indices
+
+    # Real tokens get width - column and padding gets -column, so no two keys are equal.
+    keys = op.Sub(op.Mul(op.cast(is_real, FLOAT), op.cast(width, FLOAT)), op.cast(columns, FLOAT))
+    old_columns = descending_order(keys)
+    new_columns = descending_order(op.Neg(op.cast(old_columns, FLOAT)))
+    return old_columns, new_columns
+
+
+def _lower_causal_attention(op: Ops, columns: ir.Value) -> None:
+    @functools.cache
+    def bias(span: Span) -> ir.Value:
+        depths = op.unsqueeze(columns, 0)
+        return attention.mask_to_bias(op, attention.causal_mask(op, columns, columns), span, depths, depths)
+
+    def lower(op: Ops, node: ir.Node) -> ir.Value:
+        layer = Attention.of(node)
+        return attention.with_standard_operators(op, layer, bias(layer.span))
+
+    marks.lower(op, "Attention", lower)
+
+
+def _feed_with_past(op: Ops, core_inputs: CoreInputs, inputs: _Inputs) -> tuple[ir.Value, list[ir.Value]]:
+    """Returns which of this call's tokens are real, and the `present` outputs that the core does not have yet."""
+    mask = op.cast(inputs.is_real, INT64)
+    total_length = op.sizes(mask, 1)
+    past_length = op.Sub(total_length, op.sizes(inputs.ids, 1))
+
+    def without_past(x: ir.Value, axis: int = 1) -> ir.Value:
+        return op.Slice(x, past_length, total_length, [axis])
+
+    depths = op.Mul(op.Sub(op.CumSum(mask, 1), 1), mask)  # real tokens before each one; 0 for padding
+    is_real = without_past(inputs.is_real)
+    core_inputs["input_ids"].replace_all_uses_with(op.Where(is_real, inputs.ids, 0))
+    if "position_ids" in core_inputs:
+        position_ids = without_past(depths) if inputs.position_ids is None else inputs.position_ids
+        core_inputs["position_ids"].replace_all_uses_with(op.Where(is_real, position_ids, 0))
+
+    traced_with_own_cache = "attention_mask" in core_inputs
+    if traced_with_own_cache:
+        core_inputs["attention_mask"].replace_all_uses_with(mask)
+        op.graph.inputs.extend(value for name, value in core_inputs.items() if name.startswith("past_key_values."))
+        return is_real, []
 
     @functools.cache
     def bias(span: Span) -> ir.Value:
-        columns = op.arange(total)
-        visible = op.And(attention.causal(op, new(columns, 0), columns), op.unsqueeze(real, 1))
-        return attention.bias(op, visible, span, new(places), places)
+        columns = op.arange(total_length)
+        causal = attention.causal_mask(op, without_past(columns, axis=0), columns)
+        visible = op.And(causal, op.unsqueeze(inputs.is_real, 1))
+        return attention.mask_to_bias(op, visible, span, without_past(depths), depths)
 
-    for layer, node in enumerate(marks.find(op.graph, "Attention")):
-        a = Attention.of(node)
-        state = []
-        for index, (part, size) in enumerate((("key", a.head_size), ("value", a.value_size)), start=1):
-            past = op.input(f"past_key_values.{layer}.{part}", FLOAT, ["batch", a.kv_heads, "past", size])
-            state.append(op.Concat(past, input_of(node, index), axis=2))
-            present = op.Identity(state[-1])
-            present.name, present.type = f"present.{layer}.{part}", past.type
-            present.shape = ir.Shape(["batch", a.kv_heads, "total_sequence", size])
-            presents.append(present)
-        joined = dataclasses.replace(a, key=state[0], value=state[1])
-        replace(node.outputs[0], attention.standard(op, joined, bias(a.span)))
+    presents = []
+    for number, node in enumerate(marks.find(op.graph, "Attention")):
+        layer = Attention.of(node)
+        key, present_key = _add_past(op, f"{number}.key", layer.key, layer.kv_heads, layer.head_size)
+        value, present_value = _add_past(op, f"{number}.value", layer.value, layer.kv_heads, layer.value_size)
+        presents += [present_key, present_value]
+        with_past = dataclasses.replace(layer, key=key, value=value)
+        replace(node.outputs[0], attention.with_standard_operators(op, with_past, bias(layer.span)))
         op.graph.remove(node, safe=True)
-    return new(real), presents
+    return is_real, presents
+
+
+def _add_past(op: Ops, name: str, current: ir.Value, kv_heads: int, size: int) -> tuple[ir.Value, ir.Value]:
+    """Add a past input for one layer's keys or values. Returns them with the past in front, and that as an output."""
+    past = op.input(f"past_key_values.{name}", FLOAT, ["batch", kv_heads, "past", size])
+    joined = op.Concat(past, current, axis=2)
+    present = describe(op.Identity(joined), f"present.{name}", FLOAT, ["batch", kv_heads, "total_sequence", size])
+    return joined, present

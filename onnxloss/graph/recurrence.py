@@ -1,6 +1,8 @@
 """Lower a marked recurrence to a Scan over the sequence.
 
-Recurrence(state, decay, key, value, query, beta?) keeps a state [batch, heads, k, v]. For each token:
+Recurrence(state, decay, key, value, query, beta?) keeps a state [batch, heads, k, v]. The other inputs have the
+sequence as their axis 1, and one step of each is a row vector ([batch, heads, 1, k or v]) or broadcasts. For
+each token:
 
     state *= decay
     value = (value - key @ state) * beta        (the delta rule, only with beta)
@@ -12,18 +14,27 @@ import onnx_ir as ir
 
 from onnxloss.graph.ops import FLOAT, Ops, tensor
 
+_INPUT_NAMES = ("state", "decay", "key", "value", "query", "beta")
+_RANK_4 = [None] * 4
+
 
 def to_scan(op: Ops, node: ir.Node) -> ir.Value:
-    names = ("state", "decay", "key", "value", "query", "beta")[: len(node.inputs)]
-    inputs = [tensor(f"step_{name}", FLOAT, [None] * 4) for name in names]
-    body = Ops(ir.Graph(inputs, [], nodes=[], name="recurrence"), op.opset)
-    state, decay, key, value, query, *beta = inputs
-    state = body.Mul(state, decay)
-    if beta:
-        value = body.Mul(body.Sub(value, body.MatMul(key, state)), beta[0])
-    state = body.Add(state, body.Mul(body.Transpose(key, perm=[0, 1, 3, 2]), value))
-    body.output(state, "next_state", FLOAT, [None] * 4)
-    body.output(body.MatMul(query, state), "step_output", FLOAT, [None] * 4)
-    steps = len(names) - 1
-    attributes = {"body": body.graph, "num_scan_inputs": steps, "scan_input_axes": [1] * steps, "scan_output_axes": [1]}
-    return op.node("Scan", node.inputs, attributes, outputs=2)[1]
+    inputs = {name: tensor(f"step_{name}", FLOAT, _RANK_4) for name in _INPUT_NAMES[: len(node.inputs)]}
+    step = op.subgraph("recurrence", list(inputs.values()))
+    key, value = inputs["key"], inputs["value"]
+    state = step.Mul(inputs["state"], inputs["decay"])
+    if "beta" in inputs:
+        value = step.Mul(step.Sub(value, step.MatMul(key, state)), inputs["beta"])
+    state = step.Add(state, step.Mul(step.Transpose(key, perm=[0, 1, 3, 2]), value))
+    step.output(state, "next_state", FLOAT, _RANK_4)
+    step.output(step.MatMul(inputs["query"], state), "step_output", FLOAT, _RANK_4)
+
+    scanned_count = len(inputs) - 1  # all but the state
+    attributes = {
+        "body": step.graph,
+        "num_scan_inputs": scanned_count,
+        "scan_input_axes": [1] * scanned_count,
+        "scan_output_axes": [1],
+    }
+    _final_state, outputs = op.node("Scan", node.inputs, attributes, outputs=2)
+    return outputs

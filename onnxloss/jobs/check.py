@@ -1,42 +1,26 @@
 """The parity gate: a folder against PyTorch, live or from a stored reference."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from onnxloss.checks import cases, diagnosis, parity
-from onnxloss.checks import reference as references
+from onnxloss.checks import cases, diagnosis, parity, tolerances
+from onnxloss.checks import reference_file as stored_references
 from onnxloss.checks.parity import CaseResult
 from onnxloss.checks.reference import Reference
 from onnxloss.checks.report import Report
-from onnxloss.errors import OnnxLossError, check_count, require_torch
-from onnxloss.graph import files
-from onnxloss.jobs.load import resolve
-from onnxloss.runtime.runner import Runner
-from onnxloss.runtime.session import RunOptions
+from onnxloss.errors import OnnxLossError, check_count
+from onnxloss.graph import onnx_io
+from onnxloss.jobs.live_reference import LayerOutputs, ReferenceOptions, ask_pytorch
+from onnxloss.jobs.load import LoadOptions, find_folder
+from onnxloss.runtime.providers import CPU, RunOptions
 from onnxloss.scoring.model import as_documents
 from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.store import manifest
-from onnxloss.store.manifest import Manifest
+from onnxloss.store.manifest import TOKENIZER_FILE, Manifest, read_manifest
 
-LayerOutputs = Callable[[np.ndarray], list[np.ndarray]]
-
-
-@dataclass(frozen=True)
-class _Question:
-    """What PyTorch is to be asked."""
-
-    model: Any
-    texts: list[str]
-    longest: int
-    trust_remote_code: bool
-    precisions: set[str]
+_DIAGNOSED_TOKENS = 256  # of the worst row, when looking for the layer that diverges
 
 
 def check(
@@ -56,135 +40,111 @@ def check(
     trust_remote_code: bool = False,
 ) -> Report:
     """Compare every graph of `model` with PyTorch: with `reference`, or else with the model's recorded source."""
-    providers = [provider] if isinstance(provider, str) else list(provider) or ["cpu"]
+    providers = [provider] if isinstance(provider, str) else list(provider) or [CPU.name]
     runs = [RunOptions(name, threads, batch_tokens, tf32) for name in providers]
     for run in runs:
         run.ensure_usable()
     check_count("max_length", max_length, least=2)
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise OnnxLossError(f"The tolerance must be a positive number, not {tolerance}.")
+    if reference_file is not None and (reference is not None or texts or max_length):
+        raise OnnxLossError("A reference file fixes the cases. Leave out --reference, --text-file and --max-length.")
     if save_reference is not None:
-        references.refuse_overwrite(Path(save_reference))
-    folder = resolve(model, runs[0], None, tokenizer, trust_remote_code)
-    record = manifest.read(folder)
-    files.load_core(folder)  # a damaged folder is bad input, not a failed check
-    has_tokenizer = manifest.TOKENIZER in record.files or (folder / manifest.TOKENIZER).exists()
-    words = Tokenizer(folder / manifest.TOKENIZER, record.model) if has_tokenizer else None
+        stored_references.refuse_overwrite(Path(save_reference))
+
+    folder = find_folder(model, LoadOptions(runs[0], tokenizer=tokenizer, trust_remote_code=trust_remote_code))
+    manifest = read_manifest(folder)
+    onnx_io.load_core(folder)  # a damaged folder is bad input, not a failed check
+    folder_tokenizer = _tokenizer_of(folder, manifest)
 
     layer_outputs = None
     if reference_file is not None:
-        if reference is not None or texts or max_length:
-            raise OnnxLossError(
-                "A reference file fixes the cases. Leave out --reference, --text-file and --max-length."
-            )
-        answers = references.load(Path(reference_file))
+        truth = stored_references.load(Path(reference_file))
     else:
-        half = save_reference is not None or tf32 or record.options.precision == "fp16"
-        question = _Question(
-            reference,
-            list(as_documents(texts)),
-            max_length or cases.LONGEST,
-            trust_remote_code,
-            {"fp32", "fp16" if half else "fp32"},
+        options = ReferenceOptions(
+            model=reference,
+            texts=list(as_documents(texts)),
+            max_length=max_length or cases.DEFAULT_MAX_LENGTH,
+            trust_remote_code=trust_remote_code,
+            # A saved reference may later be used on any precision.
+            with_fp16_rounding=save_reference is not None or tf32 or manifest.options.precision == "fp16",
         )
-        answers, layer_outputs = _ask_pytorch(folder, record, words, question)
+        truth, layer_outputs = ask_pytorch(folder, manifest, folder_tokenizer, options)
     if save_reference is not None:
-        references.save(answers, Path(save_reference))
+        stored_references.save(truth, Path(save_reference))
 
-    notes = list(answers.notes)
-    if record.source.fingerprint not in (None, answers.fingerprint):
-        subject = "The reference" if reference or reference_file else f"The recorded source, {record.source.name},"
-        verb = "does not have" if reference or reference_file else "no longer has"
-        notes.append(f"{subject} {verb} the weights that were exported.")
-    results = _check_tokenizer(words, answers)
+    results = _check_tokenizer(folder_tokenizer, truth)
     for run in runs:
-        limit = parity.tolerance(record.options.precision, answers, tf32 and run.kind == "cuda")
-        limit = limit if tolerance is None else dataclasses.replace(limit, value=tolerance)
-        results += parity.check_public(folder, record, run, answers, limit)
-        results += parity.check_runner(Runner(folder, record, run), answers, limit)
-    results = _explain(results, answers, words)
+        allowed = tolerances.for_precision(manifest.options.precision, truth, tf32 and run.find_provider().is_gpu)
+        if tolerance is not None:
+            allowed = dataclasses.replace(allowed, value=tolerance)
+        results += parity.check_folder(folder, manifest, run, truth, allowed)
+    results = [_with_worst_token(result, truth, folder_tokenizer) for result in results]
 
-    failed = [result for result in results if not result.passed and result.case is not None and result.worst]
-    if failed and layer_outputs is not None and not record.source.attached:
-        worst = max(failed, key=lambda result: result.error)
-        assert worst.case is not None and worst.worst is not None
-        t, row = answers.cases[worst.case].tensors, worst.worst.row
-        ids, run = t.ids[row, t.mask[row] != 0][:256], runs[providers.index(str(worst.provider))]
-        notes.append(diagnosis.first_layer(folder, run, record.options.precision, ids, layer_outputs(ids)))
+    is_recorded_source = reference is None and reference_file is None
+    notes = truth.notes + _notes_on_weights(manifest, truth, is_recorded_source)
+    if layer_outputs is not None and not manifest.source.attached:
+        notes += _notes_on_layers(folder, manifest, runs, results, truth, layer_outputs)
     name = str(model) if isinstance(model, str | Path) else str(folder)
-    return Report(name, record.options.precision, limit.measure, results, notes)
+    return Report(name, manifest.options.precision, allowed.measure, results, notes)
 
 
-def _ask_pytorch(
-    folder: Path, record: Manifest, words: Tokenizer | None, question: _Question
-) -> tuple[Reference, LayerOutputs]:
-    require_torch("Checking without --reference-file")
-    from onnxloss.exporters import adapter, source, tokenizer
-    from onnxloss.exporters import reference as torch_reference
-    from onnxloss.exporters.quiet import quiet
-
-    if question.model is not None:
-        origin = source.Origin(question.model, None, question.trust_remote_code)
-    else:
-        origin = source.Origin(recorded_source(folder, record), record.source.revision, question.trust_remote_code)
-    with quiet():
-        model = source.load(origin)
-        if (size := adapter.observe(model).vocab_size) > record.model.vocab_size:
-            raise OnnxLossError(
-                f"The reference has {size:,} token ids, and this model {record.model.vocab_size:,}. "
-                "Give the model that it was made from."
-            )
-        theirs = tokenizer.load(origin)
-        encode: cases.Encode | None = None
-        if theirs is not None:
-            encode = functools.cache(lambda text: theirs(text)["input_ids"])
-        elif words is not None:
-            encode = functools.cache(lambda text: words.encode(text).ids.tolist())
-        if encode is None and question.texts:
-            raise OnnxLossError("There is no tokenizer for your text. Export with --tokenizer.")
-        limits = [n for n in (record.model.context, source.context(model)) if n] if record.source.attached else []
-        facts = dataclasses.replace(record.model, vocab_size=size, context=min(limits, default=record.model.context))
-        made, notes = cases.full(facts, encode, question.texts, question.longest)
-        if theirs is None and words is not None:
-            notes.append("The reference has no tokenizer, so the folder's was not compared with one.")
-        answers = references.answer(made, functools.partial(torch_reference.token_losses, model), question.precisions)
-        texts = (*cases.PROSE, *question.texts) if theirs is not None else ()
-        tokenised = {text: list(encode(text)) for text in texts if encode is not None}
-    answers = dataclasses.replace(answers, fingerprint=source.fingerprint(model), tokenised=tokenised, notes=notes)
-    return answers, functools.partial(torch_reference.layer_outputs, model)
+def _tokenizer_of(folder: Path, manifest: Manifest) -> Tokenizer | None:
+    """None for a folder that never had one. One that has gone missing is an error."""
+    if TOKENIZER_FILE in manifest.files or (folder / TOKENIZER_FILE).exists():
+        return Tokenizer(folder / TOKENIZER_FILE, manifest.model)
+    return None
 
 
-def recorded_source(folder: Path, record: Manifest) -> str:
-    if any(name.endswith(".safetensors") for name in record.files):  # fine-tuned: it carries its own source
-        return str(folder)
-    if record.source.name is None or record.source.attached:
-        raise OnnxLossError(
-            "This model records no PyTorch source. Pass --reference with the model that it was made from, "
-            "or --reference-file."
-        )
-    if Path(record.source.name).is_absolute() and not Path(record.source.name).exists():
-        raise OnnxLossError(
-            f"The recorded source, {record.source.name}, is gone. Pass --reference or --reference-file."
-        )
-    return record.source.name
-
-
-def _check_tokenizer(words: Tokenizer | None, answers: Reference) -> list[CaseResult]:
+def _check_tokenizer(tokenizer: Tokenizer | None, truth: Reference) -> list[CaseResult]:
     """The error is the number of texts that the folder's tokenizer splits differently."""
-    if words is None or not answers.tokenised:
+    if tokenizer is None or not truth.tokenised:
         return []
-    wrong = []
-    for text, theirs in answers.tokenised.items():
-        ours = words.encode(text).ids.tolist()
-        if ours != theirs and not (theirs[:2] == [words.added_bos] * 2 and ours == theirs[1:]):
-            wrong.append(f"tokenizer.json gives {ours[:8]} where the reference gives {theirs[:8]}, for {text[:40]!r}")
-    return [CaseResult("tokenizer", float(len(wrong)), 0.0, not wrong, wrong[0] if wrong else None)]
-
-
-def _explain(results: list[CaseResult], answers: Reference, words: Tokenizer | None) -> list[CaseResult]:
+    differences = []
+    for text, expected in truth.tokenised.items():
+        found = tokenizer.encode(text).ids.tolist()
+        # transformers adds a second BOS to a text that begins with one. We do not, on purpose.
+        only_second_bos = expected[:2] == [tokenizer.added_bos_id] * 2 and found == expected[1:]
+        if found != expected and not only_second_bos:
+            differences.append(
+                f"tokenizer.json gives {found[:8]} where the reference gives {expected[:8]}, for {text[:40]!r}"
+            )
+    detail = differences[0] if differences else None
     return [
-        result
-        if result.passed or result.case is None or result.worst is None
-        else dataclasses.replace(result, detail=diagnosis.worst_token(answers.cases[result.case], result.worst, words))
-        for result in results
+        CaseResult("tokenizer", error=float(len(differences)), tolerance=0.0, passed=not differences, detail=detail)
     ]
+
+
+def _with_worst_token(result: CaseResult, truth: Reference, tokenizer: Tokenizer | None) -> CaseResult:
+    if result.passed or result.case is None or result.worst is None:
+        return result
+    detail = diagnosis.describe_worst_token(truth.cases[result.case], result.worst, tokenizer)
+    return dataclasses.replace(result, detail=detail)
+
+
+def _notes_on_weights(manifest: Manifest, truth: Reference, is_recorded_source: bool) -> list[str]:
+    if manifest.source.fingerprint in (None, truth.fingerprint):
+        return []
+    if is_recorded_source:
+        return [f"The recorded source, {manifest.source.name}, no longer has the weights that were exported."]
+    return ["The reference does not have the weights that were exported."]
+
+
+def _notes_on_layers(
+    folder: Path,
+    manifest: Manifest,
+    runs: Sequence[RunOptions],
+    results: Sequence[CaseResult],
+    truth: Reference,
+    layer_outputs: LayerOutputs,
+) -> list[str]:
+    """Run the row of the worst token once more, layer by layer, on the provider where it failed."""
+    failures = [result for result in results if not result.passed and result.worst is not None]
+    if not failures:
+        return []
+    failure = max(failures, key=lambda result: result.error)
+    assert failure.case is not None and failure.worst is not None
+    batch, row = truth.cases[failure.case].tensors, failure.worst.row
+    ids = batch.ids[row, batch.is_real[row]][:_DIAGNOSED_TOKENS]
+    run = next(run for run in runs if run.provider == failure.provider)
+    return [diagnosis.find_diverging_layer(folder, run, manifest.options.precision, ids, layer_outputs(ids))]

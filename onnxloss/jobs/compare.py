@@ -3,21 +3,63 @@
 import dataclasses
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from onnxloss.checks import comparison
+from onnxloss.checks import comparing
 from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.page import Page, refuse_overwrite
-from onnxloss.corpus import files
+from onnxloss.corpus import sources
 from onnxloss.corpus.reader import Reader, ReadOptions
 from onnxloss.errors import OnnxLossError
-from onnxloss.jobs.load import load
+from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.scoring import protocols
 from onnxloss.scoring.model import Model, as_documents
-from onnxloss.scoring.perplexity import Method
+from onnxloss.scoring.windowed_corpus import PerplexityOptions
 from onnxloss.store import layouts
+
+_LONGEST_FILE_NAME = 200  # characters; the system refuses even to look for a much longer one
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the other model must stay within for the comparison to pass."""
+
+    max_ppl_increase: float | None = None  # percent
+    max_kl: float | None = None  # of the mean
+
+    def __post_init__(self) -> None:
+        for flag, limit in (("--max-ppl-increase", self.max_ppl_increase), ("--max-kl", self.max_kl)):
+            if limit is not None and (not isinstance(limit, Real) or math.isnan(limit)):
+                raise OnnxLossError(f"{flag} must be a number, not {limit!r}.")
+
+    def failures(self, comparison: Comparison) -> list[str]:
+        """Each test is written so that a figure of NaN fails it."""
+        failures = []
+        if self.max_ppl_increase is not None and comparison.perplexity_ratio is not None:
+            increase = 100 * (comparison.perplexity_ratio - 1)
+            if not increase <= self.max_ppl_increase:
+                failures.append(f"Perplexity rose by {increase:.3f}%, past the limit of {self.max_ppl_increase:g}%.")
+        if self.max_kl is not None and comparison.kl_mean is not None and not comparison.kl_mean <= self.max_kl:
+            failures.append(f"The mean KL divergence is {comparison.kl_mean:.3g}, past the limit of {self.max_kl:g}.")
+        return failures
+
+
+@dataclass(frozen=True)
+class CompareJob:
+    perplexity: PerplexityOptions
+    limits: Limits
+    html: Path | None = None
+    show_progress: bool = False
+
+    def __post_init__(self) -> None:
+        protocol = self.perplexity.protocol
+        if not protocol.weighs_tokens_equally:
+            raise OnnxLossError(
+                f"The {protocol.name} protocol does not weigh tokens alike, so it has no paired ratio. Use sliding."
+            )
 
 
 def compare(
@@ -31,55 +73,67 @@ def compare(
     window: int | None = None,
     stride: int | None = None,
     max_windows: int | None = None,
+    wikitext: bool = False,
     html: str | Path | None = None,
     progress: bool = False,
-    **options: Any,
+    **load_keywords: Any,
 ) -> Comparison:
     """Compare two models on a text, some documents, or the file at a `Path`. Other keywords go to `load`."""
-    if protocol in ("hf", "evaluate"):
-        raise OnnxLossError(
-            f"The {protocol} protocol does not weigh tokens alike, so it has no paired ratio. Use sliding."
-        )
-    for name, limit in (("--max-ppl-increase", max_ppl_increase), ("--max-kl", max_kl)):
-        if limit is not None and (not isinstance(limit, Real) or math.isnan(limit)):
-            raise OnnxLossError(f"{name} must be a number, not {limit!r}.")
-    if isinstance(text, str) and files.format_of(Path(text[-200:])) and Path(text[-200:]).is_file():
-        raise OnnxLossError(f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r}).")
-    documents = Reader(files.expand([text]), ReadOptions()).texts() if isinstance(text, Path) else as_documents(text)
-    refuse_overwrite(html)
-    tokenizer = options.pop("tokenizer", None)
-    a, b = (_load(model, tokenizer, options) for model in (base, other))
-    context = min((m.manifest.model.context for m in (a, b) if m.manifest.model.context), default=None)
-    method = Method(protocol, protocols.windows(protocol, context, window, stride).window, stride, None, max_windows)
+    job = CompareJob(
+        PerplexityOptions(protocols.by_name(protocol), window, stride, max_windows=max_windows, wikitext=wikitext),
+        Limits(max_ppl_increase, max_kl),
+        html=None if html is None else Path(html),
+        show_progress=progress,
+    )
+    return run(base, other, _documents(text), job, LoadOptions.from_keywords(**load_keywords))
 
-    page = Page(a.tokenizer)
-    if a.tokenizer.shares_vocabulary(b.tokenizer):
-        result = comparison.by_token(a, b, documents, method, progress, page.add if html else None)
-    elif max_ppl_increase is not None or max_kl is not None or max_windows is not None:
+
+def run(base: Any, other: Any, documents: Iterable[str], job: CompareJob, loading: LoadOptions) -> Comparison:
+    refuse_overwrite(job.html)
+    base_model, other_model = _load(base, loading), _load(other, loading)
+    context_lengths = (model.manifest.model.context_length for model in (base_model, other_model))
+    shorter_context = min(filter(None, context_lengths), default=None)
+    window = job.perplexity.windowing(shorter_context).window
+    perplexity_options = dataclasses.replace(job.perplexity, window=window)
+
+    page = Page(base_model.tokenizer)
+    if base_model.tokenizer.shares_vocabulary(other_model.tokenizer):
+        observe = None if job.html is None else page.add_pair
+        result = comparing.by_token(base_model, other_model, documents, perplexity_options, job.show_progress, observe)
+    elif job.limits != Limits() or perplexity_options.max_windows is not None:
         raise OnnxLossError(
             "The tokenizers differ, so perplexity, KL divergence and windows do not compare. Leave out "
             "--max-ppl-increase, --max-kl and --max-windows to compare bits per byte."
         )
     else:
-        result = comparison.by_byte(a, b, list(documents), method, progress)
+        result = comparing.by_byte(base_model, other_model, list(documents), perplexity_options, job.show_progress)
 
-    failures = []
-    increase = 100 * ((result.perplexity_ratio or 1) - 1)
-    if max_ppl_increase is not None and not increase <= max_ppl_increase:
-        failures.append(f"Perplexity rose by {increase:.3f}%, past the limit of {max_ppl_increase:g}%.")
-    if max_kl is not None and not (result.kl_mean or 0) <= max_kl:
-        failures.append(f"The mean KL divergence is {result.kl_mean:.3g}, past the limit of {max_kl:g}.")
+    failures = job.limits.failures(result)
     result = dataclasses.replace(result, passed=not failures, failures=failures)
-    if html is not None:
-        names = [Path(x).name if isinstance(x, str | Path) else m.folder.name for x, m in ((base, a), (other, b))]
-        notes = [result.method, *result.notes, *failures]
-        page.write(Path(html), " against ".join(reversed(names)), result.rows(), notes)
+    if job.html is not None:
+        title = f"{_short_name(other, other_model)} against {_short_name(base, base_model)}"
+        page.write(job.html, title, result.table(), notes=[result.method, *result.notes, *failures])
     return result
 
 
-def _load(model: Any, tokenizer: Any, options: dict[str, Any]) -> Model:
-    """`tokenizer` is for whichever model brings none."""
+def _documents(text: str | Path | Iterable[str]) -> Iterable[str]:
+    if isinstance(text, Path):
+        return Reader(sources.expand([text]), ReadOptions()).texts()
+    if isinstance(text, str):
+        as_path = Path(text[-_LONGEST_FILE_NAME:])
+        if sources.format_of(as_path) and as_path.is_file():
+            raise OnnxLossError(f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r}).")
+    return as_documents(text)
+
+
+def _load(model: Any, options: LoadOptions) -> Model:
+    """The tokenizer in `options` is for whichever model is not an exported folder."""
     if isinstance(model, Model):
         return model
-    ours = isinstance(model, str | Path) and layouts.our_folder(Path(model))
-    return load(model, tokenizer=None if ours else tokenizer, **options)
+    if isinstance(model, str | Path) and layouts.our_folder(Path(model)):
+        options = dataclasses.replace(options, tokenizer=None)
+    return load_model(model, options)
+
+
+def _short_name(given: Any, model: Model) -> str:
+    return Path(given).name if isinstance(given, str | Path) else model.folder.name

@@ -1,26 +1,44 @@
-"""Run lm-evaluation-harness on a loaded model."""
+"""Run lm-evaluation-harness tasks on a model."""
 
 import contextlib
 import io
 import json
 import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from onnxloss import progress
-from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.scoring.model import Model
+from onnxloss import patching, progress
+from onnxloss.errors import OnnxLossError, check_count, first_line, require
+from onnxloss.jobs.load import LoadOptions, load_model
 
-_KEPT = ("results", "groups", "versions", "n-shot", "n-samples", "higher_is_better")
+_REPORTED_KEYS = ("results", "groups", "versions", "n-shot", "n-samples", "higher_is_better")
 
 
-def evaluate(
-    model: Model, tasks: list[str], include_path: Path | None, num_fewshot: int | None, limit: int | None
-) -> tuple[dict[str, Any], str]:
-    """The harness's results, as JSON would hold them, and its table."""
-    if include_path is not None and not include_path.is_dir():
-        raise OnnxLossError(f"{include_path} is not a folder. Check --include-path.")
+@dataclass(frozen=True)
+class EvalJob:
+    tasks: Sequence[str]  # names, patterns or YAML files
+    include_path: Path | None = None
+    num_fewshot: int | None = None
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("--limit", self.limit)
+        check_count("--num-fewshot", self.num_fewshot, least=0)
+        if self.include_path is not None and not self.include_path.is_dir():
+            raise OnnxLossError(f"{self.include_path} is not a folder. Check --include-path.")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    results: dict[str, Any]  # the harness's, as JSON would hold them
+    table: str
+
+
+def run(model: Any, job: EvalJob, loading: LoadOptions) -> Evaluation:
+    require("eval", "`onnxloss eval`", "lm_eval")
+    loaded = load_model(model, loading)
     with progress.bar("Loading lm-eval", None):
         import lm_eval.evaluator
         from lm_eval import utils
@@ -28,25 +46,18 @@ def evaluate(
 
         from onnxloss.jobs.harness import OnnxLossLM
 
-    verbose = progress.is_verbose()
-    noise = sys.stderr if verbose else io.StringIO()
     # The harness asks git for a commit that we do not report, and outside a repository git complains.
-    no_git = mock.patch("lm_eval.evaluator.get_git_commit_hash", return_value=None, create=True)
-    with progress.to_current_stderr(), contextlib.redirect_stdout(noise), contextlib.redirect_stderr(noise), no_git:
+    with _harness_silenced(), patching.replaced(lm_eval.evaluator, "get_git_commit_hash", lambda: None):
         with progress.bar("Finding tasks", None):
-            manager = TaskManager(include_path=include_path and str(include_path))
-        names: list[Any] = []
-        for task in tasks:
-            if not (found := [task] if Path(task).is_file() else manager.match_tasks([task])):
-                raise OnnxLossError(f"There is no task {task!r}. See `lm-eval ls tasks`, or pass --include-path.")
-            names += found
+            manager = TaskManager(include_path=job.include_path and str(job.include_path))
+        tasks = [found for task in job.tasks for found in _matching_tasks(manager, task)]
         try:
             results = lm_eval.simple_evaluate(
-                OnnxLossLM(model),
-                tasks=names,
+                OnnxLossLM(loaded),
+                tasks=tasks,
                 task_manager=manager,
-                num_fewshot=num_fewshot,
-                limit=limit,
+                num_fewshot=job.num_fewshot,
+                limit=job.limit,
                 log_samples=False,
             )
         except OnnxLossError:
@@ -56,5 +67,21 @@ def evaluate(
                 f"lm-eval could not run the tasks ({type(error).__name__}: {first_line(error)}). "
                 "Check the task files and their data; --verbose shows more."
             ) from error
-    kept = {name: results[name] for name in _KEPT if name in results}
-    return json.loads(json.dumps(kept, default=utils.handle_non_serializable)), utils.make_table(results)
+    reported = {key: results[key] for key in _REPORTED_KEYS if key in results}
+    as_json = json.dumps(reported, default=utils.handle_non_serializable)
+    return Evaluation(json.loads(as_json), utils.make_table(results))
+
+
+def _matching_tasks(manager: Any, task: str) -> list[str]:
+    found = [task] if Path(task).is_file() else manager.match_tasks([task])
+    if not found:
+        raise OnnxLossError(f"There is no task {task!r}. See `lm-eval ls tasks`, or pass --include-path.")
+    return found
+
+
+@contextlib.contextmanager
+def _harness_silenced() -> Iterator[None]:
+    """Drop what it prints, unless --verbose. Our own progress still shows."""
+    destination = sys.stderr if progress.is_verbose() else io.StringIO()
+    with progress.to_current_stderr(), contextlib.redirect_stdout(destination), contextlib.redirect_stderr(destination):
+        yield

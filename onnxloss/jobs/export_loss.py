@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph import files, loss
+from onnxloss.graph import loss, onnx_io
 from onnxloss.store import staging
+
+_LARGEST_LOSS_GRAPH = 2**20  # bytes
 
 
 def export_loss(
@@ -17,18 +19,19 @@ def export_loss(
 ) -> Path:
     """Write the logits + labels -> loss graph."""
     path = Path(output)
-    model = loss.stand_alone(loss.LossForm(shift, label_smoothing), dtype, int32)
+    model = loss.stand_alone(loss.LossOptions(shift, label_smoothing), dtype, int32)
     if path.exists() and not _is_loss_graph(path):
         raise OnnxLossError(f"{path} exists and is not a loss graph, so it was left alone. Choose another -o.")
     with staging.staged_file(path) as staged:
-        files.save(model, staged, single_file=True)
+        onnx_io.save(model, staged, single_file=True)
     return path
 
 
 def _is_loss_graph(path: Path) -> bool:
-    if not path.is_file() or path.stat().st_size > 2**20:
+    """An empty file counts as one, since replacing it loses nothing."""
+    if not path.is_file() or path.stat().st_size > _LARGEST_LOSS_GRAPH:
         return False
     try:
-        return not path.stat().st_size or files.load(path).graph.name == loss.GRAPH_NAME
+        return path.stat().st_size == 0 or onnx_io.load(path).graph.name == loss.STAND_ALONE_NAME
     except OnnxLossError:
         return False

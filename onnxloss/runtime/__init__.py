@@ -1,1 +1,1 @@
-"""Sessions and providers: runs one batch."""
+"""Providers and sessions: runs one batch through a body and a head."""

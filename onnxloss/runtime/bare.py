@@ -1,4 +1,4 @@
-"""Feed model.onnx as a user would, whatever its form."""
+"""Run model.onnx in a bare session, as a user would, whatever its form."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxloss.runtime.session import Session
 
-_PAST = "past_key_values"
+_PAST_PREFIX = "past_key_values"
 
 
 def run(
@@ -14,15 +14,28 @@ def run(
     ids: np.ndarray,
     mask: np.ndarray,
     labels: np.ndarray,
-    earlier: Mapping[str, np.ndarray] | None = None,
+    previous_outputs: Mapping[str, np.ndarray] | None = None,
 ) -> dict[str, np.ndarray]:
-    """`mask` covers the past too, and `earlier` is the result of the call before."""
-    integer = np.int32 if "int32" in session.inputs["input_ids"].type else np.int64
-    positions = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, -ids.shape[1] :]
-    given = {"input_ids": ids, "attention_mask": mask, "labels": labels, "position_ids": positions}
-    feeds = {name: value.astype(integer) for name, value in given.items()}
-    for name, value in session.inputs.items():
-        if name.startswith(_PAST):
-            empty = np.zeros((len(ids), value.shape[1], 0, value.shape[3]), np.float32)
-            feeds[name] = empty if earlier is None else earlier[name.replace(_PAST, "present")]
+    """`ids` and `labels` are [batch, sequence], and `mask` is [batch, past + sequence].
+
+    A graph with past state starts from the `previous_outputs` of the call before, or else from an empty past.
+    """
+    batch_size, length = ids.shape
+    position_ids = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, -length:]
+    integers = {"input_ids": ids, "attention_mask": mask, "labels": labels, "position_ids": position_ids}
+    dtype = np.int32 if "int32" in session.inputs["input_ids"].type else np.int64
+    feeds = {name: values.astype(dtype) for name, values in integers.items()}
+    for name, declared in session.inputs.items():
+        if not name.startswith(_PAST_PREFIX):
+            continue
+        if previous_outputs is None:
+            _, kv_heads, _, head_size = declared.shape
+            feeds[name] = np.zeros((batch_size, kv_heads, 0, head_size), np.float32)
+        else:
+            feeds[name] = previous_outputs[name.replace(_PAST_PREFIX, "present")]
     return session.run(feeds)
+
+
+def run_one_text(session: Session, ids: np.ndarray) -> dict[str, np.ndarray]:
+    """`ids` is [sequence], and is its own labels."""
+    return run(session, ids[None], np.ones_like(ids)[None], ids[None])

@@ -1,56 +1,27 @@
-"""One run of the model, and the attention inputs that follow from it."""
+"""What the runner is given for one run of the body."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxloss.graph.names import MASKED, Span
-
-BLOCK = 128  # queries at a time on a CPU; 96 to 192 are equally fast
-
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of tokens, each a prefix tree laid out depth first: token i sees token j when j <= i < ends[j].
+    """Rows of tokens, and the targets to score. Every array is int64.
 
-    `ids`, `positions`, `places` and `ends` are int64 [batch, sequence]. A token's place is its distance from
-    the start of its text; its position is what the model is told, which is the same unless a caller chose
-    another. `rows` holds flat indices of the tokens whose prediction is needed, and each of `pairs` is an
-    index into `rows` and a target id.
+    Each row is a prefix tree of texts, laid out depth first. The token in column i sees the one in column j when
+    j <= i < subtree_ends[j], that is, when j is i itself or one of its ancestors. One text alone, several texts
+    side by side, and padding are all special cases.
     """
 
-    ids: np.ndarray
-    positions: np.ndarray
-    places: np.ndarray
-    ends: np.ndarray
-    rows: np.ndarray
-    pairs: np.ndarray
+    # Each is [rows, columns].
+    input_ids: np.ndarray
+    position_ids: np.ndarray  # what the model is told: the depths, unless a caller chose others
+    depths: np.ndarray  # how many tokens of its own text come before each token
+    subtree_ends: np.ndarray  # the first column past the token's descendants
 
+    scored: np.ndarray  # [scored]: the positions whose prediction is needed, as row * columns + column, ascending
 
-def take(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """values[indices], with no copy for a range of a matrix's rows: log-probabilities can fill a gigabyte."""
-    if values.ndim > 1 and len(indices) and (np.diff(indices) == 1).all():
-        return values[indices[0] : indices[-1] + 1]
-    return values[indices]
-
-
-def blocks(batch: Batch, span: Span) -> dict[str, list[np.ndarray]]:
-    """Cut the queries into blocks, each with only the keys that one of them can see."""
-    plan: dict[str, list[np.ndarray]] = {"queries": [], "keys": [], "bias": []}
-    width = batch.ids.shape[1]
-    for queries in np.array_split(np.arange(width, dtype=np.int64), -(-width // BLOCK)):
-        keys = np.flatnonzero((batch.ends[:, : queries[-1] + 1] > queries[0]).any(axis=0))
-        visible = (keys <= queries[:, None]) & (queries[:, None] < batch.ends[:, None, keys])
-        here, there = batch.places[:, queries, None], batch.places[:, None, keys]
-        if span.window:
-            visible &= here - there < span.window
-        if span.chunk:
-            visible &= here // span.chunk == there // span.chunk
-        if span != Span():
-            used = visible.any(axis=(0, 1))
-            keys, visible = keys[used], visible[:, :, used]
-        plan["queries"].append(queries)
-        plan["keys"].append(keys.astype(np.int64))
-        bias = np.where(visible, np.float32(0), np.float32(MASKED))
-        plan["bias"].append(np.ascontiguousarray(bias[:, None]))
-    return plan
+    # Each is [targets], in the order of `scored`. Texts that part after a shared prefix give a position several.
+    target_positions: np.ndarray  # an index into `scored`
+    target_ids: np.ndarray

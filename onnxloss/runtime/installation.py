@@ -11,13 +11,15 @@ from onnxloss.version import RUNTIMES, installed
 
 
 def wheels() -> dict[str, str]:
+    """The installed ONNX Runtime distributions, with their versions."""
     return installed(*RUNTIMES)
 
 
 @functools.cache
 def runtime() -> Any:
     """The onnxruntime module."""
-    if len(found := wheels()) > 1:
+    found = wheels()
+    if len(found) > 1:
         raise OnnxLossError(
             f"{' and '.join(found)} are installed together and overwrite each other. "
             f"Run: pip uninstall -y {' '.join(found)}, then {install_command('cpu')}, or [gpu] for CUDA."
@@ -35,7 +37,8 @@ def runtime() -> Any:
 
 def is_old() -> bool:
     """onnxruntime-training ended at 1.19, before the attention bias and the weights folder that we rely on."""
-    return tuple(map(int, runtime().__version__.split(".")[:2])) < (1, 22)
+    major, minor = runtime().__version__.split(".")[:2]
+    return (int(major), int(minor)) < (1, 22)
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -46,7 +49,7 @@ def driver_version() -> tuple[int, int] | None:
         return None
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000, version.value % 1000 // 10
+    return version.value // 1000, version.value % 1000 // 10  # 12040 is 12.4
 
 
 def wheel_cuda_version() -> int | None:
@@ -67,12 +70,14 @@ def cuda_obstacle() -> str | None:
             f"the installed {present} has no CUDA provider. "
             f"Run: pip uninstall -y {present}, then {install_command('gpu')}"
         )
-    if (driver := driver_version()) is None:
+    driver = driver_version()
+    if driver is None:
         return (
             "onnxruntime-gpu is installed, but there is no NVIDIA driver. Install one (in a container, "
             "pass --gpus all), or use --provider cpu"
         )
-    if (needed := wheel_cuda_version()) is not None and driver[0] < needed:
+    needed = wheel_cuda_version()
+    if needed is not None and driver[0] < needed:
         return (
             f"onnxruntime-gpu was built for CUDA {needed}, and the driver runs up to CUDA "
             f"{driver[0]}.{driver[1]}. Upgrade the driver, or install an onnxruntime-gpu built for CUDA {driver[0]}"

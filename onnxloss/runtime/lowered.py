@@ -1,84 +1,145 @@
-"""The runner's graph for a folder, built once and cached by content.
+"""A folder's body and head for one provider, built once and cached by content.
 
-Importing the ONNX libraries takes longer than loading GPT-2, so a cached graph more than halves the time to
+Importing the ONNX libraries takes longer than loading GPT-2, so cached graphs more than halve the time to
 a first answer. The cache holds no weights, and losing it costs only that time.
 """
 
 import contextlib
 import hashlib
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 
 from onnxloss import graph
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.names import Want
+from onnxloss.graph.contract import BodySignature, Lowering
 from onnxloss.runtime import installation
-from onnxloss.runtime.session import Graph
+from onnxloss.runtime.session import SerialisedGraph
 from onnxloss.store import cache, staging
-from onnxloss.store.manifest import CORE, MODEL, WEIGHTS, Manifest
+from onnxloss.store.manifest import CORE_FILE, MODEL_FILE, WEIGHTS_FILE, Manifest
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_SMALL_BYTES = 1024
-_DIGEST_BYTES = 32
+_SMALL_BYTES = 1024  # a smaller weight is serialised with its graph
+_CHECKSUM_BYTES = 32
 
 
-def runner_graph(folder: Path, manifest: Manifest, provider: str, want: Want) -> Graph:
-    entry = _cache_entry(folder, manifest, provider, want)
+@dataclass(frozen=True)
+class Lowered:
+    body: SerialisedGraph
+    head: SerialisedGraph
+    signature: BodySignature
+
+
+@dataclass(frozen=True)
+class _CacheEntry:
+    """Stored as MessagePack, behind a checksum."""
+
+    body: bytes
+    head: bytes
+    signature: BodySignature
+
+
+def lower(folder: Path, manifest: Manifest, lowering: Lowering) -> Lowered:
+    path = _cache_path(folder, manifest, lowering)
+    entry = None if path is None else _read_entry(path)
     if entry is not None:
-        with contextlib.suppress(OSError):
-            stored = entry.read_bytes()
-            if hashlib.sha256(content := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-                return Graph(content, folder, {})
+        return Lowered(
+            SerialisedGraph(entry.body, folder, {}), SerialisedGraph(entry.head, folder, {}), entry.signature
+        )
 
-    from onnxloss.graph import files, tuned
+    from onnxloss.graph import onnx_io, split
 
-    result = serialise(tuned.build(files.load_core(folder), manifest, provider, want), folder)
-    if entry is not None and not result.arrays and result.folder == folder.resolve():
-        with contextlib.suppress(OnnxLossError), staging.staged_file(entry) as path:
-            path.write_bytes(hashlib.sha256(result.content).digest() + result.content)
-    return result
+    parts = split.split(onnx_io.load_core(folder), manifest, lowering)
+    body, head = serialise(parts.body, folder), serialise(parts.head, folder)
+    weights_are_in_folder = all(not part.arrays and part.folder.resolve() == folder.resolve() for part in (body, head))
+    if path is not None and weights_are_in_folder:
+        _write_entry(path, _CacheEntry(body.content, head.content, parts.signature))
+    return Lowered(body, head, parts.signature)
 
 
-def serialise(model: "ir.Model", folder: Path) -> Graph:
-    """Hand a graph to ONNX Runtime without copying its weights into it."""
+def serialise(model: "ir.Model", folder: Path) -> SerialisedGraph:
+    """Prepare a graph for ONNX Runtime without copying its weights into it. This uses up `model`."""
     import onnx_ir as ir
 
-    from onnxloss.graph import files
+    from onnxloss.graph import weights
 
-    if installation.is_old():
-        for value in files.weights(model):
-            value.const_value = ir.Tensor(np.array(files.array(value.const_value)))
-    on_disk = [(v, data) for v in files.weights(model) if isinstance(data := v.const_value, ir.ExternalTensor)]
-    base = Path(os.path.commonpath([data.base_dir for _, data in on_disk])) if on_disk else folder
-    for value, data in on_disk:
-        location = os.path.relpath(data.path, base)
+    if installation.is_old():  # it cannot be told which folder the weights are in
+        for value in weights.initializers(model):
+            value.const_value = ir.Tensor(np.array(weights.to_array(value.const_value)))
+    weights_folder = _make_paths_relative(model) or folder
+    arrays = _take_out_arrays(model)
+    return SerialisedGraph(ir.to_proto(model).SerializeToString(), weights_folder, arrays)
+
+
+def _make_paths_relative(model: "ir.Model") -> Path | None:
+    """Name every weight on disk by its path from one folder, which is returned."""
+    import onnx_ir as ir
+
+    from onnxloss.graph import weights
+
+    on_disk = {
+        value: value.const_value
+        for value in weights.initializers(model)
+        if isinstance(value.const_value, ir.ExternalTensor)
+    }
+    if not on_disk:
+        return None
+    folder = Path(os.path.commonpath([data.base_dir for data in on_disk.values()]))
+    for value, data in on_disk.items():
+        location = os.path.relpath(data.path, folder)
         value.const_value = ir.ExternalTensor(location, data.offset, data.length, data.dtype, shape=data.shape, name="")
+    return folder
+
+
+def _take_out_arrays(model: "ir.Model") -> dict[str, np.ndarray]:
+    """Replace each large weight that is in memory by a placeholder, which the session fills from the result."""
+    import onnx_ir as ir
+
     arrays = {}
     for name, value in model.graph.initializers.items():
-        held = value.const_value
-        if held is None or isinstance(held, ir.ExternalTensor):
+        data = value.const_value
+        if data is None or isinstance(data, ir.ExternalTensor):
             continue
-        if held.nbytes > _SMALL_BYTES and held.dtype.numpy().kind in "fiu":
-            arrays[name] = held.numpy()
-            shape = ir.Shape(held.shape.numpy())
-            value.const_value = ir.ExternalTensor("memory", 0, held.nbytes, held.dtype, shape=shape, name="")
-    return Graph(ir.to_proto(model).SerializeToString(), base, arrays)
+        if data.nbytes > _SMALL_BYTES and data.dtype.numpy().kind in "fiu":
+            arrays[name] = data.numpy()
+            shape = ir.Shape(data.shape.numpy())
+            value.const_value = ir.ExternalTensor("memory", 0, data.nbytes, data.dtype, shape=shape, name="")
+    return arrays
 
 
-def _cache_entry(folder: Path, manifest: Manifest, provider: str, want: Want) -> Path | None:
-    """Everything that the graph depends on is in its name. None where that is not cheap to tell."""
-    if manifest.options.single_file or (folder / WEIGHTS).is_symlink():
+def _cache_path(folder: Path, manifest: Manifest, lowering: Lowering) -> Path | None:
+    """The name is a digest of all that the graphs depend on, our own code included. None if they are not cached."""
+    if manifest.options.single_file or (folder / WEIGHTS_FILE).is_symlink():
         return None
-    facts = (manifest.options.precision, manifest.model.vocab_size, manifest.capabilities, provider, want.name)
+    settings = (manifest.options.precision, manifest.model.vocab_size, manifest.source.attached, manifest.capabilities)
+    our_code = sorted(Path(graph.__file__).parent.glob("*.py"))
     try:
-        digest = hashlib.sha256(repr((facts, (folder / WEIGHTS).stat().st_size)).encode())
-        for path in (folder / MODEL, folder / CORE, *sorted(Path(graph.__file__).parent.glob("*.py"))):
+        digest = hashlib.sha256(repr((settings, lowering, (folder / WEIGHTS_FILE).stat().st_size)).encode())
+        for path in (folder / MODEL_FILE, folder / CORE_FILE, *our_code):
             digest.update(path.read_bytes())
+    except OSError:  # loading the folder will say what is wrong with it
+        return None
+    return cache.root() / "lowered" / f"{digest.hexdigest()[:32]}.msgpack"
+
+
+def _read_entry(path: Path) -> _CacheEntry | None:
+    try:
+        stored = path.read_bytes()
     except OSError:
         return None
-    return cache.root() / "lowered" / f"{digest.hexdigest()[:32]}.onnx"
+    checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    if hashlib.sha256(content).digest() != checksum:
+        return None
+    return msgspec.msgpack.decode(content, type=_CacheEntry)
+
+
+def _write_entry(path: Path, entry: _CacheEntry) -> None:
+    content = msgspec.msgpack.encode(entry)
+    with contextlib.suppress(OnnxLossError), staging.staged_file(path) as staged:  # the cache may be read-only
+        staged.write_bytes(hashlib.sha256(content).digest() + content)

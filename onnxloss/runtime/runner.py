@@ -1,76 +1,147 @@
-"""Run batches through a folder's tuned graph."""
+"""Run a batch: the body once, then the head on one slice of its targets at a time."""
 
 import threading
-import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.names import SLOTS, Span, Table, Want
-from onnxloss.runtime import installation, lowered
-from onnxloss.runtime.batch import Batch, blocks, take
-from onnxloss.runtime.session import Graph, RunOptions, Session
-from onnxloss.store.manifest import MANIFEST, WEIGHTS, Manifest, damaged, read
+from onnxloss.graph.contract import BodySignature
+from onnxloss.runtime import blocks, lowered
+from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.embedding_reader import EmbeddingReader
+from onnxloss.runtime.providers import Provider, RunOptions
+from onnxloss.runtime.session import Session
+from onnxloss.store import cache
+from onnxloss.store.manifest import CORE_FILE, MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, Manifest, read_manifest
 
-_IDENTITY = ("source", "options", "model", "capabilities")
+TargetValues = dict[str, np.ndarray]  # for each name in a `Reduction`, an array with one entry for each target
+
+
+class Reduction(Enum):
+    """What the head makes of the logits. Each value lists outputs that graph/head.py defines."""
+
+    LOSS = ("loss", "greedy")
+    DETAILS = ("loss", "greedy", "rank", "entropy", "argmax")
+    LOG_PROBS = ("loss", "log_probs")  # as wide as the vocabulary, so ask `run_head` for one slice at a time
+
+
+@dataclass(frozen=True)
+class HiddenStates:
+    """What the body gave for one batch."""
+
+    head_inputs: Mapping[str, Any]  # arrays, or values that are still on the GPU
+    target_positions: np.ndarray  # [targets]: which vector of the flattened hidden states predicts each target
+    target_ids: np.ndarray  # [targets]
+
+
+@dataclass(frozen=True)
+class Sessions:
+    """An opened model. Between them, the two sessions hold each weight once."""
+
+    body: Session
+    head: Session
+    signature: BodySignature
+    embeddings: EmbeddingReader | None
 
 
 class Runner:
-    """Safe to share between threads. Each `Want` has its own session, opened when first needed."""
+    """Safe to share between threads. The weights load when they are first needed."""
 
-    def __init__(self, folder: Path, manifest: Manifest, options: RunOptions, lowering: str | None = None):
-        """`lowering` picks another provider's graph, which lets a CPU test the CUDA one."""
+    def __init__(self, folder: Path, manifest: Manifest, options: RunOptions, tuned_for: Provider | None = None):
+        """`tuned_for` takes another provider's graphs and sizes, which lets a CPU test those of a GPU."""
         self.folder, self.manifest, self.options = folder, manifest, options
-        self.lowering = lowering or ("portable" if installation.is_old() else options.kind)
-        self._sessions: dict[Want, Session] = {}
+        self.provider = tuned_for or options.find_provider()
         self._lock = threading.Lock()
-        # Refuses a damaged folder at once. Not kept: its offsets hold only for the weights that are there now.
-        self._lower(Want.LOSS)
+        self._sessions: Sessions | None = None
+        self._files_stamp = self._stamp()
+        self._lowered = lowered.lower(folder, manifest, self.provider.lowering)  # refuses a damaged folder at once
 
-    def ensure_current(self) -> None:
-        """Parts of the folder are read when first needed, and must be of the model that was loaded."""
-        if not (self.folder / MANIFEST).exists():  # it is still being written
-            return
-        now = read(self.folder)
-        if any(getattr(now, part) != getattr(self.manifest, part) for part in _IDENTITY):
-            raise OnnxLossError(f"{self.folder} holds another model than when it was loaded. Load it again.")
-
-    def _lower(self, want: Want) -> Graph:
-        return lowered.runner_graph(self.folder, self.manifest, self.lowering, want)
-
-    def session(self, want: Want) -> Session:
+    def open(self) -> Sessions:
         with self._lock:
-            if want not in self._sessions:
-                self.ensure_current()
-                self._sessions[want] = Session(self._lower(want), self.options)
-                if SLOTS in self._sessions[want].inputs and len(self._sessions) == 1:
-                    # Held open, so that exporting over the folder cannot change it under the session.
-                    self._weights = (self.folder / WEIGHTS).open("rb", buffering=0)
-                    weakref.finalize(self, self._weights.close)
-            return self._sessions[want]
+            if self._sessions is None:
+                self._sessions = self._open()
+            return self._sessions
 
-    def run(self, batch: Batch, want: Want) -> dict[str, np.ndarray]:
-        """One value for each of the batch's pairs, under the names in `want`."""
-        session = self.session(want)
-        feeds: dict[str, object] = {**vars(batch), "input_ids": batch.ids, "position_ids": batch.positions}
-        for span in {Span.from_input_name(name) for name in session.inputs if name.startswith("span/")}:
-            feeds.update({span.input_name(part): value for part, value in blocks(batch, span).items()})
-        if SLOTS in session.inputs:
-            feeds.update(self._embeddings(np.unique(batch.ids), session))
-        results = session.run(feeds)
-        if want is Want.LOG_PROBS:
-            results["log_probs"] = take(results["log_probs"], batch.pairs[:, 0])
-        return results
+    def ensure_same_model(self) -> None:
+        """Parts of the folder are read when first needed, and must be of the model that was loaded."""
+        if not (self.folder / MANIFEST_FILE).exists():  # it is still being written
+            return
+        current = read_manifest(self.folder)
+        for part in ("source", "options", "model", "capabilities"):
+            if getattr(current, part) != getattr(self.manifest, part):
+                raise OnnxLossError(f"{self.folder} holds another model than when it was loaded. Load it again.")
 
-    def _embeddings(self, ids: np.ndarray, session: Session) -> dict[str, np.ndarray]:
-        feeds = {SLOTS: np.zeros(ids[-1] + 1, np.int64)}
-        feeds[SLOTS][ids] = np.arange(len(ids))
-        for table in (Table.from_input_name(name) for name in session.inputs if name.startswith("table/")):
-            feeds[table.input_name] = rows = np.empty((len(ids), table.width), table.dtype)
-            with self._lock:
-                for row, index in zip(rows, ids.tolist(), strict=True):
-                    self._weights.seek(table.offset + index * row.nbytes)
-                    if self._weights.readinto(row.data) != row.nbytes:
-                        raise damaged(self.folder / WEIGHTS, "it was cut short while in use")
-        return feeds
+    def run(self, batch: Batch, reduction: Reduction) -> TargetValues:
+        """The values for each of the batch's targets."""
+        states = self.run_body(batch)
+        slices = cut_into_slices(np.arange(len(batch.target_ids)), self.slice_size(reduction))
+        parts = [self.run_head(states, targets, reduction) for targets in slices]
+        return {name: np.concatenate([part[name] for part in parts]) for name in reduction.value}
+
+    def slice_size(self, reduction: Reduction) -> int:
+        """The most targets to pass to `run_head` at once."""
+        return self.provider.loss_slice if reduction is Reduction.LOSS else self.provider.logits_slice
+
+    def run_body(self, batch: Batch) -> HiddenStates:
+        sessions = self.open()
+        feeds = dict(vars(batch))
+        for span in sessions.signature.block_spans:
+            feeds |= blocks.block_inputs(batch, span)
+        if sessions.embeddings is not None:
+            feeds |= sessions.embeddings.body_inputs(batch.input_ids)
+        outputs = sessions.body.run_on_device(feeds) if self.provider.is_gpu else sessions.body.run(feeds)
+        if sessions.signature.scored_only:
+            return HiddenStates(outputs, batch.target_positions, batch.target_ids)
+        return HiddenStates(outputs, batch.scored[batch.target_positions], batch.target_ids)
+
+    def run_head(self, states: HiddenStates, targets: np.ndarray, reduction: Reduction) -> TargetValues:
+        """The values for one slice: `targets` indexes the targets of `states`."""
+        positions = states.target_positions[targets]
+        if reduction is Reduction.LOG_PROBS:  # each target needs a row of its own
+            target_rows = np.arange(len(positions))
+        else:  # the targets of one position share its logits
+            positions, target_rows = np.unique(positions, return_inverse=True)
+        kept_rows = 0 if reduction is Reduction.LOSS else len(positions)
+        feeds = {
+            **states.head_inputs,
+            "positions": positions,
+            "target_rows": target_rows.astype(np.int64),
+            "target_ids": states.target_ids[targets],
+            "kept_rows": np.array([kept_rows], np.int64),
+            "want_details": np.array(reduction is Reduction.DETAILS),
+            "want_log_probs": np.array(reduction is Reduction.LOG_PROBS),
+        }
+        outputs = self.open().head.run(feeds)
+        if np.isnan(outputs["loss"]).any():
+            raise OnnxLossError(
+                "The model gave NaN. In fp16 that is an overflow: export in fp32. Otherwise its "
+                "weights are damaged: run `onnxloss check`."
+            )
+        return {name: outputs[name] for name in reduction.value}
+
+    def _open(self) -> Sessions:
+        self.ensure_same_model()
+        if self._stamp() != self._files_stamp:  # the graphs hold offsets into the weights file as it was
+            self._lowered = lowered.lower(self.folder, self.manifest, self.provider.lowering)
+        signature = self._lowered.signature
+        tables = signature.embedding_tables
+        return Sessions(
+            body=Session(self._lowered.body, self.options),
+            head=Session(self._lowered.head, self.options, in_written_order=True),
+            signature=signature,
+            embeddings=EmbeddingReader(self.folder / WEIGHTS_FILE, tables) if tables else None,
+        )
+
+    def _stamp(self) -> str:
+        files = (self.folder / name for name in (MODEL_FILE, WEIGHTS_FILE, CORE_FILE))
+        return cache.stamp(file for file in files if file.exists())
+
+
+def cut_into_slices(targets: np.ndarray, largest: int) -> list[np.ndarray]:
+    """As few slices as can be, of equal size, since a small last one would read all the weights for little."""
+    return np.array_split(targets, (len(targets) + largest - 1) // largest)

@@ -1,4 +1,9 @@
-"""Lay requests out as batches: packed as prefix trees where the model allows it, else sorted by length."""
+"""Lay requests out as batches: packed as prefix trees where the model allows it, else sorted by length.
+
+1. Requests are put into rows. Sorted by their ids, those with a common prefix are neighbours, and share it.
+2. Rows of similar width are grouped into batches.
+3. Each batch's arrays are filled in, and equal targets at one position are scored once.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,28 +11,56 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.providers import Provider
 from onnxloss.scoring.request import Request
+from onnxloss.store.manifest import Manifest
 
-_LONG_PREFIX = 32  # a prefix this long is worth a wider row
-_WIDEST_ROW = 4  # rows' worth of continuations behind one copy of it
+_LONG_PREFIX = 32  # tokens; sharing a prefix this long is worth a wider row
+_ROWS_BEHIND_PREFIX = 4  # how many rows' worth of continuations may follow one copy of it
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The provider's sizes and the model's limits. See `Provider`, `Capabilities` and `ModelFacts`."""
+
     batch_tokens: int
     row_tokens: int
-    padding: float  # the largest share of a batch that may be padding
+    max_padding: float
     packed: bool
     whole_rows: bool = False
     one_row: bool = False
-    context: int | None = None
+    context_length: int | None = None
     length_switch: int | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest, provider: Provider, batch_tokens: int | None) -> "Layout":
+        batch_tokens = batch_tokens or provider.batch_tokens
+        return cls(
+            batch_tokens=batch_tokens,
+            row_tokens=min(batch_tokens, provider.row_tokens or batch_tokens),
+            max_padding=provider.max_padding,
+            packed=manifest.capabilities.packed,
+            whole_rows=manifest.capabilities.whole_rows,
+            one_row=manifest.capabilities.one_row,
+            context_length=manifest.model.context_length,
+            length_switch=manifest.model.length_switch,
+        )
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedBatch:
     batch: Batch
-    owners: list[tuple[int, np.ndarray]]  # a request's index, and the pair that answers each of its targets
+    # For each request in the batch, by its number: where its targets are among the batch's.
+    targets_of: dict[int, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A request in a row."""
+
+    number: int
+    ids: np.ndarray  # those that are fed
+    columns: np.ndarray  # of each of them
 
 
 class _Row:
@@ -35,86 +68,125 @@ class _Row:
 
     def __init__(self) -> None:
         self.width = 0
-        self.members: list[tuple[int, np.ndarray, np.ndarray]] = []  # index, ids fed, their columns
+        self.requests: list[_Placed] = []
 
-    def shared(self, ids: np.ndarray) -> int:
-        if not self.members:
+    def shared_prefix_length(self, ids: np.ndarray) -> int:
+        """With the last request added. In sorted order, no earlier one shares more."""
+        if not self.requests:
             return 0
-        last = self.members[-1][1][: len(ids)]
-        different = np.flatnonzero(last != ids[: len(last)])
-        return int(different[0]) if len(different) else len(last)
+        previous = self.requests[-1].ids
+        length = min(len(previous), len(ids))
+        differences = np.flatnonzero(previous[:length] != ids[:length])
+        return int(differences[0]) if len(differences) else length
 
-    def add(self, index: int, ids: np.ndarray, shared: int = 0) -> "_Row":
-        columns = np.arange(len(ids)) + (self.width - shared)
+    def add(self, number: int, ids: np.ndarray) -> None:
+        shared = self.shared_prefix_length(ids)
+        columns = np.arange(len(ids), dtype=np.int64) + (self.width - shared)
         if shared:
-            columns[:shared] = self.members[-1][2][:shared]
-        self.members.append((index, ids, columns))
+            columns[:shared] = self.requests[-1].columns[:shared]
+        self.requests.append(_Placed(number, ids, columns))
         self.width += len(ids) - shared
-        return self
 
 
-def plan(requests: Sequence[Request], layout: Layout) -> Iterator[Planned]:
+def plan(requests: Sequence[Request], layout: Layout) -> Iterator[PlannedBatch]:
     """Batches that cover every request with a target. The same requests always give the same batches."""
-    fed = {index: _fed(request, layout) for index, request in enumerate(requests) if request.count}
-    alone = {i for i in fed if not layout.packed or requests[i].positions is not None}
-    rows = [_Row().add(index, fed[index]) for index in sorted(alone)]
-    rows += _pack({index: ids for index, ids in fed.items() if index not in alone}, layout.row_tokens)
-    for group in _group(rows, layout):
+    rows = []
+    packable = {}
+    for number, request in enumerate(requests):
+        if not request.target_count:
+            continue
+        ids = _ids_to_feed(request, layout)
+        if layout.packed and request.position_ids is None:
+            packable[number] = ids
+        else:
+            rows.append(_Row())
+            rows[-1].add(number, ids)
+    rows += _pack(packable, layout.row_tokens)
+    for group in _group_by_width(rows, layout):
         yield _assemble(group, requests)
 
 
-def _fed(request: Request, layout: Layout) -> np.ndarray:
-    return request.ids[: layout.context] if layout.whole_rows else request.ids[: request.targets()[0][-1]]
+def _ids_to_feed(request: Request, layout: Layout) -> np.ndarray:
+    if layout.whole_rows:
+        return request.ids[: layout.context_length]
+    return request.ids[: request.positions[-1] + 1]
 
 
-def _pack(fed: dict[int, np.ndarray], row_tokens: int) -> list[_Row]:
+def _pack(ids_by_request: dict[int, np.ndarray], row_tokens: int) -> list[_Row]:
+    def dictionary_order(number: int) -> bytes:
+        return ids_by_request[number].astype(">u4").tobytes()  # big-endian bytes sort as the ids do
+
     rows: list[_Row] = []
-    for index in sorted(fed, key=lambda index: fed[index].astype(">u4").tobytes()):
-        ids = fed[index]
-        shared = rows[-1].shared(ids) if rows else 0
-        limit = shared + _WIDEST_ROW * row_tokens if shared >= _LONG_PREFIX else row_tokens
-        if not rows or (shared < len(ids) and rows[-1].width + len(ids) - shared > limit):
+    for number in sorted(ids_by_request, key=dictionary_order):
+        ids = ids_by_request[number]
+        if not rows or not _fits(rows[-1], ids, row_tokens):
             rows.append(_Row())
-            shared = 0
-        rows[-1].add(index, ids, shared)
+        rows[-1].add(number, ids)
     return rows
 
 
-def _group(rows: list[_Row], layout: Layout) -> Iterator[list[_Row]]:
+def _fits(row: _Row, ids: np.ndarray, row_tokens: int) -> bool:
+    shared = row.shared_prefix_length(ids)
+    new_tokens = len(ids) - shared
+    widest = shared + _ROWS_BEHIND_PREFIX * row_tokens if shared >= _LONG_PREFIX else row_tokens
+    return new_tokens == 0 or row.width + new_tokens <= widest
+
+
+def _group_by_width(rows: list[_Row], layout: Layout) -> Iterator[list[_Row]]:
+    """Widest first, so a group's first row sets the width that the others are padded to."""
     group: list[_Row] = []
-    used = 0
+    real_tokens = 0
     for row in sorted(rows, key=lambda row: -row.width):
         if group:
             width = group[0].width
-            size = (len(group) + 1) * width
-            straddles = layout.length_switch is not None and row.width <= layout.length_switch < width
-            wasteful = used + row.width < size * (1 - layout.padding)
-            if layout.one_row or size > layout.batch_tokens or straddles or wasteful:
+            padded_size = (len(group) + 1) * width
+            too_large = padded_size > layout.batch_tokens
+            too_padded = real_tokens + row.width < padded_size * (1 - layout.max_padding)
+            # Padding must not carry a row past the length at which the rotary scaling changes.
+            crosses_switch = layout.length_switch is not None and row.width <= layout.length_switch < width
+            if layout.one_row or too_large or too_padded or crosses_switch:
                 yield group
-                group, used = [], 0
+                group, real_tokens = [], 0
         group.append(row)
-        used += row.width
+        real_tokens += row.width
     if group:
         yield group
 
 
-def _assemble(rows: list[_Row], requests: Sequence[Request]) -> Planned:
+def _assemble(rows: list[_Row], requests: Sequence[Request]) -> PlannedBatch:
     width = rows[0].width
-    ids, positions, places = (np.zeros((len(rows), width), np.int64) for _ in range(3))
-    ends = np.tile(np.arange(1, width + 1, dtype=np.int64), (len(rows), 1))  # padding sees only itself
-    owners, wanted = [], []
-    for number, row in enumerate(rows):
-        for index, fed, columns in row.members:
-            request, steps = requests[index], np.arange(len(fed))
-            ids[number, columns] = fed
-            places[number, columns] = steps
-            positions[number, columns] = steps if request.positions is None else request.positions[steps]
-            ends[number, columns] = np.maximum(ends[number, columns], columns[-1] + 1)
-            indices, targets = request.targets()
-            owners.append(index)
-            wanted.append((number * width + columns[indices - 1]) << 32 | targets.astype(np.int64))
-    keys, answers = np.unique(np.concatenate(wanted), return_inverse=True)
-    scored, row_of_pair = np.unique(keys >> 32, return_inverse=True)
-    pairs = np.stack([row_of_pair, keys & 0xFFFFFFFF], axis=1).astype(np.int64)
-    pieces = np.split(answers, np.cumsum([len(piece) for piece in wanted[:-1]], dtype=np.int64))
-    return Planned(Batch(ids, positions, places, ends, scored, pairs), list(zip(owners, pieces, strict=True)))
+    shape = (len(rows), width)
+    input_ids = np.zeros(shape, np.int64)
+    position_ids = np.zeros(shape, np.int64)
+    depths = np.zeros(shape, np.int64)
+    subtree_ends = np.tile(np.arange(1, width + 1, dtype=np.int64), (len(rows), 1))  # padding sees only itself
+
+    flat_positions: dict[int, np.ndarray] = {}  # of each request's targets, in the flattened batch
+    for row_index, row in enumerate(rows):
+        for placed in row.requests:
+            request, columns = requests[placed.number], placed.columns
+            own_depths = np.arange(len(columns))
+            input_ids[row_index, columns] = placed.ids
+            depths[row_index, columns] = own_depths
+            chosen = request.position_ids
+            position_ids[row_index, columns] = own_depths if chosen is None else chosen[own_depths]
+            # Each token of this request is an ancestor of its last.
+            subtree_ends[row_index, columns] = np.maximum(subtree_ends[row_index, columns], columns[-1] + 1)
+            flat_positions[placed.number] = row_index * width + columns[request.positions]
+
+    every_position = np.concatenate(list(flat_positions.values()))
+    every_id = np.concatenate([requests[number].targets for number in flat_positions]).astype(np.int64)
+    positions, target_ids, index_among_distinct = _distinct_targets(every_position, every_id)
+    scored, target_positions = np.unique(positions, return_inverse=True)
+    batch = Batch(input_ids, position_ids, depths, subtree_ends, scored, target_positions.astype(np.int64), target_ids)
+
+    boundaries = np.cumsum([len(own) for own in flat_positions.values()])[:-1]
+    return PlannedBatch(batch, dict(zip(flat_positions, np.split(index_among_distinct, boundaries), strict=True)))
+
+
+def _distinct_targets(positions: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct (position, id) combinations in order, as two arrays, and the index among them of each given one."""
+    id_limit = ids.max() + 1
+    distinct, index_among_distinct = np.unique(positions * id_limit + ids, return_inverse=True)
+    distinct_positions, distinct_ids = np.divmod(distinct, id_limit)
+    return distinct_positions, distinct_ids, index_among_distinct

@@ -2,111 +2,111 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError, warn
-from onnxloss.graph.names import Want
-from onnxloss.runtime.batch import Batch, take
-from onnxloss.runtime.runner import Runner
-from onnxloss.runtime.session import OutOfMemoryError, RunOptions
+from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.runner import Reduction, Runner, TargetValues
+from onnxloss.runtime.session import OutOfMemoryError
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
-from onnxloss.store.manifest import Manifest, ModelFacts
+from onnxloss.store.manifest import ModelFacts
 
-Answer = dict[str, np.ndarray]  # for each name in a Want, one value for each of the request's targets
-RunBatch = Callable[[Batch, Want], Answer]
+RunBatch = Callable[[Batch, Reduction], TargetValues]
+Result = TypeVar("Result")
 
-_GROUP_TOKENS = 2**16  # sorted and packed together when requests arrive as a stream
-_SMALLEST_BUDGET = 64
-
-
-def layout_for(manifest: Manifest, options: RunOptions, lowering: str) -> batching.Layout:
-    """A CPU attends in blocks, so one wide row costs nothing; a GPU attends over whole rows."""
-    gpu = lowering == "cuda"
-    budget = options.batch_tokens or (16384 if gpu else 1024)
-    can = manifest.capabilities
-    return batching.Layout(
-        batch_tokens=budget,
-        row_tokens=min(budget, 512) if gpu else budget,
-        padding=0.25 if gpu else 0.04,
-        packed=can.packed,
-        whole_rows=can.whole_rows,
-        one_row=can.one_row,
-        context=manifest.model.context,
-        length_switch=manifest.model.length_switch,
-    )
+_STREAM_GROUP_TOKENS = 2**16  # of a stream, this many are sorted and packed together
+_SMALLEST_BATCH_TOKENS = 64
 
 
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.facts = runner.manifest.model
-        self.layout = layout_for(runner.manifest, runner.options, runner.lowering)
+        self.layout = batching.Layout.of(runner.manifest, runner.provider, runner.options.batch_tokens)
 
     def answer(
         self,
         requests: Sequence[Request],
-        want: Want = Want.LOSS,
+        reduction: Reduction = Reduction.LOSS,
         advance: progress.Advance = progress.ignore,
         run_batch: RunBatch | None = None,
-    ) -> list[Answer]:
-        """One answer for each request. `run_batch` stands in for the runner, to record or replay it."""
+    ) -> list[TargetValues]:
+        """The values for each request's targets. `run_batch` stands in for the runner, to record or replay it."""
+        run = run_batch or self.runner.run
+        no_targets = {name: np.zeros(0, np.float32) for name in reduction.value}
+        answers = [no_targets] * len(requests)
+        for targets_of, values in self.run_batches(requests, lambda batch: run(batch, reduction)):
+            for number, targets in targets_of.items():
+                answers[number] = {name: values[name][targets] for name in reduction.value}
+            advance(sum(len(targets) for targets in targets_of.values()))
+        return answers
+
+    def stream(
+        self, requests: Iterable[Request], advance: progress.Advance = progress.ignore
+    ) -> Iterator[tuple[Request, np.ndarray]]:
+        """Each request with its losses, in order, holding only a group of requests at a time."""
+        for group in in_groups(requests, _STREAM_GROUP_TOKENS):
+            for request, answer in zip(group, self.answer(group, advance=advance), strict=True):
+                yield request, answer["loss"]
+
+    def run_batches(
+        self, requests: Sequence[Request], run: Callable[[Batch], Result]
+    ) -> Iterator[tuple[dict[int, np.ndarray], Result]]:
+        """For each batch, its `PlannedBatch.targets_of` and what `run` gave.
+
+        When memory runs out, the requests that are left are planned again in smaller batches.
+        """
         for request in requests:
             check_ids(request.ids, self.facts)
-        answers: dict[int, Answer] = {}
-        waiting = list(range(len(requests)))
+        waiting = [number for number, request in enumerate(requests) if request.target_count]
         while waiting:
             layout = self.layout
-            for planned in batching.plan([requests[index] for index in waiting], layout):
+            answered: set[int] = set()
+            for planned in batching.plan([requests[number] for number in waiting], layout):
                 try:
-                    result = (run_batch or self.runner.run)(planned.batch, want)
+                    result = run(planned.batch)
                 except OutOfMemoryError:
-                    if len(planned.owners) == 1 or layout.batch_tokens <= _SMALLEST_BUDGET:
+                    if len(planned.targets_of) == 1 or layout.batch_tokens <= _SMALLEST_BATCH_TOKENS:
                         raise
-                    self._shrink(layout, planned.batch.ids.size)
+                    self._halve_batches(layout, failed_tokens=planned.batch.input_ids.size)
                     break
-                if np.isnan(result["loss"]).any():
-                    raise OnnxLossError(
-                        "The model gave NaN. In fp16 that is an overflow: export in fp32. Otherwise its "
-                        "weights are damaged: run `onnxloss check`."
-                    )
-                for index, pairs in planned.owners:
-                    answers[waiting[index]] = {name: take(values, pairs) for name, values in result.items()}
-                advance(sum(len(pairs) for _, pairs in planned.owners))
-            waiting = [index for index in waiting if index not in answers and requests[index].count]
-        nothing = {name: np.zeros(0, np.float32) for name in want.value}
-        return [answers.get(index, nothing) for index in range(len(requests))]
+                targets_of = {waiting[index]: targets for index, targets in planned.targets_of.items()}
+                answered.update(targets_of)
+                yield targets_of, result
+            waiting = [number for number in waiting if number not in answered]
 
-    def stream(self, requests: Iterable[Request], advance: progress.Advance = progress.ignore) -> Iterator[Answer]:
-        """Answers in order, holding only a group of requests at a time."""
-        for group in groups(requests, _GROUP_TOKENS):
-            yield from self.answer(group, advance=advance)
-
-    def _shrink(self, layout: batching.Layout, failed: int) -> None:
-        budget = max(min(layout.batch_tokens, failed) // 2, _SMALLEST_BUDGET)
-        warn(f"Out of memory with {failed:,} tokens in a batch. Going on with --batch-tokens {budget}.")
-        self.layout = dataclasses.replace(layout, batch_tokens=budget, row_tokens=min(layout.row_tokens, budget))
+    def _halve_batches(self, layout: batching.Layout, failed_tokens: int) -> None:
+        batch_tokens = max(min(layout.batch_tokens, failed_tokens) // 2, _SMALLEST_BATCH_TOKENS)
+        warn(f"Out of memory with {failed_tokens:,} tokens in a batch. Going on with --batch-tokens {batch_tokens}.")
+        row_tokens = min(layout.row_tokens, batch_tokens)
+        self.layout = dataclasses.replace(layout, batch_tokens=batch_tokens, row_tokens=row_tokens)
 
 
 def check_ids(ids: np.ndarray, facts: ModelFacts) -> None:
-    if len(ids) and (largest := int(ids.max())) >= facts.input_size:
+    if len(ids) and ids.max() >= facts.input_vocab_size:
         raise OnnxLossError(
-            f"The tokenizer gave id {largest} at token {int(ids.argmax())}, and the model's "
-            f"vocabulary has {facts.input_size} entries. Use the model's own tokenizer."
+            f"The tokenizer gave id {ids.max()} at token {ids.argmax()}, and the model's "
+            f"vocabulary has {facts.input_vocab_size} entries. Use the model's own tokenizer."
         )
 
 
-def groups(requests: Iterable[Request], tokens: int) -> Iterator[list[Request]]:
-    """Consecutive requests, about `tokens` ids at a time."""
+def in_groups(requests: Iterable[Request], group_tokens: int) -> Iterator[list[Request]]:
+    """Consecutive requests. A group ends once it has `group_tokens` ids."""
     group: list[Request] = []
     size = 0
     for request in requests:
         group.append(request)
         size += len(request.ids)
-        if size >= tokens:
+        if size >= group_tokens:
             yield group
             group, size = [], 0
     if group:
         yield group
+
+
+def count_targets(requests: Iterable[Request]) -> int:
+    return sum(request.target_count for request in requests)

@@ -5,16 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxloss import progress as bars
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.names import Want
-from onnxloss.runtime.runner import Runner
-from onnxloss.runtime.session import RunOptions
-from onnxloss.scoring import perplexity, rows, tensors
-from onnxloss.scoring.engine import Answer, Engine
+from onnxloss.progress import bar
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.runtime.runner import Runner, TargetValues
+from onnxloss.scoring import protocols, tensors
+from onnxloss.scoring.engine import Engine
+from onnxloss.scoring.measure import Perplexity, measure_perplexity
+from onnxloss.scoring.scores import LogLikelihood, Score, to_loglikelihood, to_score
+from onnxloss.scoring.texts import ContextAndText, PreparedText, ScoreOptions, answer, count_scored_tokens, prepare
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import warn_if_guessing
-from onnxloss.store import manifest
+from onnxloss.scoring.windowed_corpus import PerplexityOptions
+from onnxloss.store.manifest import TOKENIZER_FILE, read_manifest
 
 
 class Model:
@@ -23,7 +26,7 @@ class Model:
     def __init__(self, folder: Path, options: RunOptions) -> None:
         options.ensure_usable()
         self.folder = folder.resolve()
-        self.manifest = manifest.read(folder)
+        self.manifest = read_manifest(folder)
         self.engine = Engine(Runner(self.folder, self.manifest, options))
 
     def __repr__(self) -> str:
@@ -36,8 +39,8 @@ class Model:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        self.engine.runner.ensure_current()
-        return Tokenizer(self.folder / manifest.TOKENIZER, self.manifest.model)
+        self.engine.runner.ensure_same_model()
+        return Tokenizer(self.folder / TOKENIZER_FILE, self.manifest.model)
 
     def perplexity(
         self,
@@ -50,10 +53,10 @@ class Model:
         max_windows: int | None = None,
         wikitext: bool = False,
         progress: bool = False,
-    ) -> perplexity.Perplexity:
+    ) -> Perplexity:
         """One figure for a text, or for several documents."""
-        method = perplexity.Method(protocol, window, stride, bos, max_windows, wikitext)
-        return perplexity.measure(self.engine, self.tokenizer, as_documents(text), method, progress)
+        options = PerplexityOptions(protocols.by_name(protocol), window, stride, bos, max_windows, wikitext)
+        return measure_perplexity(self.engine, self.tokenizer, as_documents(text), options, progress)
 
     def score(
         self,
@@ -68,49 +71,59 @@ class Model:
         rank: bool = False,
         entropy: bool = False,
         progress: bool = False,
-    ) -> list[rows.Score]:
+    ) -> list[Score]:
         """A result for each text. With `contexts`, each text is scored as the continuation of its own."""
-        options = rows.ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy)
+        options = ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy)
         texts = list(as_documents(texts))
-        if contexts is not None and (isinstance(contexts, str) or len(contexts) != len(texts)):
+        items: list[ContextAndText]
+        if contexts is None:
+            items = [(None, text) for text in texts]
+        elif isinstance(contexts, str) or len(contexts) != len(texts):
             raise OnnxLossError(f"contexts must be a list with one text for each of the {len(texts)} texts.")
-        pairs = zip([None] * len(texts) if contexts is None else contexts, texts, strict=True)
-        return [rows.to_score(self.tokenizer, *row, options) for row in self._answer(pairs, options, progress)]
+        else:
+            items = list(zip(contexts, texts, strict=True))
+        answered = self._answer(items, options, progress)
+        return [to_score(self.tokenizer, prepared, values, options) for prepared, values in answered]
 
     def loglikelihood(
         self, pairs: Iterable[tuple[str, str]], *, window: int | None = None, progress: bool = False
-    ) -> list[rows.LogLikelihood]:
+    ) -> list[LogLikelihood]:
         """A result for each (context, continuation), as lm-eval defines it."""
         pairs = list(as_documents(pairs))
         for pair in pairs:
             if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[0] is None:
                 raise OnnxLossError(f"Expected a list of (context, continuation) pairs, and found {pair!r:.60}.")
-        answers = self._answer(pairs, rows.ScoreOptions(window=window), progress)
-        return [rows.to_loglikelihood(found) for _, found in answers]
+        answered = self._answer(pairs, ScoreOptions(window=window), progress)
+        return [to_loglikelihood(values) for _, values in answered]
 
     def loss(self, input_ids: Any = None, **batch: Any) -> tensors.Loss:
-        """The loss of `input_ids`, `attention_mask` and `labels`, as model.onnx defines it."""
-        given = {**input_ids} if isinstance(input_ids, Mapping) else {"input_ids": input_ids}
+        """The loss of `input_ids`, `attention_mask` and `labels`, as model.onnx defines it.
+
+        The first argument may also be the whole batch, as a mapping.
+        """
+        given = dict(input_ids) if isinstance(input_ids, Mapping) else {"input_ids": input_ids}
         return tensors.loss(self.engine, tensors.read(given | batch, self.manifest.model))
 
-    def open(self, want: Want = Want.LOSS) -> "Model":
+    def open(self) -> "Model":
         """Load the weights now, rather than at the first call."""
-        self.engine.runner.session(want)
+        self.engine.runner.open()
         return self
 
     def _answer(
-        self, pairs: Iterable[tuple[str | None, str]], options: rows.ScoreOptions, show: bool
-    ) -> list[tuple[rows.Prepared, Answer]]:
-        prepared = rows.prepare(self.tokenizer, self.manifest.model.context, pairs, options)
-        tokens = rows.targets(prepared)
-        with bars.bar("Scoring tokens", tokens, show) as advance:
-            answers = rows.answer(self.engine, prepared, options.want, advance)
-        nll = sum(float(answer["loss"].sum()) for answer in answers)
-        warn_if_guessing(nll, tokens, self.manifest.model.vocab_size)
+        self, items: Sequence[ContextAndText], options: ScoreOptions, show_progress: bool
+    ) -> list[tuple[PreparedText, TargetValues]]:
+        facts = self.manifest.model
+        prepared = prepare(self.tokenizer, facts.context_length, items, options)
+        token_count = count_scored_tokens(prepared)
+        with bar("Scoring tokens", token_count, show_progress) as advance:
+            answers = answer(self.engine, prepared, options.reduction, advance)
+        nll = sum(float(values["loss"].sum()) for values in answers)
+        warn_if_guessing(nll, token_count, facts.vocab_size)
         return list(zip(prepared, answers, strict=True))
 
 
 def as_documents(text: Any) -> Iterable[Any]:
+    """One text as a list of one; any other collection as it is."""
     if isinstance(text, str):
         return [text]
     if isinstance(text, bytes | Mapping) or not isinstance(text, Iterable):

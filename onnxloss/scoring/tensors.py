@@ -1,4 +1,4 @@
-"""What a tokenizer or collator gives, as checked int64 matrices, and the loss of such a batch."""
+"""What a tokenizer or a collator gives, as checked int64 matrices, and the loss of those."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.names import IGNORE
+from onnxloss.graph.contract import IGNORE
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 from onnxloss.store.manifest import ModelFacts
 
-_USED = ("input_ids", "attention_mask", "labels", "position_ids")
-_HARMLESS = (
+_USED_KEYS = ("input_ids", "attention_mask", "labels", "position_ids")
+_HARMLESS_KEYS = (
     "offset_mapping",
     "special_tokens_mask",
     "length",
@@ -25,18 +25,24 @@ _HARMLESS = (
 
 @dataclass(frozen=True)
 class Tensors:
-    """int64 [batch, sequence] each."""
+    """The inputs of model.onnx. Each is int64 [batch, sequence]."""
 
     ids: np.ndarray
     mask: np.ndarray
     labels: np.ndarray
-    positions: np.ndarray | None = None
+    position_ids: np.ndarray | None = None
+
+    @property
+    def is_real(self) -> np.ndarray:
+        """False for padding."""
+        return self.mask != 0
 
     @property
     def counted(self) -> np.ndarray:
-        """A target counts when it has a label, and both it and the token before it are unmasked."""
-        real = self.mask != 0
-        return (self.labels != IGNORE) & real & np.pad(real, ((0, 0), (1, 0)))[:, :-1]
+        """A label counts when it is not IGNORE, and both its token and the one before it are real."""
+        previous_is_real = np.zeros_like(self.is_real)
+        previous_is_real[:, 1:] = self.is_real[:, :-1]
+        return (self.labels != IGNORE) & self.is_real & previous_is_real
 
 
 @dataclass(frozen=True)
@@ -44,90 +50,126 @@ class Loss:
     """The outputs of model.onnx."""
 
     loss: float
-    token_loss: np.ndarray
+    token_loss: np.ndarray  # [batch, sequence], aligned with the labels; 0 where one does not count
     token_count: int
-    sequence_loss: np.ndarray
-    sequence_count: np.ndarray
+    sequence_loss: np.ndarray  # [batch]
+    sequence_count: np.ndarray  # [batch]
 
 
-def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_extras: bool = False) -> Tensors:
+def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_other_keys: bool = False) -> Tensors:
+    """Each value may be a list, ragged lists, a NumPy array or a torch tensor."""
     given = {name: value for name, value in batch.items() if value is not None}
     if "input_ids" not in given:
         raise OnnxLossError("The batch has no input_ids. Pass what the tokenizer gives, as in loss(**batch).")
-    for name in () if ignore_extras else sorted(given.keys() - {*_USED, *_HARMLESS}):
-        if name != "token_type_ids" or _matrix(name, given[name], 0)[0].any():
-            raise OnnxLossError(
-                f"The loss cannot honour {name}. Leave it out; it takes {', '.join(_USED)}. "
-                "For past state, export --with-past and run model.onnx."
-            )
-    ids, present = _matrix("input_ids", given["input_ids"], 0)
+    if not ignore_other_keys:
+        _refuse_other_keys(given)
+    ids, is_given = _to_matrix("input_ids", given["input_ids"], fill=0)
 
-    def like_ids(name: str, fill: int) -> np.ndarray:
-        values, shape = _matrix(name, given[name], fill)
-        if name == "position_ids" and len(values) == 1 and values.shape[1] == ids.shape[1]:
+    def shaped_like_ids(name: str, fill: int) -> np.ndarray:
+        values, own_is_given = _to_matrix(name, given[name], fill)
+        if name == "position_ids" and values.shape == (1, ids.shape[1]):  # one row serves the whole batch
             return np.repeat(values, len(ids), axis=0)
-        if not np.array_equal(shape, present):
+        if not np.array_equal(own_is_given, is_given):
             raise OnnxLossError(
-                f"{name} has rows of {shape.sum(1).tolist()[:8]} and input_ids rows of "
-                f"{present.sum(1).tolist()[:8]}. They must match; labels are not shifted."
+                f"{name} has rows of {own_is_given.sum(1).tolist()[:8]} and input_ids rows of "
+                f"{is_given.sum(1).tolist()[:8]}. They must match; labels are not shifted."
             )
         return values
 
-    mask = like_ids("attention_mask", 0) if "attention_mask" in given else present.astype(np.int64)
-    labels = like_ids("labels", IGNORE) if "labels" in given else np.where(mask != 0, ids, IGNORE)
-    positions = like_ids("position_ids", 0) if "position_ids" in given else None
-    _check_range("attention_mask", mask, present, 2, "it holds only 0 and 1")
-    real = mask != 0
-    vocabulary = f"the vocabulary has {facts.vocab_size} ids, 0 to {facts.vocab_size - 1}"
-    _check_range("input_ids", ids, real, facts.input_size, f"the vocabulary has {facts.input_size} ids, from 0")
-    _check_range("labels", labels, labels != IGNORE, facts.vocab_size, f"{vocabulary}, and -100 ignores a label")
-    limit = f"the model has {facts.context} positions; use .perplexity or .score to window longer text"
-    _check_range("the position", mask.cumsum(axis=1) - 1, real, facts.context or 2**62, limit)
-    if positions is not None:
-        _check_range("position_ids", positions, real, facts.context or 2**62, limit)
-    return Tensors(ids, mask, labels, positions)
+    mask = shaped_like_ids("attention_mask", 0) if "attention_mask" in given else is_given.astype(np.int64)
+    labels = shaped_like_ids("labels", IGNORE) if "labels" in given else np.where(mask != 0, ids, IGNORE)
+    position_ids = shaped_like_ids("position_ids", 0) if "position_ids" in given else None
+    _check_range("attention_mask", mask, is_given, 2, "it holds only 0 and 1")
+    tensors = Tensors(ids, mask, labels, position_ids)
+    _check_against_model(tensors, facts)
+    return tensors
 
 
 def loss(engine: Engine, tensors: Tensors) -> Loss:
-    counted = tensors.counted
-    labels = np.where(counted, tensors.labels, IGNORE)
+    """What model.onnx would give, from the runner."""
+    counted, is_real = tensors.counted, tensors.is_real
+    takes_position_ids = engine.runner.manifest.capabilities.positions
     requests = []
-    for row, real in enumerate(tensors.mask != 0):
-        positions = None if tensors.positions is None else tensors.positions[row, real]
-        if positions is not None and np.array_equal(positions, np.arange(len(positions))):
-            positions = None
-        if positions is not None and not engine.runner.manifest.capabilities.positions:
+    for row, real in enumerate(is_real):
+        position_ids = None if tensors.position_ids is None else tensors.position_ids[row, real]
+        if position_ids is not None and np.array_equal(position_ids, np.arange(len(position_ids))):
+            position_ids = None  # the usual ones, with which the row can be packed
+        if position_ids is not None and not takes_position_ids:
             raise OnnxLossError("This model makes its own positions. Leave out position_ids.")
-        requests.append(Request(tensors.ids[row, real], 1, labels[row, real], positions))
+        label_indices = np.flatnonzero(counted[row, real])  # among the row's real tokens
+        targets = tensors.labels[row, counted[row]]
+        requests.append(Request(tensors.ids[row, real], label_indices - 1, targets, position_ids))
+
     token_loss = np.zeros(counted.shape, np.float32)
     for row, answer in enumerate(engine.answer(requests)):
         token_loss[row, counted[row]] = answer["loss"]
-    sums, counts = token_loss.sum(axis=1, dtype=np.float64), counted.sum(axis=1)
-    means = (sums / np.maximum(counts, 1)).astype(np.float32)
-    return Loss(float(sums.sum() / max(counts.sum(), 1)), token_loss, int(counts.sum()), means, counts)
+    row_sums = token_loss.sum(axis=1, dtype=np.float64)
+    row_counts = counted.sum(axis=1)
+    return Loss(
+        loss=float(row_sums.sum() / max(row_counts.sum(), 1)),
+        token_loss=token_loss,
+        token_count=int(row_counts.sum()),
+        sequence_loss=(row_sums / np.maximum(row_counts, 1)).astype(np.float32),
+        sequence_count=row_counts,
+    )
 
 
-def _matrix(name: str, value: Any, fill: int) -> tuple[np.ndarray, np.ndarray]:
-    """The values padded on the right with `fill`, and which of them were given."""
+def _refuse_other_keys(given: Mapping[str, Any]) -> None:
+    for name in sorted(given.keys() - {*_USED_KEYS, *_HARMLESS_KEYS}):
+        if name == "token_type_ids":
+            values, _ = _to_matrix(name, given[name], fill=0)
+            if not values.any():  # all zeros, as a tokenizer gives them for one text
+                continue
+        raise OnnxLossError(
+            f"The loss cannot honour {name}. Leave it out; it takes {', '.join(_USED_KEYS)}. "
+            "For past state, export --with-past and run model.onnx."
+        )
+
+
+def _to_matrix(name: str, value: Any, fill: int) -> tuple[np.ndarray, np.ndarray]:
+    """The values padded on the right with `fill`, and which of them were given. A flat list is one row."""
     try:
-        items = value.tolist() if hasattr(value, "tolist") else list(value)
-        nested = len(items) > 0 and np.ndim(items[0]) > 0
-        rows = [np.asarray(r.tolist() if hasattr(r, "tolist") else r) for r in (items if nested else [items])]
+        items = list(_to_python(value))
+        is_nested = len(items) > 0 and np.ndim(items[0]) > 0
+        rows = [np.asarray(_to_python(row)) for row in (items if is_nested else [items])]
     except (TypeError, ValueError) as error:
         raise OnnxLossError(f"{name} must be rows of whole numbers: {error}.") from error
     values = np.full((len(rows), max(row.size for row in rows)), fill, np.int64)
-    present = np.zeros(values.shape, bool)
+    is_given = np.zeros(values.shape, bool)
     for index, row in enumerate(rows):
-        whole = row.dtype.kind in "iu" or (name == "attention_mask" and np.isin(row, (0, 1)).all())
-        if row.ndim != 1 or (row.size and not whole):
+        # A mask may be of any type, since people make it of floats and of bools.
+        is_whole = row.dtype.kind in "iu" or (name == "attention_mask" and np.isin(row, (0, 1)).all())
+        if row.ndim != 1 or (row.size and not is_whole):
             raise OnnxLossError(
                 f"{name} must be whole numbers of shape [batch, sequence], and its row {index} is "
                 f"{row.dtype} of shape {list(row.shape)}."
             )
-        values[index, : len(row)], present[index, : len(row)] = row, True
-    return values, present
+        values[index, : len(row)] = row
+        is_given[index, : len(row)] = True
+    return values, is_given
+
+
+def _to_python(value: Any) -> Any:
+    """Lists from an array or a tensor, on whichever device."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _check_against_model(tensors: Tensors, facts: ModelFacts) -> None:
+    is_real = tensors.is_real
+    rule = f"the vocabulary has {facts.input_vocab_size} ids, from 0"
+    _check_range("input_ids", tensors.ids, is_real, facts.input_vocab_size, rule)
+    rule = f"the vocabulary has {facts.vocab_size} ids, 0 to {facts.vocab_size - 1}, and -100 ignores a label"
+    _check_range("labels", tensors.labels, tensors.labels != IGNORE, facts.vocab_size, rule)
+    position_limit = facts.context_length or np.iinfo(np.int64).max
+    rule = f"the model has {facts.context_length} positions; use .perplexity or .score to window longer text"
+    _check_range("the position", tensors.mask.cumsum(axis=1) - 1, is_real, position_limit, rule)
+    if tensors.position_ids is not None:
+        _check_range("position_ids", tensors.position_ids, is_real, position_limit, rule)
 
 
 def _check_range(name: str, values: np.ndarray, where: np.ndarray, limit: int, rule: str) -> None:
-    for row, column in np.argwhere(where & ((values < 0) | (values >= limit)))[:1]:
+    """Refuse the first value outside 0 <= value < limit."""
+    outside = np.argwhere(where & ((values < 0) | (values >= limit)))
+    if len(outside):
+        row, column = outside[0]
         raise OnnxLossError(f"{name} at row {row}, column {column} is {values[row, column]}, but {rule}.")

@@ -1,4 +1,4 @@
-"""Where exports that were made on the way to a score are kept."""
+"""The cache: `exports/` holds folders that were made on the way to a score, and `lowered/` the runner's graphs."""
 
 import hashlib
 import os
@@ -6,29 +6,37 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from onnxloss.store import manifest, staging
+from onnxloss.store import staging
+from onnxloss.store.manifest import MANIFEST_FILE
 
 
 def root() -> Path:
+    """The same documented place on every system."""
     if chosen := os.environ.get("ONNXLOSS_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnxloss"
 
 
 def digest(*parts: object) -> str:
+    """A short name for some values, from their `repr`."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def stamp(files: Iterable[Path]) -> str:
     """A digest that changes when any of the files does, without reading them."""
-    return digest([(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in sorted(files)])
+    facts = []
+    for file in sorted(files):
+        status = file.stat()
+        facts.append((file.name, status.st_size, status.st_mtime_ns))
+    return digest(facts)
 
 
 def exports() -> list[Path]:
-    return sorted(path.parent for path in root().glob(f"exports/[!.]*/{manifest.MANIFEST}"))
+    """The finished folders. One whose name begins with a dot is still being written."""
+    return sorted(path.parent for path in root().glob(f"exports/[!.]*/{MANIFEST_FILE}"))
 
 
-def size(folder: Path) -> int:
+def size_in_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
@@ -40,5 +48,5 @@ def remove(folder: Path) -> None:
 def clear() -> None:
     for folder in exports():
         remove(folder)
-    for graph in root().glob("lowered/*.onnx"):
+    for graph in root().glob("lowered/*"):
         graph.unlink(missing_ok=True)

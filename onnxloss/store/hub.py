@@ -5,16 +5,19 @@ from pathlib import Path
 
 from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.progress import is_verbose
-from onnxloss.store.manifest import CONFIG
+from onnxloss.store.manifest import CONFIG_FILE
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # gpt2, or owner/model
 
 
 def fetch(name: str, file: str, revision: str | None = None, repo_type: str | None = None) -> Path | None:
     """The local path of `file` in the folder or repository `name`, or None if it has no such file."""
     if Path(name).is_dir():
-        return path if (path := Path(name) / file).is_file() else None
+        path = Path(name) / file
+        return path if path.is_file() else None
     if Path(name).exists():
         raise OnnxLossError(f"{name} is a file. Give the model's folder, or its name on the Hub.")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".onnx"):
+    if not _HUB_NAME.fullmatch(name) or name.endswith(".onnx"):
         raise OnnxLossError(f"{name} does not exist, and is not a name on the Hub. Check the path.")
 
     import huggingface_hub
@@ -45,7 +48,7 @@ def out_of_reach(name: str) -> bool:
     import huggingface_hub
 
     try:
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, CONFIG))
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, CONFIG_FILE))
     except (huggingface_hub.errors.HfHubHTTPError, ValueError):  # an answer, or a name that its reader will refuse
         return False
     except Exception:  # those of whichever client huggingface_hub uses
@@ -54,11 +57,16 @@ def out_of_reach(name: str) -> bool:
 
 
 def config_file(name: str, revision: str | None = None) -> Path:
-    if (path := fetch(name, CONFIG, revision)) is None:
-        raise OnnxLossError(f"{name} has no {CONFIG}. Give an exported folder, an ONNX file, or a transformers model.")
+    path = fetch(name, CONFIG_FILE, revision)
+    if path is None:
+        raise OnnxLossError(
+            f"{name} has no {CONFIG_FILE}. Give an exported folder, an ONNX file, or a transformers model."
+        )
     return path
 
 
 def commit(name: str, revision: str | None = None) -> str | None:
     """The commit that `revision` of a Hub model stands for now. None for a local folder."""
-    return None if Path(name).is_dir() else config_file(name, revision).parent.name
+    if Path(name).is_dir():
+        return None
+    return config_file(name, revision).parent.name  # the Hub's cache keeps files in snapshots/COMMIT/

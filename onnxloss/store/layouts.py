@@ -3,35 +3,41 @@
 from pathlib import Path
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.store import manifest
+from onnxloss.store.manifest import CORE_FILE, MANIFEST_FILE, MODEL_FILE
 
-_PREFERRED = ("model.onnx", "decoder_model.onnx", "decoder_model_merged.onnx")
-_CHECKPOINTS = (".safetensors", ".bin")
-_MODEL_SUFFIXES = (*_CHECKPOINTS, ".onnx", ".data", ".onnx_data", ".model", ".py")
-_SETTINGS = ("config", "tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "genai_config")
+_OPTIMUM_DECODERS = ("decoder_model.onnx", "decoder_model_merged.onnx")  # those that take a whole text, best first
+_CHECKPOINT_SUFFIXES = (".safetensors", ".bin")
+_MODEL_SUFFIXES = (*_CHECKPOINT_SUFFIXES, ".onnx", ".data", ".onnx_data", ".model", ".py")
+_SETTINGS_PREFIXES = ("config", "tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "genai_config")
 
 
 def our_folder(path: Path) -> Path | None:
-    folder = path.parent if path.name == manifest.MODEL and path.is_file() else path
-    return folder if (folder / manifest.MANIFEST).exists() or (folder / manifest.CORE).exists() else None
+    """The exported folder that `path` is, or whose model.onnx it is."""
+    folder = path.parent if path.name == MODEL_FILE and path.is_file() else path
+    if (folder / MANIFEST_FILE).exists() or (folder / CORE_FILE).exists():
+        return folder
+    return None
 
 
 def onnx_file(path: Path) -> Path | None:
     """The ONNX file that `path` names or holds. A folder with a checkpoint too stands for the checkpoint."""
     if path.is_file():
         return path if path.suffix.lower() == ".onnx" else None
-    if not path.is_dir() or any(entry.suffix in _CHECKPOINTS for entry in path.iterdir()):
+    if not path.is_dir() or any(entry.suffix in _CHECKPOINT_SUFFIXES for entry in path.iterdir()):
         return None
-    found = sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))
+    files = sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))
+    if len(files) <= 1:
+        return files[0] if files else None
     # optimum writes one model as several decoder files. Any other pair may be two precisions.
-    if len(found) > 1 and all(file.name.startswith("decoder_") and "quant" not in file.name for file in found):
-        found = [file for name in _PREFERRED for file in found if file.name == name][:1] or found
-    if len(found) > 1:
-        raise OnnxLossError(f"{path} holds {', '.join(file.name for file in found)}. Name the file that you mean.")
-    return found[0] if found else None
+    by_name = {file.name: file for file in files}
+    if all(name.startswith("decoder_") and "quant" not in name for name in by_name):
+        for name in _OPTIMUM_DECODERS:
+            if name in by_name:
+                return by_name[name]
+    raise OnnxLossError(f"{path} holds {', '.join(by_name)}. Name the file that you mean.")
 
 
-def homes(file: Path) -> list[Path]:
+def folders_beside(file: Path) -> list[Path]:
     """Where an ONNX file's tokenizer and config may be. transformers.js keeps them one folder up."""
     folder = file.absolute().parent
     return [folder, folder.parent] if folder.name == "onnx" else [folder]
@@ -42,5 +48,5 @@ def model_files(folder: Path) -> list[Path]:
     return [
         entry
         for entry in folder.iterdir()
-        if entry.is_file() and (entry.suffix in _MODEL_SUFFIXES or entry.name.startswith(_SETTINGS))
+        if entry.is_file() and (entry.suffix in _MODEL_SUFFIXES or entry.name.startswith(_SETTINGS_PREFIXES))
     ]

@@ -1,30 +1,35 @@
-"""onnxloss.json: what a folder holds, and what its graph was proved to do."""
+"""onnxloss.json: what a folder holds, and what its graph was proved to do.
+
+The field names of these dataclasses are the keys of the stored file, so they cannot change.
+"""
 
 import dataclasses
 import json
-import types
-import typing
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from onnxloss.errors import OnnxLossError, check_choice
 from onnxloss.version import library_versions
 
-FORMAT = 1
-MANIFEST = "onnxloss.json"
-MODEL = "model.onnx"
-WEIGHTS = "model.onnx.data"
-CORE = "onnxloss.graph"
-TOKENIZER = "tokenizer.json"
-CONFIG = "config.json"
+FORMAT_VERSION = 1
+MANIFEST_FILE = "onnxloss.json"
+MODEL_FILE = "model.onnx"
+WEIGHTS_FILE = "model.onnx.data"
+CORE_FILE = "onnxloss.graph"
+TOKENIZER_FILE = "tokenizer.json"
+CONFIG_FILE = "config.json"
 PRECISIONS = ("fp32", "fp16", "int8")
 OPSETS = range(18, 24)
+_NEWEST_TRAINING_OPSET = 21
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """The form of model.onnx."""
+    """The form of model.onnx. Each field is a flag of `onnxloss export`."""
 
     precision: str = "fp32"
     opset: int = 18
@@ -39,45 +44,60 @@ class ExportOptions:
         check_choice("precision", self.precision, PRECISIONS)
         if self.opset not in OPSETS:
             raise OnnxLossError(f"Opset {self.opset} is not supported. Choose {OPSETS[0]} to {OPSETS[-1]}.")
-        if self.for_training and (self.precision != "fp32" or self.opset > 21):
+        if self.for_training and (self.precision != "fp32" or self.opset > _NEWEST_TRAINING_OPSET):
             raise OnnxLossError("Training needs fp32, and an opset of 21 or lower. Leave out --precision and --opset.")
 
 
 @dataclass(frozen=True)
 class Source:
-    name: str | None  # None for a model that only ever lived in memory
+    """What the folder was made from."""
+
+    name: str | None  # a Hub name or a path; None for a model that only ever lived in memory
     model_type: str
-    fingerprint: str | None = None
+    fingerprint: str | None = None  # a digest of the PyTorch weights
     revision: str | None = None
-    attached: bool = False  # somebody else's ONNX file
+    attached: bool = False  # the source is somebody else's ONNX file
 
 
 @dataclass(frozen=True)
 class ModelFacts:
-    vocab_size: int
-    context: int | None  # None where the architecture sets no limit
+    """The sizes and limits that scoring needs to know."""
+
+    vocab_size: int  # the number of logits at each position
+    context: int | None  # read it as `context_length`
     bos_token_id: int | None = None
     eos_token_id: int | None = None
-    attention_window: int | None = None
+    attention_window: int | None = None  # of sliding or chunked attention
     length_switch: int | None = None  # rotary scaling changes for rows longer than this
-    embedded_ids: int | None = None  # where the model predicts more ids than it can be fed
+    embedded_ids: int | None = None  # read it as `input_vocab_size`
 
     @property
-    def input_size(self) -> int:
+    def context_length(self) -> int | None:
+        """The most tokens that the model takes at once. None where the architecture sets no limit."""
+        return self.context
+
+    @property
+    def input_vocab_size(self) -> int:
+        """How many ids can be fed. A few models predict more ids than they have embeddings for."""
         return self.embedded_ids or self.vocab_size
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    fused: bool = False  # attention is a marked node
-    packed: bool = False  # texts may share a row, and their prefixes
+    """What the runner may do with the core, and what it must not."""
+
+    fused: bool = False  # attention is a marked node, so the runner can choose its kernel
+    packed: bool = False  # several texts may share a row of a batch, and their common prefixes
     positions: bool = False  # the core takes position ids
-    whole_rows: bool = False  # a result depends on the row's length, so its last token is fed too
-    one_row: bool = False  # a result depends on the rest of the batch
+    whole_rows: bool = False  # a result depends on the row's length, so tokens after the last scored one are fed too
+    one_row: bool = False  # a result depends on the rest of the batch, so each row runs alone
 
     @property
     def path(self) -> str:
-        return "fused, packed" if self.packed else "fused" if self.fused else "plain"
+        """The name that results give to this set of capabilities."""
+        if self.packed:
+            return "fused, packed"
+        return "fused" if self.fused else "plain"
 
 
 @dataclass(frozen=True)
@@ -86,36 +106,42 @@ class Manifest:
     options: ExportOptions
     model: ModelFacts
     capabilities: Capabilities
-    parity: dict[str, Any] = field(default_factory=dict)
+    parity: dict[str, Any] = field(default_factory=dict)  # the outcome of the self-check
     notes: list[str] = field(default_factory=list)  # why a faster path is not taken
     trainable: list[str] = field(default_factory=list)  # the parameters that the training files train
-    drift: dict[str, Any] | None = None
+    drift: dict[str, Any] | None = None  # how far fp16 or int8 moved the losses
     versions: dict[str, Any] = field(default_factory=dict)
-    files: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # those that we wrote, and so may replace
 
 
-def write(folder: Path, manifest: Manifest) -> None:
-    files = sorted({MANIFEST, *(entry.name for entry in folder.iterdir())})
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Write it last: it lists the folder's files, and marks the folder as whole."""
+    files = sorted({MANIFEST_FILE, *(entry.name for entry in folder.iterdir())})
     complete = dataclasses.replace(manifest, versions=library_versions(), files=files)
-    document = {"format_version": FORMAT, **dataclasses.asdict(complete)}
-    (folder / MANIFEST).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(complete)}
+    (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
-def read(folder: Path) -> Manifest:
-    path = folder / MANIFEST
+def read_manifest(folder: Path) -> Manifest:
+    """Keys that are not known are a later release's additions, and are passed over."""
+    path = folder / MANIFEST_FILE
     try:
         document = json.loads(path.read_bytes())
-        if (version := document["format_version"]) > FORMAT:
+        version = document["format_version"]
+        if version > FORMAT_VERSION:
             raise OnnxLossError(
-                f"{folder} has format version {version}, and this onnxloss reads up to {FORMAT}. Upgrade onnxloss."
+                f"{folder} has format version {version}, and this onnxloss reads up to {FORMAT_VERSION}. "
+                "Upgrade onnxloss."
             )
-        manifest: Manifest = _build(Manifest, document)
+        manifest = msgspec.convert(document, Manifest)
     except FileNotFoundError:
-        raise OnnxLossError(f"{folder} has no {MANIFEST}. Make one with `onnxloss export`.") from None
+        raise OnnxLossError(f"{folder} has no {MANIFEST_FILE}. Make one with `onnxloss export`.") from None
+    except msgspec.ValidationError as error:
+        raise damaged(path, _with_the_value(error, document)) from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path, f"{type(error).__name__}: {error}") from error
     for name in manifest.files:
-        if not isinstance(name, str) or name in ("", "..") or Path(name).name != name:
+        if name in ("", "..") or Path(name).name != name:
             raise damaged(path, f"it lists {name!r}, which is outside the folder")
     return manifest
 
@@ -124,17 +150,13 @@ def damaged(path: Path, reason: str) -> OnnxLossError:
     return OnnxLossError(f"{path} is damaged ({reason}). Copy it again, or export again.")
 
 
-def _build(kind: Any, document: Any) -> Any:
-    """Make a dataclass from JSON, checking types. Unknown keys are later additions, and are passed over."""
-    values = {}
-    for name, hint in typing.get_type_hints(kind).items():
-        if name not in document:
-            continue
-        value = document[name]
-        options = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
-        if dataclasses.is_dataclass(hint):
-            value = _build(hint, value)
-        elif not isinstance(value, tuple(typing.get_origin(option) or option for option in options)):
-            raise TypeError(f"{name} is {value!r}")
-        values[name] = value
-    return kind(**values)
+def _with_the_value(error: msgspec.ValidationError, document: Any) -> str:
+    """msgspec says "Expected `int`, got `str` - at `$.model.context`". Say what stands there, too."""
+    located = re.fullmatch(r"(Expected .*) - at `\$\.([\w.]+)`", str(error))
+    if located is None:
+        return str(error)
+    complaint, keys = located.groups()
+    value = document
+    for key in keys.split("."):
+        value = value[key]
+    return f"{keys} is {value!r}. {complaint}"

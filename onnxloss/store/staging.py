@@ -1,18 +1,18 @@
-"""Files and folders appear whole or not at all."""
+"""Files and folders appear whole or not at all: each is written under a hidden name, then renamed."""
 
 import hashlib
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.store import manifest
+from onnxloss.store.manifest import MANIFEST_FILE, read_manifest
 
 
 def lock(path: Path, timeout: float = -1) -> FileLock:
@@ -35,7 +35,8 @@ def ensure_writable(path: Path) -> None:
     if path.exists() and not path.is_file():  # a device or a pipe
         return
     try:
-        tempfile.TemporaryFile(dir=next(folder for folder in path.resolve().parents if folder.exists())).close()
+        nearest_folder = next(folder for folder in path.resolve().parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest_folder).close()
     except OSError as error:
         raise cannot_write(path, error) from error
 
@@ -49,12 +50,23 @@ def refuse_overwrite(path: Path, signature: str, kind: str) -> None:
                 raise OnnxLossError(f"{path} exists and is not {kind}. Choose another name.")
 
 
+def refuse_clashes(inputs: Sequence[str | Path | None], outputs: Sequence[Path | None]) -> None:
+    """No output may land on an input, or on another output."""
+    taken = {Path(name).resolve(): "an input" for name in inputs if name}
+    for output in filter(None, outputs):
+        role = taken.get(output.resolve())
+        if role is not None:
+            raise OnnxLossError(f"{output} is also {role}, and is never overwritten. Choose another name.")
+        if output.is_file() or not output.exists():  # a terminal or a pipe can take several
+            taken[output.resolve()] = "another output"
+
+
 def own_files(folder: Path) -> list[str]:
     """The entries of `folder` that we wrote. Refuses a folder that is somebody else's."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return []
     try:
-        return manifest.read(folder).files
+        return read_manifest(folder).files
     except OnnxLossError as error:
         raise OnnxLossError(
             f"{folder} exists and is not an onnxloss folder that this version can replace, so it was left "
@@ -70,36 +82,38 @@ def staged_folder(destination: Path) -> Iterator[Path]:
     previous = destination.with_name(f".{destination.name}.onnxloss-old")
     try:
         with lock(destination):
-            _settle(previous, destination)
-            own_files(destination)
+            _finish_swap(previous, destination)
+            own_files(destination)  # refuses somebody else's folder before the work
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
             try:
                 yield staging
-                ours = own_files(destination)
-                for entry in staging.iterdir():
-                    if entry.name not in ours and (destination / entry.name).exists():
-                        raise OnnxLossError(
-                            f"{destination / entry.name} was not written by onnxloss. Move it away first."
-                        )
+                _refuse_to_replace_users_files(staging, destination)
                 if destination.exists():
                     destination.rename(previous)
                 staging.rename(destination)
             finally:
-                _settle(previous, destination)
+                _finish_swap(previous, destination)
                 shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise cannot_write(destination, error) from error
 
 
-def _settle(previous: Path, destination: Path) -> None:
-    """Finish a swap, or undo one that was cut off between its two renames."""
+def _refuse_to_replace_users_files(staging: Path, destination: Path) -> None:
+    ours = own_files(destination)
+    for entry in staging.iterdir():
+        if entry.name not in ours and (destination / entry.name).exists():
+            raise OnnxLossError(f"{destination / entry.name} was not written by onnxloss. Move it away first.")
+
+
+def _finish_swap(previous: Path, destination: Path) -> None:
+    """Move the user's own files over from `previous`, or undo a swap that was cut off between its two renames."""
     if not previous.exists():
         return
     if not destination.exists():
         previous.rename(destination)
         return
-    ours = manifest.read(previous).files if (previous / manifest.MANIFEST).exists() else []
+    ours = read_manifest(previous).files if (previous / MANIFEST_FILE).exists() else []
     for entry in list(previous.iterdir()):
         if entry.name not in ours and not (destination / entry.name).exists():
             entry.rename(destination / entry.name)
@@ -116,7 +130,8 @@ def staged_file(destination: Path, exclusive: bool = False) -> Iterator[Path]:
         yield destination  # a device or a pipe is written to, never replaced
         return
     target = destination.resolve()
-    staging = target.with_name(f".{target.name}.{'new' if exclusive else uuid.uuid4().hex}")
+    suffix = "new" if exclusive else uuid.uuid4().hex
+    staging = target.with_name(f".{target.name}.{suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

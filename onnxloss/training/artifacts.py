@@ -1,28 +1,28 @@
-"""The four files that ONNX Runtime's training API loads."""
+"""The four files that ONNX Runtime's training API loads, and the choice of what they train."""
 
 import contextlib
 import fnmatch
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxloss.errors import OnnxLossError, first_line, install_command
-from onnxloss.graph import files, training
+from onnxloss.graph import onnx_io, trainable, weights
+from onnxloss.graph.trainable import AdamW
 from onnxloss.progress import is_verbose
 from onnxloss.runtime import installation
 from onnxloss.store.manifest import Manifest
 
-TRAINING, EVALUATION, OPTIMIZER, CHECKPOINT = (
-    "training_model.onnx",
-    "eval_model.onnx",
-    "optimizer_model.onnx",
-    "checkpoint",
-)
-_CHECKPOINT_LIMIT = 2**31 - 2**26
+TRAINING_FILE = "training_model.onnx"
+EVALUATION_FILE = "eval_model.onnx"
+OPTIMIZER_FILE = "optimizer_model.onnx"
+FIRST_CHECKPOINT_FILE = "checkpoint"
+_LARGEST_CHECKPOINT = 2**31 - 2**26  # bytes
+_STANDARD_ERROR = 2  # its file descriptor
 
 
 def require_runtime() -> None:
@@ -34,73 +34,92 @@ def require_runtime() -> None:
     installation.runtime()
 
 
-@contextlib.contextmanager
-def _native_log_hidden() -> Iterator[None]:
-    """The gradient builder logs every pass to standard error, whatever severity is set."""
-    if is_verbose():
-        yield
-        return
-    kept = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
+def as_patterns(given: str | Iterable[str] | None) -> list[str]:
+    """The `trainable` keyword takes one pattern, several, or None."""
+    return [given] if isinstance(given, str) else list(given or ())
 
 
-def choose(parameters: Mapping[str, str], patterns: Sequence[str]) -> list[str]:
-    """`parameters` maps each PyTorch name to the first name of its tensor. A pattern may also be part of a name."""
+def choose_parameters(first_names: Mapping[str, str], patterns: Sequence[str]) -> list[str]:
+    """`first_names` maps each PyTorch name to the first name of its tensor. No pattern chooses them all."""
     chosen: set[str] = set()
     for pattern in patterns or ["*"]:
-        wildcard = pattern if any(mark in pattern for mark in "*?[") else f"*{pattern}*"
-        exact = [pattern] if pattern in parameters else []
-        if not (matched := exact or [name for name in parameters if fnmatch.fnmatchcase(name, wildcard)]):
+        matches = _matching_names(list(first_names), pattern)
+        if not matches:
             raise OnnxLossError(
                 f"--trainable {pattern!r} matches no parameter. Their names look like "
-                f"{', '.join(list(parameters)[:4])}; * matches anything."
+                f"{', '.join(list(first_names)[:4])}; * matches anything."
             )
-        chosen.update(parameters[name] for name in matched)
+        chosen.update(first_names[name] for name in matches)
     return sorted(chosen)
 
 
-def check_trainable(model_type: str, shapes: Mapping[str, Sequence[int]], trainable: Sequence[str]) -> None:
-    if stacked := [name for name, shape in shapes.items() if "expert" in name and len(shape) == 3]:
+def _matching_names(names: list[str], pattern: str) -> list[str]:
+    """A pattern is a whole name, has wildcards, or else is a part of some names."""
+    if pattern in names:
+        return [pattern]
+    if not any(wildcard in pattern for wildcard in "*?["):
+        pattern = f"*{pattern}*"
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+
+
+def check_trainable(model_type: str, shapes: Mapping[str, Sequence[int]], chosen: Sequence[str]) -> None:
+    """`shapes` has every parameter of the model."""
+    stacked_experts = [name for name, shape in shapes.items() if "expert" in name and len(shape) == 3]
+    if stacked_experts:
         raise OnnxLossError(
-            f"This {model_type} model is a mixture of experts ({stacked[0]}), and the graph has no gradients "
+            f"This {model_type} model is a mixture of experts ({stacked_experts[0]}), and the graph has no gradients "
             "for those. Train a dense model."
         )
-    size = sum(4 * math.prod(shape) * (3 if name in trainable else 1) for name, shape in shapes.items())
-    if size > _CHECKPOINT_LIMIT:
+    checkpoint_bytes = 0
+    for name, shape in shapes.items():
+        copies = 3 if name in chosen else 1  # AdamW keeps two moments beside each parameter that it trains
+        checkpoint_bytes += 4 * math.prod(shape) * copies
+    if checkpoint_bytes > _LARGEST_CHECKPOINT:
         raise OnnxLossError(
-            f"Weights and optimizer state would take {size / 2**30:.1f} GB, and a checkpoint holds 2 GB. "
+            f"Weights and optimizer state would take {checkpoint_bytes / 2**30:.1f} GB, and a checkpoint holds 2 GB. "
             "Train fewer parameters with --trainable, or a smaller model."
         )
 
 
-def write(
-    source: Path, record: Manifest, folder: Path, trainable: Sequence[str], settings: training.AdamW, shared: bool
-) -> list[str]:
-    """Write the files for the exported `source` into `folder`. Returns the parameters that they train."""
-    from onnxruntime.training import artifacts
+def write(folder: Path, manifest: Manifest, chosen: Sequence[str], optimizer: AdamW, accumulating: bool) -> list[str]:
+    """Add the files to an exported folder, and return the parameters that they train.
 
-    model = training.forward(files.load_core(source), record, shared)
-    weights = model.graph.initializers
-    trained = [name for name in trainable if name in weights]  # a vision tower, say, is not in the graph
+    graph/trainable.py explains `accumulating`.
+    """
+    from onnxruntime.training.artifacts import generate_artifacts
+
+    model = trainable.forward(onnx_io.load_core(folder), manifest, accumulating)
+    float_weights = [name for name, value in model.graph.initializers.items() if value.dtype == ir.DataType.FLOAT]
+    trained = [name for name in chosen if name in float_weights]  # a vision tower, say, is not in the graph
     if not trained:
         raise OnnxLossError("None of the chosen parameters takes part in the loss. Choose others with --trainable.")
-    frozen = [name for name, value in weights.items() if name not in trained and value.dtype == ir.DataType.FLOAT]
-    files.embed(model)
+    frozen = [name for name in float_weights if name not in trained]
+    weights.bring_into_memory(model)
     proto: Any = ir.to_proto(model)
-    del model, weights
+    del model  # one copy of the weights is enough
     try:
         with _native_log_hidden(), contextlib.chdir(folder):  # it deletes any temp.onnx in the working folder
-            artifacts.generate_artifacts(proto, requires_grad=trained, frozen_params=frozen)
+            generate_artifacts(proto, requires_grad=trained, frozen_params=frozen)
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise OnnxLossError(
-            f"onnxruntime-training has no gradient for this {record.source.model_type} model: "
+            f"onnxruntime-training has no gradient for this {manifest.source.model_type} model: "
             f"{first_line(error)[-250:]}"
         ) from error
-    files.save(training.optimizer(settings), folder / OPTIMIZER, single_file=True)
+    onnx_io.save(trainable.optimizer(optimizer), folder / OPTIMIZER_FILE, single_file=True)
     return trained
+
+
+@contextlib.contextmanager
+def _native_log_hidden() -> Iterator[None]:
+    """The gradient builder logs every pass to standard error from C++, whatever severity is set."""
+    if is_verbose():
+        yield
+        return
+    original = os.dup(_STANDARD_ERROR)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STANDARD_ERROR)
+        yield
+    finally:
+        os.dup2(original, _STANDARD_ERROR)
+        os.close(original)

@@ -4,100 +4,86 @@ import itertools
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from onnxloss import progress
-from onnxloss.errors import OnnxLossError, check_choice, check_count
-from onnxloss.training.artifacts import CHECKPOINT
-from onnxloss.training.data import Steps
-from onnxloss.training.trainer import Trainer, schedule
+from onnxloss.errors import OnnxLossError
+from onnxloss.scoring.tensors import Tensors
+from onnxloss.training.settings import TrainSettings
+from onnxloss.training.trainer import Trainer
+from onnxloss.training.training_data import StepBatches
 
+_SECONDS_TO_FIRST_SAVE = 5
 _SECONDS_BETWEEN_SAVES = 30
-_SAVING_SHARE = 0.1  # of the time, at most
-
-
-@dataclass(frozen=True)
-class Settings:
-    steps: int | None = None
-    lr: float = 5e-5
-    batch_size: int = 2
-    block: int | None = None
-    accumulate: int = 1
-    warmup: int | None = None
-    schedule: str = "linear"
-    weight_decay: float = 0.0
-    clip: float = 1.0
-    trainable: Any = None
-    held_out: float = 0.05
-    save_every: int | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name, least in {
-            "steps": 1,
-            "batch_size": 1,
-            "block": 2,
-            "accumulate": 1,
-            "warmup": 0,
-            "save_every": 1,
-            "seed": 0,
-        }.items():
-            check_count(name, getattr(self, name), least)
-        check_choice("schedule", self.schedule, ("linear", "constant"))
-        for name, limit in {"lr": math.inf, "weight_decay": math.inf, "clip": math.inf, "held_out": 1}.items():
-            if not 0 <= getattr(self, name) < limit:
-                raise OnnxLossError(f"{name} must be at least 0 and below {limit}, not {getattr(self, name)}.")
+_MOST_TIME_SPENT_SAVING = 0.1  # as a share
 
 
 @dataclass
-class Progress:
-    """Saved with each checkpoint."""
+class History:
+    """What a run has done so far. Each checkpoint stores it, under these names."""
 
-    losses: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)  # one for each step
     digest: str = ""  # of the batches that gave them
     held_out_before: float | None = None
 
 
-def run(trainer: Trainer, source: Steps, settings: Settings, done: Progress, show: bool) -> None:
-    """Train from where `done` stands to the end, adding to it."""
-    steps = settings.steps
-    warmup = math.ceil(0.05 * (steps or 0)) if settings.warmup is None else settings.warmup
-    rate = schedule(settings.lr, steps, warmup, settings.schedule == "linear")
-    start = len(done.losses)
-    for _ in range(start):
-        source.take()
-    if start and source.digest != done.digest:
-        raise OnnxLossError(f"The data changed since {trainer.checkpoint}. Remove its folder to start again.")
-    due = time.monotonic() + _SECONDS_BETWEEN_SAVES / 6
-    last: list[Any] = []
-    with progress.bar("Training steps", steps, show) as advance:
-        advance(start)
-        for step in itertools.islice(itertools.count(start), None if steps is None else steps - start):
-            if not (batches := source.take()):
+def run(trainer: Trainer, data: StepBatches, settings: TrainSettings, history: History, show_progress: bool) -> None:
+    """Train from where `history` stands to the end, adding to it."""
+    first_step = len(history.losses)
+    _skip_trained_batches(data, history, trainer)
+    saver = _Saver(trainer, settings.save_every)
+    last_batches: list[Tensors] = []
+    with progress.bar("Training steps", settings.steps, show_progress) as advance:
+        advance(first_step)
+        for step in itertools.count(first_step) if settings.steps is None else range(first_step, settings.steps):
+            batches = data.next_step()
+            if not batches:
                 break
-            loss = _finite(trainer.backward(last := batches), trainer, step + 1)
-            # Weights are saved only now, once they have given a finite loss.
-            wanted = step % settings.save_every == 0 if settings.save_every else time.monotonic() > due
-            if wanted and step > start:
-                began = time.monotonic()
-                trainer.save(vars(done))
-                due = time.monotonic() + max(_SECONDS_BETWEEN_SAVES, (time.monotonic() - began) / _SAVING_SHARE)
-            trainer.step(rate(step))
-            done.losses.append(loss)
-            done.digest = source.digest
+            loss = trainer.compute_gradients(batches)
+            _stop_unless_finite(loss, trainer, step + 1)
+            # The weights of the step before are saved only now, once they have given a finite loss.
+            if step > first_step:
+                saver.save_if_due(step, history)
+            trainer.update_weights(settings.learning_rate(step))
+            history.losses.append(loss)
+            history.digest = data.digest
+            last_batches = batches
             advance(1)
-    if not done.losses:
-        raise OnnxLossError(f"No batch has a target to learn from ({source.skipped} were skipped). Check the labels.")
-    if last:
-        _finite(trainer.evaluate(last), trainer, len(done.losses))
-        trainer.save(vars(done))
+    if not history.losses:
+        raise OnnxLossError(
+            f"No batch has a target to learn from ({data.skipped_count} were skipped). Check the labels."
+        )
+    if last_batches:
+        _stop_unless_finite(trainer.evaluate(last_batches), trainer, len(history.losses))
+        trainer.save(vars(history))
 
 
-def _finite(loss: float, trainer: Trainer, step: int) -> float:
+class _Saver:
+    """Saves every so many steps, or else by the clock."""
+
+    def __init__(self, trainer: Trainer, every_steps: int | None) -> None:
+        self._trainer, self._every_steps = trainer, every_steps
+        self._due_at = time.monotonic() + _SECONDS_TO_FIRST_SAVE
+
+    def save_if_due(self, step: int, history: History) -> None:
+        is_due = step % self._every_steps == 0 if self._every_steps else time.monotonic() > self._due_at
+        if not is_due:
+            return
+        started = time.monotonic()
+        self._trainer.save(vars(history))
+        finished = time.monotonic()
+        self._due_at = finished + max(_SECONDS_BETWEEN_SAVES, (finished - started) / _MOST_TIME_SPENT_SAVING)
+
+
+def _skip_trained_batches(data: StepBatches, history: History, trainer: Trainer) -> None:
+    for _ in history.losses:
+        data.next_step()
+    if history.losses and data.digest != history.digest:
+        raise OnnxLossError(f"The data changed since {trainer.last_checkpoint}. Remove its folder to start again.")
+
+
+def _stop_unless_finite(loss: float, trainer: Trainer, step: int) -> None:
     if not math.isfinite(loss):
-        kept = trainer.checkpoint if trainer.checkpoint.exists() else trainer.checkpoint.with_name(CHECKPOINT)
         raise OnnxLossError(
             f"The loss is not finite ({loss}) at step {step}, so training stopped. The last good checkpoint is "
-            f"{kept}. Remove its folder, and lower --lr."
+            f"{trainer.last_checkpoint}. Remove its folder, and lower --lr."
         )
-    return loss

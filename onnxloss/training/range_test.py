@@ -9,41 +9,44 @@ import numpy as np
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError
 from onnxloss.store import staging
-from onnxloss.training.data import Steps
 from onnxloss.training.trainer import Trainer
+from onnxloss.training.training_data import StepBatches
 
-STEPS = 30
-_LOWEST, _HIGHEST = 1e-7, 1.0
+DEFAULT_STEPS = 30
+_LOWEST_RATE, _HIGHEST_RATE = 1e-7, 1.0
 _DIVERGED = 2.0  # times the first loss
+_FEWEST_POINTS = 3
 
 
 @dataclass(frozen=True)
 class RangeTest:
     suggested_lr: float
     rates: list[float]
-    losses: list[float]
+    losses: list[float]  # after a step at each rate
     plot: str | None
 
 
-def run(trainer: Trainer, source: Steps, steps: int, plot: Path | None, show: bool) -> RangeTest:
+def run(trainer: Trainer, data: StepBatches, steps: int, plot: Path | None, show_progress: bool) -> RangeTest:
     """Each loss is of the same first batch, which is not trained on, so the curve is free of batch noise."""
-    probe = source.take()
-    start = trainer.evaluate(probe) if probe else math.nan
+    held_back = data.next_step()
+    first_loss = trainer.evaluate(held_back) if held_back else math.nan
     rates, losses = [], []
-    with progress.bar("Trying rates", steps, show) as advance:
-        for rate in np.geomspace(_LOWEST, _HIGHEST, steps).tolist():
-            if not (batches := source.take()):
+    with progress.bar("Trying rates", steps, show_progress) as advance:
+        for rate in np.geomspace(_LOWEST_RATE, _HIGHEST_RATE, steps).tolist():
+            batches = data.next_step()
+            if not batches:
                 break
-            trainer.backward(batches)
-            trainer.step(rate)
-            if not math.isfinite(loss := trainer.evaluate(probe)):
+            trainer.compute_gradients(batches)
+            trainer.update_weights(rate)
+            loss = trainer.evaluate(held_back)
+            if not math.isfinite(loss):
                 break
             rates.append(rate)
             losses.append(loss)
             advance(1)
-            if loss > _DIVERGED * start:
+            if loss > _DIVERGED * first_loss:
                 break
-    if len(losses) < 3:
+    if len(losses) < _FEWEST_POINTS:
         raise OnnxLossError("The range test ended within three steps. Give more batches, or more --steps.")
     suggested = rates[int(np.argmin(losses))] / 10
     if plot is not None:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,83 +14,83 @@ from onnxloss.scoring.tensors import Tensors
 from onnxloss.store import staging
 from onnxloss.training import artifacts
 
-LAST = "last.checkpoint"
-_NOTES = "onnxloss"
+SAVED_CHECKPOINT_FILE = "last.checkpoint"
+_NOTES_PROPERTY = "onnxloss"
+_LOG_ONLY_FATAL = 4
 
 
 class Trainer:
-    """Over the files of `artifacts.write(shared=True)` in `folder`. It starts from the last checkpoint there."""
+    """Runs the files of `artifacts.write(accumulating=True)` in `folder`, from the last checkpoint there."""
 
     def __init__(self, folder: Path, threads: int | None) -> None:
         from onnxruntime.training import api
 
-        self._api, self.checkpoint = api, folder / LAST
+        self._api, self._folder = api, folder
         options = installation.runtime().SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, threads or 0
-        start = self.checkpoint if self.checkpoint.exists() else folder / artifacts.CHECKPOINT
+        options.log_severity_level = _LOG_ONLY_FATAL
+        options.intra_op_num_threads = threads or 0
         try:
-            self._state = api.CheckpointState.load_checkpoint(start)
-            graphs = (folder / artifacts.TRAINING, self._state, folder / artifacts.EVALUATION)
-            self._module = api.Module(*graphs, session_options=options)
-            self._optimizer = api.Optimizer(folder / artifacts.OPTIMIZER, self._module)
+            self._state = api.CheckpointState.load_checkpoint(self.last_checkpoint)
+            self._module = api.Module(
+                folder / artifacts.TRAINING_FILE,
+                self._state,
+                folder / artifacts.EVALUATION_FILE,
+                session_options=options,
+            )
+            self._optimizer = api.Optimizer(folder / artifacts.OPTIMIZER_FILE, self._module)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             raise OnnxLossError(
-                f"Cannot train from {start}: {first_line(error)} Remove {folder} to start again."
+                f"Cannot train from {self.last_checkpoint}: {first_line(error)} Remove {folder} to start again."
             ) from error
 
     @property
-    def notes(self) -> dict[str, Any] | None:
+    def last_checkpoint(self) -> Path:
+        """The one that was saved last, or else the untrained weights."""
+        saved = self._folder / SAVED_CHECKPOINT_FILE
+        return saved if saved.exists() else self._folder / artifacts.FIRST_CHECKPOINT_FILE
+
+    @property
+    def notes(self) -> dict[str, Any]:
         """What was saved with the checkpoint that this started from."""
         properties = self._state.properties
-        return json.loads(properties[_NOTES]) if _NOTES in properties else None
+        return json.loads(properties[_NOTES_PROPERTY]) if _NOTES_PROPERTY in properties else {}
 
-    def backward(self, batches: Sequence[Tensors]) -> float:
+    def compute_gradients(self, batches: Sequence[Tensors]) -> float:
         """Set the gradients to those of the mean loss over all the batches' targets, and return that loss."""
         self._module.train()
         self._module.lazy_reset_grad()
-        return self._loss(batches)
+        return self._mean_loss(batches)
 
-    def step(self, rate: float) -> None:
-        self._optimizer.set_learning_rate(rate)
+    def update_weights(self, learning_rate: float) -> None:
+        self._optimizer.set_learning_rate(learning_rate)
         self._optimizer.step()
 
     def evaluate(self, batches: Sequence[Tensors]) -> float:
+        """The mean loss over all the batches' targets."""
         self._module.eval()
-        return self._loss(batches)
+        return self._mean_loss(batches)
 
-    def parameters(self) -> dict[str, Any]:
-        """By PyTorch name, each with `.data` and `.grad`."""
-        return {name: parameter for name, parameter in self._state.parameters if parameter.requires_grad}
+    def trained_weights(self) -> dict[str, np.ndarray]:
+        """Copies, by their PyTorch names."""
+        return {name: parameter.data.copy() for name, parameter in self._state.parameters if parameter.requires_grad}
 
     def save(self, notes: dict[str, Any]) -> None:
-        self._state.properties[_NOTES] = json.dumps(notes)
-        with staging.staged_file(self.checkpoint, exclusive=True) as path:
+        self._state.properties[_NOTES_PROPERTY] = json.dumps(notes)
+        with staging.staged_file(self._folder / SAVED_CHECKPOINT_FILE, exclusive=True) as path:
             try:
                 self._api.CheckpointState.save_checkpoint(self._state, path, include_optimizer_state=True)
-            except Exception as error:
+            except Exception as error:  # staged_file reports an OSError with the path and the fix
                 raise OSError(first_line(error)) from error
 
-    def _loss(self, batches: Sequence[Tensors]) -> float:
-        counts = [int(batch.counted.sum()) for batch in batches]
-        try:
-            return math.fsum(
-                float(
-                    self._module(
-                        *map(np.ascontiguousarray, (b.ids, b.mask, b.labels)), np.array(n / sum(counts), np.float32)
-                    )
-                )
-                for b, n in zip(batches, counts, strict=True)
-            )
-        except RuntimeError as error:
-            raise OnnxLossError(f"onnxruntime-training could not run the model: {first_line(error)}") from error
-
-
-def schedule(peak: float, steps: int | None, warmup: int, decay: bool) -> Callable[[int], float]:
-    """The rate for each step from 0: up to `peak` over the warm-up, then level, or down towards 0."""
-
-    def rate(step: int) -> float:
-        if step < warmup:
-            return peak * (step + 1) / warmup
-        return peak * (steps - step) / (steps - warmup) if decay and steps else peak
-
-    return rate
+    def _mean_loss(self, batches: Sequence[Tensors]) -> float:
+        """The graph multiplies a batch's mean loss by its share of the targets, so losses and gradients just add."""
+        target_counts = [int(batch.counted.sum()) for batch in batches]
+        weighted_losses = []
+        for batch, target_count in zip(batches, target_counts, strict=True):
+            inputs = [np.ascontiguousarray(matrix) for matrix in (batch.ids, batch.mask, batch.labels)]
+            share = np.array(target_count / sum(target_counts), np.float32)
+            try:
+                weighted_losses.append(float(self._module(*inputs, share)))
+            except RuntimeError as error:
+                raise OnnxLossError(f"onnxruntime-training could not run the model: {first_line(error)}") from error
+        return math.fsum(weighted_losses)

@@ -8,8 +8,10 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from onnxloss.corpus import formats
+from onnxloss.corpus import formats, json_format
 from support import truth
 
 TEXTS = ['the cat, "Tom"; sat', "é 東京\nand a second line", "one more"]
@@ -36,6 +38,8 @@ SAVES = {
     "clean": str.encode,
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -68,17 +72,32 @@ def test_folders_patterns_and_parquet(gpt2, cli, tmp_path):
     (tmp_path / "in").mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS[:2]), tmp_path / "in" / "1.parquet")
     (tmp_path / "in" / "2.txt").write_text(TEXTS[2])
-    for given in (tmp_path / "in", tmp_path / "**" / "[12].*"):
-        assert [row["nll"] for row in cli("score", gpt2.folder, given).rows()] == expected(gpt2)
+    for name in (tmp_path / "in", tmp_path / "**" / "[12].*"):
+        assert [row["nll"] for row in cli("score", gpt2.folder, name).rows()] == expected(gpt2)
     assert [row["nll"] for row in cli("score", gpt2.folder, "-", input=FILES["a.jsonl"]).rows()] == expected(gpt2)
 
 
 def test_a_json_array_is_read_in_blocks(gpt2, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "_BLOCK", 3)
+    monkeypatch.setattr(json_format, "_READ_SIZE", 3)
     (tmp_path / "a.json").write_text(json.dumps([TEXTS[0], RECORDS[1], 12345, TEXTS[2]], indent=1))
     result = cli("score", gpt2.folder, tmp_path / "a.json", "--skip-bad-rows")
     assert [row["nll"] for row in result.rows()] == expected(gpt2)
     assert "line 7: it is 12345" in result.err
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text(st.characters(codec="utf-8")),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(st.characters(codec="utf-8")), inner),
+    max_leaves=6,
+)
+
+
+@given(st.lists(JSON_VALUES), st.sampled_from([None, 1]), st.integers(1, 9))
+def test_a_streamed_array_has_the_items_that_were_saved(items, indent, read_size):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_format, "_READ_SIZE", read_size)
+        found = [value for _, value in json_format.read(io.StringIO(json.dumps(items, indent=indent)))]
+    assert json.dumps(found) == json.dumps(items)
 
 
 def test_plain_tsv_keeps_its_quotes(gpt2, cli, tmp_path):

@@ -1,11 +1,14 @@
 """The name `wikitext2`, against a stand-in in a local Hub cache. The real download has not been run."""
 
+import math
+
 import huggingface_hub
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from onnxloss.corpus import wikitext
+from onnxloss.scoring import protocols
 from support import data, truth
 
 ROWS = ["", " = Cats = \n", "", " The cat @-@ sat . \n", "", " = = Mats = = \n", "", " = Dogs = \n", "", " It ran . \n"]
@@ -36,12 +39,16 @@ def test_each_protocol_gets_its_form(stand_in, gpt2, cli):
     expected = sum(truth.losses(gpt2.torch, [1, *gpt2.words(text).input_ids]).sum() for text in articles)
     found = cli("perplexity", gpt2.folder, "wikitext2", "--protocol", "lm-eval", "--json").json()
     assert found["nll"] == pytest.approx(expected, abs=1e-3)
+    compared = cli("compare", gpt2.folder, gpt2.folder, "wikitext2", "--protocol", "lm-eval", "--json").json()
+    assert compared["base_perplexity"] == pytest.approx(math.exp(expected / found["tokens"]), rel=1e-4)
 
 
 @pytest.mark.skipif(data.folder() is None, reason=data.MISSING)
 def test_the_forms_equal_the_published_files(stand_in):
     raw, joined = ((data.folder() / f"wiki.test.{name}").read_text(encoding="utf-8") for name in ("raw", "joined.txt"))
     stand_in([f"{line}\n" if line.strip() else "" for line in raw.split("\n")[:-1]])
-    assert wikitext.documents("llama.cpp") == [raw]
-    assert wikitext.documents("hf") == [joined]
-    assert wikitext.documents("lm-eval") == [row["page"] for row in data.rows("wiki.test.documents.jsonl")]
+    assert wikitext.documents(protocols.LLAMA_CPP.wikitext_form) == [raw]
+    assert wikitext.documents(protocols.HF.wikitext_form) == [joined]
+    assert wikitext.documents(protocols.LM_EVAL.wikitext_form) == [
+        row["page"] for row in data.rows("wiki.test.documents.jsonl")
+    ]

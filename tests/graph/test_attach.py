@@ -7,6 +7,8 @@ import torch
 from onnxruntime import quantization
 
 import onnxloss
+from onnxloss.scoring import batching
+from onnxloss.scoring.request import Request
 from support import signatures, tiny, truth
 
 TEXT = "the cat sat on the mat, and the dog ran"
@@ -29,6 +31,20 @@ def test_each_signature_gets_the_same_inputs_and_outputs(maker, tmp_path):
     model = onnxloss.load(folder)
     np.testing.assert_allclose(model.loss(**batch).token_loss, expected, atol=1e-5)
     assert model.manifest.model.context == 64
+
+
+@pytest.mark.parametrize(("maker", "width"), [("optimum", 32), ("merged", tiny.VOCABULARY)])
+def test_the_body_stops_before_the_logits_unless_they_are_made_in_a_branch(maker, width, tmp_path):
+    model = onnxloss.load(signatures.write(maker, tmp_path))
+    (planned,) = batching.plan([Request.next_tokens(np.arange(9))], model.engine.layout)
+    assert model.engine.runner.run_body(planned.batch).head_inputs["hidden"].shape == (1, 9, width)
+
+    ids = tiny.tokenizer()(TEXT).input_ids
+    logits = signatures.Model()(torch.tensor([ids]))[0].detach()
+    tokens = model.score(TEXT, rank=True, entropy=True)[0].per_token[1:]
+    assert [token.rank for token in tokens] == [1 + (logits[n] > logits[n, id]).sum() for n, id in enumerate(ids[1:])]
+    entropies = torch.distributions.Categorical(logits=logits[:-1]).entropy()
+    assert [token.entropy for token in tokens] == pytest.approx(entropies.tolist(), abs=1e-4)
 
 
 def test_commands_take_the_file_itself_without_torch(python, tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnxloss
-from onnxloss.runtime.session import RunOptions
+from onnxloss.runtime.providers import RunOptions
 from onnxloss.testing import assert_parity
 from support import corpora, tiny, truth
 

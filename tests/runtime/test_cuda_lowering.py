@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxloss.graph.names import Want
 from onnxloss.runtime import lowered
-from onnxloss.runtime.runner import Runner
-from onnxloss.runtime.session import RunOptions
-from onnxloss.scoring import tensors
+from onnxloss.runtime.providers import CUDA, RunOptions
+from onnxloss.runtime.runner import Reduction, Runner
+from onnxloss.scoring import batching, tensors
 from onnxloss.scoring.engine import Engine
+from onnxloss.scoring.request import Request
 from support import tiny, truth
 
 T = onnx.TensorProto
@@ -31,7 +31,7 @@ KERNELS = {
         "ReduceMean": REAL | {T.INT32},
         "Range": {T.FLOAT, T.INT32, T.INT64},
         "ConstantOfShape": {T.INT64},
-        "And Or Not": BOOL,
+        "And Or Not If": BOOL,
     }.items()
     for name in names.split()
 }
@@ -47,25 +47,36 @@ MODELS = [
 @pytest.mark.parametrize(("model_type", "options"), MODELS)
 def test_it_matches_pytorch_on_the_cpu(exported, model_type, options):
     made = exported(model_type, **options)
-    engine = Engine(Runner(made.folder, made.model.manifest, RunOptions(), lowering="cuda"))
+    engine = Engine(Runner(made.folder, made.model.manifest, RunOptions(), tuned_for=CUDA))
     ids, mask = truth.padded([tiny.CONTEXT, 150, 120, 140, 33, 33, 20, 2] * 2, tiny.VOCABULARY, left=[4])
     ids[1, :50] = ids[0, :50]
     errors = np.abs(
         tensors.loss(engine, tensors.Tensors(ids, mask, ids)).token_loss - truth.token_loss(made.torch, ids, mask)
     )
     assert np.quantile(errors, 0.99) < 2e-2 if "precision" in options else errors.max() < 5e-5
-    session = engine.runner.session(Want.LOSS)
-    assert {value.type for value in session.inputs.values()} == {"tensor(int64)"}
-    assert session.outputs == ["loss", "greedy"]
+
+    # Only integers go to the device, and for a loss only two values a target come back.
+    runner = engine.runner
+    assert {value.type for value in runner.open().body.inputs.values()} == {"tensor(int64)"}
+    batch = next(batching.plan([Request.next_tokens(ids[0])], engine.layout)).batch
+    returned = []
+    run_head = runner.open().head.run
+    runner.open().head.run = lambda feeds: returned.append(run_head(feeds)) or returned[-1]
+    runner.run(batch, Reduction.LOSS)
+    assert {name: x.size for name, x in returned[0].items() if x.size} == dict.fromkeys(("loss", "greedy"), 159)
 
 
 def without_a_kernel(model):
     """Types are followed through the graph by hand, since onnx knows nothing of com.microsoft."""
     assert {(opset.domain, opset.version) for opset in model.opset_import} <= {("", 18), ("com.microsoft", 1)}
-    types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
-    types |= {weight.name: weight.data_type for weight in model.graph.initializer}
+    return nodes_without_a_kernel(model.graph, {})
+
+
+def nodes_without_a_kernel(graph, outer_types):
+    types = outer_types | {value.name: value.type.tensor_type.elem_type for value in graph.input}
+    types |= {weight.name: weight.data_type for weight in graph.initializer}
     missing = set()
-    for node in model.graph.node:
+    for node in graph.node:
         attributes = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Constant":
             (value,) = attributes.values()
@@ -74,7 +85,10 @@ def without_a_kernel(model):
         data = types[node.input[node.op_type == "Where"]] if node.input else None
         if data not in KERNELS.get(".".join(filter(None, (node.domain, node.op_type))), ()):
             missing.add((node.op_type, data))
-        if node.op_type == "Cast":
+        if node.op_type == "If":
+            for branch in attributes.values():
+                missing |= nodes_without_a_kernel(branch.g, types)
+        elif node.op_type == "Cast":
             data = attributes["to"].i
         elif node.op_type == "ConstantOfShape":
             data = attributes["value"].t.data_type
@@ -90,8 +104,8 @@ def without_a_kernel(model):
 def test_every_node_has_a_cuda_kernel(exported, model_type, options):
     made = exported(model_type, **options)
     assert without_a_kernel(onnx.load(made.folder / "model.onnx")) == set()
-    for want in Want:
-        graph = lowered.runner_graph(made.folder, made.model.manifest, "cuda", want)
+    parts = lowered.lower(made.folder, made.model.manifest, CUDA.lowering)
+    for graph in (parts.body, parts.head):
         assert without_a_kernel(onnx.ModelProto.FromString(graph.content)) == set()
 
 

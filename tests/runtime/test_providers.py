@@ -55,9 +55,11 @@ def test_settings_and_a_heavy_node_on_the_cpu(gpu_wheel, gpt2, monkeypatch):
         return SimpleNamespace(get_providers=lambda: ["CUDAExecutionProvider"], **kept)
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", all_on_the_cpu)
-    with pytest.warns(onnxloss.OnnxLossWarning, match="run on the CPU: .*2 MultiHeadAttention"):
+    with pytest.warns(onnxloss.OnnxLossWarning, match="run on the CPU") as caught:
         onnxloss.load(gpt2.folder, provider="cuda", device=2)
-    assert asked == [(("CUDAExecutionProvider", {"device_id": "2", "use_tf32": "0"}), 0)]
+    body_warning, head_warning = (str(warning.message) for warning in caught)
+    assert "2 MultiHeadAttention" in body_warning and "Gemm" in head_warning
+    assert asked == [(("CUDAExecutionProvider", {"device_id": "2", "use_tf32": "0"}), 0)] * 2
 
 
 def test_two_wheels(gpt2, cli, monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxloss
-from onnxloss.scoring.request import sliding
+from onnxloss.scoring.windows import sliding
 from support import tiny, truth
 
 ROWS = ["the cat sat on the mat, and the dog ran in the park.", "", "It was raining there; one more text é!"] * 3
@@ -29,8 +29,8 @@ def check(result, losses):
 @given(st.integers(0, 40), st.integers(2, 12), st.integers(1, 12))
 def test_sliding_scores_every_token_after_the_first_once(length, window, stride):
     requests = list(sliding(np.arange(length), window, min(stride, window)))
-    assert [target for request in requests for target in request.targets()[1]] == list(range(1, length))
-    assert all(len(request.ids) <= window and request.first >= 1 for request in requests)
+    assert [target for request in requests for target in request.targets] == list(range(1, length))
+    assert all(len(request.ids) <= window and request.positions[0] >= 0 for request in requests)
 
 
 @pytest.mark.parametrize(("window", "stride"), [(4, 2), (16, 5), (16, 16), (tiny.CONTEXT, None)])

@@ -90,8 +90,8 @@ def test_long_text_is_tokenised_in_pieces_with_the_same_result(mistral, runs):
     text = "".join(piece * count for piece, count in runs)
     expected = mistral.words(text, return_offsets_mapping=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tokenizer, "_PIECE", 400)
-        patch.setattr(tokenizer, "_OVERLAP", 200)
+        patch.setattr(tokenizer, "_SECTION_CHARACTERS", 400)
+        patch.setattr(tokenizer, "_OVERLAP_CHARACTERS", 200)
         found = mistral.model.tokenizer.encode(text)
     assert found.ids.tolist() == expected.input_ids
     assert list(map(tuple, found.offsets.tolist())) == expected.offset_mapping

@@ -49,8 +49,8 @@ def worst_error(model, loaded):
     """The largest gap to PyTorch, in a bare session and on the runner's path, at shapes that export never saw."""
     facts = loaded.manifest.model
     bare, worst = session(loaded.folder), 0.0
-    for lengths in ([3], [29, 14, 5, 2, 29], [min(facts.context or 300, 300)]):
-        ids, mask = padded(lengths, facts.input_size, left=[1] if len(lengths) > 1 else [])
+    for lengths in ([3], [29, 14, 5, 2, 29], [min(facts.context_length or 300, 300)]):
+        ids, mask = padded(lengths, facts.input_vocab_size, left=[1] if len(lengths) > 1 else [])
         expected = token_loss(model, ids, mask)
         batch = {"input_ids": ids, "attention_mask": mask, "labels": ids}
         for found in (run(bare, **batch)["token_loss"], loaded.loss(**batch).token_loss):

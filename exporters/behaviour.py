@@ -1,0 +1,75 @@
+"""What can be learnt about a model by calling it a few times."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+
+from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.exporters.adapter import Adapter
+
+# Two rows that agree in their first three ids.
+_PROBE = [[3, 4, 5, 6, 7, 2]]
+_OTHER_ENDING = [[3, 4, 5, 7, 2, 4]]
+_SHARED_LENGTH = 3
+
+
+class PositionIds(Enum):
+    UNUSED = "the model takes none, or they change nothing"
+    FROM_ZERO = "they count, and without them the model uses 0, 1, 2, ..."
+    OFFSET = "they count, but the model's own are others, as in RoBERTa"
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    vocab_size: int  # the number of logits at each position
+    input_vocab_size: int  # how many of those ids have an embedding
+    position_ids: PositionIds
+
+    @property
+    def takes_position_ids(self) -> bool:
+        """Whether the core gets them as an input."""
+        return self.position_ids is PositionIds.FROM_ZERO
+
+
+def observe(model: torch.nn.Module) -> Behaviour:
+    """Refuses a model that gives no logits, or that sees ahead."""
+    adapter, class_name = Adapter(model), type(model).__name__
+    ids = torch.tensor(_PROBE)
+    try:
+        logits = adapter.logits(ids)
+    except Exception as error:  # the model's own code
+        raise OnnxLossError(f"{class_name} does not run on token ids alone: {first_line(error)}") from error
+    if not isinstance(logits, torch.Tensor) or logits.ndim != 3 or logits.shape[:2] != ids.shape:
+        raise OnnxLossError(f"{class_name} must return logits of shape [batch, sequence, vocabulary].")
+    with_other_ending = adapter.logits(torch.tensor(_OTHER_ENDING))
+    if not _same_predictions(logits[:, :_SHARED_LENGTH], with_other_ending[:, :_SHARED_LENGTH]):
+        raise OnnxLossError(
+            f"{class_name} sees ahead: a later token changes an earlier prediction, as in an encoder. Its loss would "
+            "be no perplexity. Use a causal model (for BERT and its kin, one trained with is_decoder=True)."
+        )
+    vocab_size = logits.shape[2]
+    embeddings = model.get_input_embeddings() if adapter.from_transformers else None  # type: ignore[operator]
+    input_vocab_size = min(vocab_size, getattr(embeddings, "num_embeddings", vocab_size))
+    return Behaviour(vocab_size, input_vocab_size, _observe_position_ids(adapter, ids, logits))
+
+
+def _observe_position_ids(adapter: Adapter, ids: torch.Tensor, logits_without: torch.Tensor) -> PositionIds:
+    passes_keywords_on = adapter.from_transformers and "kwargs" in adapter.keywords
+    if "position_ids" not in adapter.keywords and not passes_keywords_on:
+        return PositionIds.UNUSED
+    in_order = torch.arange(ids.shape[1])[None]
+    try:
+        logits_in_order = adapter(ids, in_order)
+    except TypeError:  # its **kwargs lead to a module that has positions of its own
+        return PositionIds.UNUSED
+    scrambled = in_order.flip(1) // 2  # other distances too, since rotary embeddings see only those
+    if torch.equal(logits_in_order, adapter(ids, scrambled)):
+        return PositionIds.UNUSED
+    return PositionIds.FROM_ZERO if _same_predictions(logits_without, logits_in_order) else PositionIds.OFFSET
+
+
+def _same_predictions(logits: torch.Tensor, other_logits: torch.Tensor) -> bool:
+    """Equal but for rounding, which in a mixture of experts changes when other tokens do."""
+    log_probs, other_log_probs = (x.log_softmax(-1).clamp(min=-1e3) for x in (logits, other_logits))
+    return bool((log_probs - other_log_probs).abs().mean() <= 1e-4 * log_probs.std())

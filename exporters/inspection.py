@@ -1,0 +1,56 @@
+"""Facts that can be read off a PyTorch model without running it."""
+
+import hashlib
+import itertools
+from typing import Any
+
+import torch
+import transformers
+
+from onnxloss.store import model_config
+
+
+def text_config(model: torch.nn.Module) -> Any:
+    """The decoder's config, or None for a module from outside transformers."""
+    config = getattr(model, "config", None)
+    return config.get_text_config(decoder=True) if isinstance(config, transformers.PreTrainedConfig) else None
+
+
+def config_document(model: Any) -> dict[str, Any]:
+    """What the exported config.json holds."""
+    return {"model_type": type(model).__name__} if text_config(model) is None else model.config.to_diff_dict()
+
+
+def context_length(model: torch.nn.Module) -> int | None:
+    config = text_config(model)
+    settings = (getattr(config, key, None) for key in model_config.CONTEXT_LENGTH_KEYS)
+    length = next(filter(None, settings), None)
+    if not isinstance(length, int) or length < 0:
+        return None
+    for name, table in model.named_modules():  # RoBERTa and its kin count positions from after the padding id
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return min(length, table.weight.shape[0] - table.padding_idx - 1)
+    return length
+
+
+def fingerprint(model: torch.nn.Module) -> str:
+    """A digest of the parameters' values. Folders and unfinished runs store it, so it cannot change."""
+    digest = hashlib.sha256()
+    for _, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
+        digest.update(parameter.detach().contiguous().numpy().data)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def weight_names(model: torch.nn.Module) -> dict[str, str]:
+    """Each parameter's and buffer's name, mapped to the first name of the same tensor. Tied weights have several."""
+    first_names: dict[int, str] = {}
+    named_tensors = itertools.chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    )
+    return {name: first_names.setdefault(id(tensor), name) for name, tensor in named_tensors}
+
+
+def parameter_names(model: torch.nn.Module) -> dict[str, str]:
+    """`weight_names` without the buffers."""
+    first_names = weight_names(model)
+    return {name: first_names[name] for name, _ in model.named_parameters(remove_duplicate=False)}

@@ -1,0 +1,97 @@
+"""PyTorch's answers: each row alone, unpadded, with no mask and no position ids."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.exporters import loading
+from onnxloss.exporters.adapter import Adapter
+from onnxloss.exporters.mark_modules import on_layer_outputs
+
+_PRODUCTS = (functional.linear, torch.addmm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_LAST_PLACE = 2**-23  # of a float32, relative to its size
+_POSITIONS_AT_A_TIME = 64  # logits can take gigabytes, so no step copies all of them
+
+
+class Rounding(torch.overrides.TorchFunctionMode):
+    """Round every matrix product another way, to see how far rounding alone moves PyTorch's answers.
+
+    For fp32 each result moves by about one unit in its last place, as another order of summation would move
+    it. For fp16 operands and results are rounded as autocast would round them.
+    """
+
+    def __init__(self, precision: str) -> None:
+        super().__init__()
+        self._precision = precision
+        self._random = torch.Generator().manual_seed(0)
+
+    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function not in _PRODUCTS:
+            return function(*args, **kwargs)
+        if self._precision == "fp16":
+            operands = [x.half().to(x.dtype) if torch.is_tensor(x) else x for x in args]
+            return _round_to_fp16(function(*operands, **kwargs))
+        return self._add_noise(function(*args, **kwargs))
+
+    def _add_noise(self, result: torch.Tensor) -> torch.Tensor:
+        """In place, result[..., i, j] *= 1 + a[i] * b[j] * 2**-23, which costs far less than noise for each entry."""
+        row_noise, column_noise = (torch.randn(size, generator=self._random) for size in result.shape[-2:])
+        column_noise *= _LAST_PLACE
+        parts = result.split(_POSITIONS_AT_A_TIME, dim=-2)
+        for part, own_row_noise in zip(parts, row_noise.split(_POSITIONS_AT_A_TIME), strict=True):
+            part.addcmul_(part, torch.outer(own_row_noise, column_noise))
+        return result
+
+
+def _round_to_fp16(result: torch.Tensor) -> torch.Tensor:
+    """In place."""
+    for part in torch.atleast_2d(result).split(_POSITIONS_AT_A_TIME, dim=-2):
+        part.copy_(part.half())
+    return result
+
+
+def token_losses(
+    model: torch.nn.Module, ids: np.ndarray, labels: np.ndarray, rounding: str | None = None
+) -> np.ndarray:
+    """For one row [sequence]: the float64 loss of each label, which is 0 in column 0 and where it is ignored."""
+    with torch.no_grad():
+        with Rounding(rounding) if rounding else contextlib.nullcontext():
+            logits = _logits(model, ids)[:-1]
+        targets = torch.from_numpy(labels[1:])
+        losses = [torch.zeros(1, dtype=torch.float64)]
+        for start in range(0, len(targets), _POSITIONS_AT_A_TIME):
+            part = slice(start, start + _POSITIONS_AT_A_TIME)
+            losses.append(functional.cross_entropy(logits[part].double(), targets[part], reduction="none"))
+    return torch.cat(losses).numpy()
+
+
+def layer_outputs(model: torch.nn.Module, ids: np.ndarray) -> list[np.ndarray]:
+    """The hidden states [1, sequence, width] after each decoder layer, for one row."""
+    outputs: list[np.ndarray] = []
+
+    def keep(hidden_states: torch.Tensor) -> torch.Tensor:
+        outputs.append(hidden_states.numpy().copy())
+        return hidden_states
+
+    watched = loading.private_copy(model)
+    on_layer_outputs(watched, keep)
+    with torch.no_grad():
+        _logits(watched, ids)
+    return outputs
+
+
+def _logits(model: torch.nn.Module, ids: np.ndarray) -> torch.Tensor:
+    """[sequence] to [sequence, vocabulary]."""
+    try:
+        return Adapter(model).logits(torch.from_numpy(ids)[None])[0]
+    except Exception as error:  # the model's own code
+        raise OnnxLossError(
+            f"PyTorch itself fails on a row of {len(ids):,} tokens ({first_line(error)}). If the model "
+            "takes fewer, say so with --context N when you export."
+        ) from error

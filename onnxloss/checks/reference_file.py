@@ -1,0 +1,84 @@
+"""The JSON file that carries a reference to a machine without PyTorch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from onnxloss.checks.cases import Case
+from onnxloss.checks.reference import Reference
+from onnxloss.errors import OnnxLossError
+from onnxloss.scoring.tensors import Tensors
+from onnxloss.store import staging
+
+FORMAT_VERSION = 1
+_KIND = "onnxloss reference"
+
+
+@dataclass(frozen=True)
+class _StoredCase:
+    """Each matrix is [batch, sequence]."""
+
+    name: str
+    natural: bool
+    input_ids: list[list[int]]
+    attention_mask: list[list[int]]
+    labels: list[list[int]]
+    token_loss: list[list[float]]
+
+
+@dataclass(frozen=True)
+class _StoredReference:
+    """The field names here and above are the file's keys. `Reference` gives their meaning."""
+
+    rounding: dict[str, float]
+    fingerprint: str | None
+    tokenised: dict[str, list[int]]
+    notes: list[str]
+    cases: list[_StoredCase]
+
+
+def refuse_overwrite(path: Path) -> None:
+    staging.refuse_overwrite(path, _KIND, "a reference file")
+
+
+def save(reference: Reference, path: Path) -> None:
+    cases = []
+    for case, losses in zip(reference.cases, reference.losses, strict=True):
+        matrices = (case.tensors.ids, case.tensors.mask, case.tensors.labels, losses)
+        cases.append(_StoredCase(case.name, case.natural, *(matrix.tolist() for matrix in matrices)))
+    stored = _StoredReference(reference.rounding, reference.fingerprint, reference.tokenised, reference.notes, cases)
+    document = {"kind": _KIND, "format_version": FORMAT_VERSION, **msgspec.to_builtins(stored)}
+    staging.write_text(path, json.dumps(document))
+
+
+def load(path: Path) -> Reference:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format_version"] > FORMAT_VERSION:
+            raise OnnxLossError(f"{path} was written by a newer onnxloss. Upgrade onnxloss.")
+        return _to_reference(msgspec.convert(document, _StoredReference))
+    except OSError as error:
+        raise OnnxLossError(f"Cannot read {path}: {error.strerror}. Make it with --save-reference.") from error
+    except (msgspec.ValidationError, ValueError, KeyError, TypeError, OverflowError) as error:
+        raise OnnxLossError(
+            f"{path} is not a whole reference file ({type(error).__name__}: {error}). "
+            "Make it again with `onnxloss check --save-reference`."
+        ) from error
+
+
+def _to_reference(stored: _StoredReference) -> Reference:
+    if not stored.cases:
+        raise ValueError("it has no cases")
+    cases, losses = [], []
+    for case in stored.cases:
+        ids, mask, labels = np.array([case.input_ids, case.attention_mask, case.labels], np.int64)
+        cases.append(Case(case.name, Tensors(ids, mask, labels), case.natural))
+        losses.append(np.array(case.token_loss, np.float64).reshape(ids.shape))
+    rounding = {precision: stored.rounding[precision] for precision in ("fp32", "fp16")}
+    every_figure = np.concatenate([*losses, list(rounding.values())], axis=None)
+    if not np.isfinite(every_figure).all():
+        raise ValueError("it holds a figure that is not finite")
+    return Reference(cases, losses, rounding, stored.fingerprint, stored.tokenised, stored.notes)

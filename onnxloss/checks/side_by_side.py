@@ -1,0 +1,122 @@
+"""Run the same requests through two models, and compare their predictions target by target.
+
+Each model batches the requests in its own way and runs its body. Then both heads give the log-probabilities of
+the same slice of targets, which are reduced at once. So neither model's logits are ever held for a whole window.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxloss.runtime.runner import HiddenStates, Reduction, TargetValues, cut_into_slices
+from onnxloss.scoring.engine import Engine, count_targets
+from onnxloss.scoring.request import Request
+
+_LOWEST_LOG_PROB = -1e30  # stands for -inf, which would make 0 * inf
+_KL_BLOCK_ENTRIES = 2**18  # this many log-probabilities at a time stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class PairedTargets:
+    """Each is [targets]."""
+
+    base_loss: np.ndarray
+    other_loss: np.ndarray
+    kl: np.ndarray  # KL(base || other) of the two predictions, in nats
+    same_top1: np.ndarray  # both models have the same likeliest id
+
+    def __getitem__(self, targets: slice) -> "PairedTargets":
+        return PairedTargets(*(values[targets] for values in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class PairedRun:
+    by_request: list[PairedTargets]
+    seconds: tuple[float, float]  # that the base and the other model ran
+
+
+def run(base: Engine, other: Engine, requests: Sequence[Request]) -> PairedRun:
+    """Both models' hidden states are held for all of `requests`, so pass few at a time."""
+    base_side, other_side = _Side(base, requests), _Side(other, requests)
+    count = count_targets(requests)
+    paired = PairedTargets(
+        base_loss=np.empty(count, np.float32),
+        other_loss=np.empty(count, np.float32),
+        kl=np.empty(count, np.float32),
+        same_top1=np.empty(count, bool),
+    )
+    slice_size = min(engine.runner.slice_size(Reduction.LOG_PROBS) for engine in (base, other))
+    for targets in _slices(base_side, other_side, slice_size):
+        _compare_slice(base_side.run_head(targets), other_side.run_head(targets), targets, into=paired)
+
+    by_request = [paired[start:stop] for start, stop in _target_ranges(requests)]
+    return PairedRun(by_request, (base_side.seconds, other_side.seconds))
+
+
+class _Side:
+    """One model's hidden states for some requests. Their targets are numbered through, request after request."""
+
+    def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
+        self._runner = engine.runner
+        self._states: list[HiddenStates] = []  # for each batch
+        self.batch_of_target = np.empty(count_targets(requests), np.int64)
+        self._index_in_batch = np.empty_like(self.batch_of_target)
+        self.seconds = 0.0
+
+        ranges = _target_ranges(requests)
+        with self._timed():
+            for targets_of, states in engine.run_batches(requests, self._runner.run_body):
+                for request_number, indices_in_batch in targets_of.items():
+                    start, stop = ranges[request_number]
+                    self.batch_of_target[start:stop] = len(self._states)
+                    self._index_in_batch[start:stop] = indices_in_batch
+                self._states.append(states)
+
+    def run_head(self, targets: np.ndarray) -> TargetValues:
+        """The losses and log-probabilities of some targets of one batch."""
+        states = self._states[self.batch_of_target[targets[0]]]
+        with self._timed():
+            return self._runner.run_head(states, self._index_in_batch[targets], Reduction.LOG_PROBS)
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - started
+
+
+def _target_ranges(requests: Sequence[Request]) -> list[tuple[int, int]]:
+    """The start and the stop of each request's targets."""
+    stops = np.cumsum([request.target_count for request in requests]).tolist()
+    return list(zip([0, *stops], stops, strict=False))
+
+
+def _slices(base: _Side, other: _Side, slice_size: int) -> Iterator[np.ndarray]:
+    """Slices that cover the targets. Each lies within one batch of the base, and within one of the other model."""
+    batch_pairs = np.stack([base.batch_of_target, other.batch_of_target], axis=1)
+    for batch_pair in np.unique(batch_pairs, axis=0):
+        targets = np.flatnonzero((batch_pairs == batch_pair).all(axis=1))
+        yield from cut_into_slices(targets, slice_size)
+
+
+def _compare_slice(base: TargetValues, other: TargetValues, targets: np.ndarray, into: PairedTargets) -> None:
+    into.base_loss[targets] = base["loss"]
+    into.other_loss[targets] = other["loss"]
+    into.kl[targets] = _kl_divergence(base["log_probs"], other["log_probs"])
+    into.same_top1[targets] = base["log_probs"].argmax(axis=1) == other["log_probs"].argmax(axis=1)
+
+
+def _kl_divergence(base: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """sum(p * (log p - log q)) for each target, from two [targets, vocabulary], over the ids that both have."""
+    vocab_size = min(base.shape[1], other.shape[1])
+    step = max(_KL_BLOCK_ENTRIES // vocab_size, 1)
+    divergences = np.empty(len(base), np.float32)
+    for start in range(0, len(base), step):
+        block = slice(start, start + step)
+        log_p = np.maximum(base[block, :vocab_size], _LOWEST_LOG_PROB)
+        log_q = np.maximum(other[block, :vocab_size], _LOWEST_LOG_PROB)
+        divergences[block] = (np.exp(log_p) * (log_p - log_q)).sum(axis=1, dtype=np.float64)
+    return np.maximum(divergences, 0)  # rounding can take equal predictions just below 0

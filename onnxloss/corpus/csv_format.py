@@ -1,0 +1,119 @@
+"""Parse CSV and TSV as spreadsheets and scripts save them. The first line that is not blank names the columns."""
+
+import csv
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from onnxloss.corpus.formats import BAD_CHARACTER, NOT_TEXT, ROW_LIMIT, TOO_LONG, Entries, Fault
+
+_EXCEL_HINT = re.compile(r"sep=.\n")
+_BLANK_CHARACTERS = ' ,;\t|"\n'
+
+
+def read(stream: IO[str], text_field: str, is_tsv: bool) -> Entries:
+    lines = _Lines(stream)
+    header = next((line for line in lines if line.strip(_BLANK_CHARACTERS)), None)
+    if header is not None and _EXCEL_HINT.fullmatch(header):
+        header = next(lines, None)
+    if lines.fault is not None:
+        yield lines.number, dataclasses.replace(lines.fault, fatal=True)
+    if header is None:
+        return
+
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
+    separator = _choose_separator(header, text_field, candidates="\t,;|" if is_tsv else ",;\t|")
+    names = _column_names(header, separator)
+    repeated = [name for name in names if name and names.count(name) > 1]
+    if repeated:
+        yield lines.number, Fault(f"two columns are called {repeated[0]!r}. Rename one", fatal=True)
+
+    # A space after each separator of the header is the file's style. Elsewhere it may be part of the text.
+    spaced = separator in header and header.count(separator) == header.count(f"{separator} ")
+    for number, cells in _cells_by_row(lines, separator, spaced):
+        if isinstance(cells, Fault):
+            yield number, cells
+        elif any(cell.strip() for cell in cells):
+            yield number, _name_cells(names, cells, separator)
+
+
+def _choose_separator(header: str, text_field: str, candidates: str) -> str:
+    """One under which the header has the text's column; of those, the one that gives most columns; then the first."""
+
+    def merit(separator: str) -> tuple[bool, int]:
+        names = _column_names(header, separator)
+        return text_field in names, len(names)
+
+    return max(candidates, key=merit)
+
+
+def _column_names(header: str, separator: str) -> list[str]:
+    cells = next(csv.reader([header], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _cells_by_row(lines: "_Lines", separator: str, spaced: bool) -> Iterator[tuple[int, list[str] | Fault]]:
+    """Each row's first line number, and its cells. A quoted cell may span several lines."""
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
+    while True:
+        number = lines.number + 1
+        lines.fault = None
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            spans_lines = lines.number > number
+            is_plain_tsv = separator == "\t" and not spans_lines and "expected after" in str(error)
+            if not is_plain_tsv:
+                yield number, Fault(_explain(error), fatal=spans_lines)
+                continue
+            cells = lines.last.removesuffix("\n").split("\t")  # there, a quote is just text
+        yield number, lines.fault or cells
+
+
+def _explain(error: csv.Error) -> str:
+    if "limit" in str(error):
+        return TOO_LONG.reason
+    return f"its quotes do not pair up ({error}). Double each quote inside a quoted cell"
+
+
+def _name_cells(names: list[str], cells: list[str], separator: str) -> dict[str, str] | Fault:
+    """Empty cells past the header are dropped, as are unnamed columns past the cells."""
+    if any(names[len(cells) :]) or any(cells[len(names) :]):
+        return Fault(
+            f"it has {len(cells)} cell(s), and the header has {len(names)} ({', '.join(names)[:200]}). The header "
+            f"must come first, and text that holds {separator!r} needs quotes"
+        )
+    fields = {}
+    for number, (name, cell) in enumerate(zip(names, cells, strict=False), start=1):
+        if name or cell:
+            fields[name or f"column_{number}"] = cell
+    return fields
+
+
+class _Lines:
+    """Feeds the csv module, and remembers what that does not pass on: the last line, its number, and any fault."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+        self.number = 0
+        self.last = ""
+        self.fault: Fault | None = None
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = self._stream.readline(ROW_LIMIT + 1)
+        if not line:
+            raise StopIteration
+        self.number += 1
+        self.last = line
+        if len(line) > ROW_LIMIT and not line.endswith("\n"):
+            self.fault = dataclasses.replace(TOO_LONG, fatal=True)
+            return "\n"
+        if BAD_CHARACTER.search(line):
+            self.fault = NOT_TEXT
+        return line.replace("\0", "")

@@ -1,0 +1,61 @@
+"""What the graphs and the code that runs them agree on. Importing this loads no ONNX library."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+IGNORE = -100  # a label that is not scored, as in transformers
+MASKED = -1e30  # added to the attention score of a hidden key: finite, so that no row of a softmax is all -inf
+LAYER_PREFIX = "onnxloss.layer."  # the hidden states after layer N are the value of this name, plus N
+EMBEDDING_INDEX = "embedding_index"  # a body input; see `EmbeddingTable`
+
+
+class AttentionLowering(Enum):
+    """What a marked attention node becomes in the body. graph/attention.py builds each."""
+
+    BLOCKS = "a loop over blocks of queries, with MultiHeadAttention inside"
+    BLOCKS_STANDARD = "the same loop, with standard operators inside"
+    WHOLE_ROWS = "one masked MultiHeadAttention"
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """The choices that turn a core into a body and a head. Each provider has its own."""
+
+    attention: AttentionLowering
+    tile_width: int  # how many logits of a position the head computes at a time
+    embeddings_on_disk: bool  # the runner reads each batch's embeddings from the weights file
+
+
+@dataclass(frozen=True)
+class Span:
+    """How far back a layer attends: within a sliding `window`, within a `chunk`, or (both 0) all the way."""
+
+    window: int = 0
+    chunk: int = 0
+
+    def input_name(self, part: str) -> str:
+        """The body input for one part of this span's attention blocks; see runtime/blocks.py."""
+        return f"blocks/{self.window}/{self.chunk}/{part}"
+
+
+@dataclass(frozen=True)
+class EmbeddingTable:
+    """An embedding matrix [vocabulary, width] that stays in the weights file.
+
+    The body input `input_name` takes the embeddings of the ids in one batch, [distinct ids, width], and
+    the input EMBEDDING_INDEX says where each id is among those: embedding = table[index[id]].
+    """
+
+    input_name: str
+    offset: int  # in bytes
+    width: int
+    dtype: str  # as NumPy names it
+
+
+@dataclass(frozen=True)
+class BodySignature:
+    """What a body needs beside its batch, and what it gives back."""
+
+    block_spans: list[Span]  # it takes attention blocks for each of these
+    embedding_tables: list[EmbeddingTable]
+    scored_only: bool  # it gives hidden states for the scored positions, and not for every position

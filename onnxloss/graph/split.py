@@ -1,0 +1,36 @@
+"""Cut a core into the two graphs that the runner runs: the body and the head. No product's weight is in both."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxloss.graph import body, foreign, head, projection
+from onnxloss.graph.contract import BodySignature, Lowering
+from onnxloss.store.manifest import MANIFEST_FILE, Manifest, damaged
+
+
+@dataclass(frozen=True)
+class Split:
+    body: ir.Model
+    head: ir.Model
+    signature: BodySignature
+
+
+def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
+    """This uses up `core`, which becomes the body."""
+    traced_with_own_cache = len(core.graph.outputs) > 1
+    if traced_with_own_cache:
+        foreign.feed_other_inputs(core, attention_sizes={})
+    vocab_size = manifest.model.vocab_size
+    _check_vocab_size(core.graph.outputs[0], vocab_size)
+    found = projection.find(core.graph, manifest.source.attached)
+    head_graph = head.build(core, found, vocab_size, lowering.tile_width)
+    signature = body.build(core, found, manifest, lowering)
+    return Split(core, head_graph, signature)
+
+
+def _check_vocab_size(logits: ir.Value, vocab_size: int) -> None:
+    width = logits.shape[-1] if logits.shape else None
+    if isinstance(width, int) and width != vocab_size:
+        raise damaged(Path(MANIFEST_FILE), f"it gives a vocabulary of {vocab_size}, and the graph {width}")

@@ -1,0 +1,54 @@
+"""The denominator of a softmax, from one tile of the logits at a time.
+
+With m the largest logit of a position, the loss of target y is
+
+    loss = (m - logit[y]) + log_sum,    where log_sum = log(sum over j of exp(logit[j] - m))
+
+A tile t, which is a range of the vocabulary, adds to that sum through just two numbers: its own largest logit
+m_t, and its own log_sum_t, defined in the same way. Then
+
+    m = the largest m_t
+    log_sum = log(sum over t of exp(m_t - m + log_sum_t))
+
+m and log_sum are kept apart because m can be near 100, where adding them would round away five digits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxloss.graph.ops import Ops
+
+
+@dataclass(frozen=True)
+class Denominator:
+    """Both are [positions, 1]."""
+
+    largest_logit: ir.Value
+    log_sum: ir.Value
+
+
+def summarise_tile(op: Ops, tile: ir.Value) -> ir.Value:
+    """From float32 logits [positions, tile width] to [positions, 2], which holds m_t and -log_sum_t.
+
+    The largest log-softmax value is -log_sum_t. It comes from a vector kernel, while ReduceLogSumExp is
+    scalar on a CPU.
+    """
+    largest_logit = op.reduce("ReduceMax", tile, axis=1, keepdims=True)
+    minus_log_sum = op.reduce("ReduceMax", op.LogSoftmax(tile, axis=1), axis=1, keepdims=True)
+    return op.Concat(largest_logit, minus_log_sum, axis=1)
+
+
+def combine(op: Ops, summaries: Sequence[ir.Value]) -> Denominator:
+    """Join what `summarise_tile` gave for each tile.
+
+    The summaries meet in one node. ONNX Runtime runs depth first by default, so it finishes with one tile before
+    it begins the next.
+    """
+    by_tile = op.Reshape(op.Concat(*summaries, axis=1), [0, len(summaries), 2])
+    tile_largest = op.Gather(by_tile, 0, axis=2)  # [positions, tiles]
+    tile_minus_log_sum = op.Gather(by_tile, 1, axis=2)
+    largest = op.reduce("ReduceMax", tile_largest, axis=1, keepdims=True)
+    tile_sums = op.Exp(op.Sub(op.Sub(tile_largest, largest), tile_minus_log_sum))
+    return Denominator(largest, op.Log(op.reduce("ReduceSum", tile_sums, axis=1, keepdims=True)))

@@ -1,0 +1,198 @@
+"""The four stages of an export in fp32. jobs/export.py runs them.
+
+1. `load`: the PyTorch model and its tokenizer, and what can be learnt about them.
+2. `trace`: the core graph, whose weights are still PyTorch's tensors.
+3. `write`: PyTorch's answers to the self-check, and the folder's files.
+4. `prove`: both ways of running the folder against those answers. This needs no PyTorch model.
+"""
+
+import dataclasses
+import functools
+import gc
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx_ir as ir
+
+from onnxloss.checks import cases, parity, reference, tolerances
+from onnxloss.checks.reference import Reference
+from onnxloss.errors import OnnxLossError, warn
+from onnxloss.graph import packing
+from onnxloss.jobs import folders
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.store import hub, model_config
+from onnxloss.store.manifest import CONFIG_FILE, Capabilities, ExportOptions, Manifest, ModelFacts, Source
+from onnxloss.training import artifacts
+
+if TYPE_CHECKING:
+    from onnxloss.exporters.behaviour import Behaviour
+
+# In a mixture of experts, a token whose best experts tie within rounding can go to either, and so fail a right graph.
+# A real fault fails on any ids. So such a model gets this many sets of cases, and must pass one of them whole.
+_CASE_SETS_WITH_EXPERTS = 3
+
+
+class PathFailedError(Exception):
+    """This way of exporting gives no graph, or a wrong one. Another way may still work."""
+
+
+@dataclass(frozen=True)
+class ExportJob:
+    model: Any  # a Hub name, a folder or a PyTorch module
+    options: ExportOptions
+    run: RunOptions  # for the self-check
+    tokenizer: Any = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    context_length: int | None = None  # in place of the config's
+    trainable: Sequence[str] = ()  # patterns
+
+
+@dataclass(frozen=True)
+class LoadedSource:
+    model: Any  # a private float32 copy
+    tokenizer: Any  # transformers', or None
+    config: dict[str, Any]
+    behaviour: "Behaviour"
+    manifest: Manifest  # as far as it is known before a trace
+
+
+@dataclass(frozen=True)
+class TracedCore:
+    core: ir.Model
+    manifest: Manifest  # with the capabilities that are still to be proved
+    doubtful_lengths: list[int]
+
+
+def load(job: ExportJob) -> LoadedSource:
+    from onnxloss.exporters import hf_tokenizer, inspection, loading
+    from onnxloss.exporters.behaviour import PositionIds, observe
+
+    origin = loading.Origin(job.model, job.revision, job.trust_remote_code)
+    model = loading.load(origin)
+    behaviour = observe(model)
+    if job.options.position_ids and behaviour.position_ids is PositionIds.OFFSET:
+        raise OnnxLossError("This model does not count its positions from 0. Leave out --position-ids.")
+    if job.options.position_ids and behaviour.position_ids is PositionIds.UNUSED:
+        warn("This model makes no use of position ids, so that input is ignored, as it is in PyTorch.")
+    tokenizer = hf_tokenizer.load(origin, job.tokenizer)
+    config, text_config = inspection.config_document(model), inspection.text_config(model)
+
+    def special_id(name: str) -> int | None:
+        return model_config.token_id(getattr(tokenizer or text_config, name, None), behaviour.vocab_size)
+
+    facts = ModelFacts(
+        vocab_size=behaviour.vocab_size,
+        context=job.context_length or inspection.context_length(model),
+        bos_token_id=special_id("bos_token_id"),
+        eos_token_id=special_id("eos_token_id"),
+        embedded_ids=behaviour.input_vocab_size if behaviour.input_vocab_size < behaviour.vocab_size else None,
+    )
+    commit = getattr(text_config, "_commit_hash", None) if origin.is_live else hub.commit(str(job.model), job.revision)
+    manifest = Manifest(
+        source=Source(origin.name, config["model_type"], inspection.fingerprint(model), commit),
+        options=dataclasses.replace(job.options, precision="fp32", single_file=False),
+        model=facts,
+        capabilities=Capabilities(positions=behaviour.takes_position_ids),
+        trainable=trainable_parameters(model, job.trainable) if job.options.for_training else [],
+    )
+    return LoadedSource(model, tokenizer, config, behaviour, manifest)
+
+
+def trainable_parameters(model: Any, patterns: Sequence[str]) -> list[str]:
+    """Refuses, before any slow work, what cannot be trained."""
+    from onnxloss.exporters import inspection
+
+    chosen = artifacts.choose_parameters(inspection.parameter_names(model), patterns)
+    model_type = getattr(inspection.text_config(model), "model_type", type(model).__name__)
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    artifacts.check_trainable(model_type, shapes, chosen)
+    return chosen
+
+
+def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> TracedCore:
+    """`fused` marks attention."""
+    from onnxloss.exporters.trace import trace as trace_model
+
+    manifest = source.manifest
+    try:
+        traced = trace_model(source.model, source.behaviour, manifest.options, fused)
+    except OnnxLossError as error:
+        raise PathFailedError(str(error)) from error
+    for length in traced.doubtful_lengths:
+        if length > cases.DEFAULT_MAX_LENGTH + 1:  # too long for the self-check to try
+            raise PathFailedError(f"it takes another path by {length:,} tokens, which a trace does not hold")
+
+    # `prove` will try packing, but the self-check's rows are too short to show these two obstacles.
+    depends_on_length = traced.length_switch is not None
+    can_try_packing = fused and not depends_on_length and not packing.computes_with_columns(traced.core.graph)
+    notes = list(earlier_notes)
+    if fused and not can_try_packing:
+        notes.append("Not packed: its results depend on the length or the column")
+    facts = dataclasses.replace(
+        manifest.model, attention_window=traced.attention_window, length_switch=traced.length_switch
+    )
+    capabilities = dataclasses.replace(
+        manifest.capabilities, fused=fused, packed=can_try_packing, whole_rows=depends_on_length
+    )
+    manifest = dataclasses.replace(manifest, model=facts, capabilities=capabilities, notes=notes)
+    return TracedCore(traced.core, manifest, traced.doubtful_lengths)
+
+
+def write(
+    folder: Path, source: LoadedSource, traced: TracedCore, final_precision: str
+) -> tuple[Manifest, list[Reference]]:
+    """Write all but the manifest. Returns that, and the references of which the folder must match one."""
+    from onnxloss.exporters import hf_tokenizer, torch_losses
+
+    row_losses = functools.partial(torch_losses.token_losses, source.model)
+    roundings = ["fp32", "fp16"] if final_precision == "fp16" else ["fp32"]
+    references = []
+    for seed in range(_CASE_SETS_WITH_EXPERTS if model_config.has_experts(source.config) else 1):
+        own_cases = cases.for_self_check(traced.manifest.model, traced.doubtful_lengths, seed)
+        references.append(reference.compute(own_cases, row_losses, roundings))
+
+    if source.tokenizer is not None:
+        hf_tokenizer.save(source.tokenizer, folder)
+    (folder / CONFIG_FILE).write_text(json.dumps(source.config, indent=2, default=str) + "\n")
+    folders.write_graphs(folder, traced.core, traced.manifest)
+    return traced.manifest, references
+
+
+def prove(
+    folder: Path, manifest: Manifest, run: RunOptions, references: Sequence[Reference]
+) -> tuple[Manifest, Reference]:
+    """Returns the manifest with what was proved, and the reference that the folder matched."""
+    for candidate in references:
+        try:
+            return _prove_against(folder, manifest, run, candidate), candidate
+        except OnnxLossError as error:
+            reason = str(error)
+        note = f"Checked again on other ids, since experts can tie within rounding. Before, {reason}"
+        manifest = dataclasses.replace(manifest, notes=[*manifest.notes, note])
+    raise PathFailedError(reason)
+
+
+def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, truth: Reference) -> Manifest:
+    """model.onnx must match. The runner must too, with packing or else without."""
+    tolerance = tolerances.for_precision("fp32", truth)
+    model_results = parity.check_model_onnx(folder, manifest, run, truth, tolerance)
+    parity.raise_unless_passed(model_results)
+
+    def with_proved_runner(manifest: Manifest) -> Manifest:
+        runner_results = parity.check_runner(folder, manifest, run, truth, tolerance)
+        parity.raise_unless_passed(runner_results)
+        return folders.with_parity(manifest, model_results + runner_results)
+
+    if manifest.capabilities.packed:
+        try:
+            return with_proved_runner(manifest)
+        except OnnxLossError as error:
+            unpacked = dataclasses.replace(manifest.capabilities, packed=False)
+            notes = [*manifest.notes, f"Not packed: {error}"]
+            manifest = dataclasses.replace(manifest, capabilities=unpacked, notes=notes)
+        gc.collect()  # the failed runner's copy of the weights
+    return with_proved_runner(manifest)

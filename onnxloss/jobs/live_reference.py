@@ -1,0 +1,98 @@
+"""Load the PyTorch model that a folder is checked against, and get its answers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxloss.checks import cases, reference
+from onnxloss.checks.reference import Reference
+from onnxloss.errors import OnnxLossError, require_torch
+from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.store.manifest import Manifest, ModelFacts
+
+LayerOutputs = Callable[[np.ndarray], list[np.ndarray]]  # from one row's ids to its hidden states after each layer
+
+
+@dataclass(frozen=True)
+class ReferenceOptions:
+    model: Any  # None for the folder's recorded source
+    texts: list[str]  # the user's own
+    max_length: int
+    trust_remote_code: bool
+    with_fp16_rounding: bool
+
+
+def ask_pytorch(
+    folder: Path, manifest: Manifest, folder_tokenizer: Tokenizer | None, options: ReferenceOptions
+) -> tuple[Reference, LayerOutputs]:
+    require_torch("Checking without --reference-file")
+    from onnxloss.exporters import hf_tokenizer, inspection, loading, torch_losses
+    from onnxloss.exporters.quiet import quiet
+
+    if options.model is None:
+        origin = loading.Origin(_recorded_source(folder, manifest), manifest.source.revision, options.trust_remote_code)
+    else:
+        origin = loading.Origin(options.model, trust_remote_code=options.trust_remote_code)
+    with quiet():
+        model = loading.load(origin)
+        facts = _facts_of_both(model, manifest)
+        source_tokenizer = hf_tokenizer.load(origin)
+        encode = _encoder(source_tokenizer, folder_tokenizer)
+        if encode is None and options.texts:
+            raise OnnxLossError("There is no tokenizer for your text. Export with --tokenizer.")
+        all_cases, notes = cases.for_check(facts, encode, options.texts, options.max_length)
+        roundings = ["fp32", "fp16"] if options.with_fp16_rounding else ["fp32"]
+        truth = reference.compute(all_cases, functools.partial(torch_losses.token_losses, model), roundings)
+
+    tokenised = {}
+    if source_tokenizer is not None and encode is not None:
+        tokenised = {text: list(encode(text)) for text in (*cases.PROSE, *options.texts)}
+    elif folder_tokenizer is not None:
+        notes.append("The reference has no tokenizer, so the folder's was not compared with one.")
+    truth = dataclasses.replace(truth, fingerprint=inspection.fingerprint(model), tokenised=tokenised, notes=notes)
+    return truth, functools.partial(torch_losses.layer_outputs, model)
+
+
+def _recorded_source(folder: Path, manifest: Manifest) -> str:
+    source = manifest.source
+    if any(name.endswith(".safetensors") for name in manifest.files):  # fine-tuned: it carries its own source
+        return str(folder)
+    if source.name is None or source.attached:
+        raise OnnxLossError(
+            "This model records no PyTorch source. Pass --reference with the model that it was made from, "
+            "or --reference-file."
+        )
+    if Path(source.name).is_absolute() and not Path(source.name).exists():
+        raise OnnxLossError(f"The recorded source, {source.name}, is gone. Pass --reference or --reference-file.")
+    return source.name
+
+
+def _facts_of_both(model: Any, manifest: Manifest) -> ModelFacts:
+    """The folder's limits, narrowed to what the PyTorch model can take as well."""
+    from onnxloss.exporters import behaviour, inspection
+
+    facts = manifest.model
+    vocab_size = behaviour.observe(model).vocab_size
+    if vocab_size > facts.vocab_size:
+        raise OnnxLossError(
+            f"The reference has {vocab_size:,} token ids, and this model {facts.vocab_size:,}. "
+            "Give the model that it was made from."
+        )
+    context_length = facts.context_length
+    if manifest.source.attached:  # its own may be unknown, or only an estimate
+        context_length = min(filter(None, (context_length, inspection.context_length(model))), default=None)
+    return dataclasses.replace(facts, vocab_size=vocab_size, context=context_length)
+
+
+def _encoder(source_tokenizer: Any, folder_tokenizer: Tokenizer | None) -> cases.Encode | None:
+    """The source's own tokenizer is the truth. The folder's stands in where it has none."""
+    if source_tokenizer is not None:
+        return functools.cache(lambda text: source_tokenizer(text)["input_ids"])
+    if folder_tokenizer is not None:
+        return lambda text: folder_tokenizer.encode(text).ids.tolist()
+    return None

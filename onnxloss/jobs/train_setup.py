@@ -1,0 +1,133 @@
+"""All that comes before the first step of training: check the input, load the model, and write its training files."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxloss.errors import OnnxLossError, require_torch
+from onnxloss.graph.trainable import AdamW
+from onnxloss.jobs import export, export_stages
+from onnxloss.jobs.load import LoadOptions
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.scoring.model import as_documents
+from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.store import layouts, staging
+from onnxloss.store.manifest import TOKENIZER_FILE, ExportOptions, read_manifest, write_manifest
+from onnxloss.training import artifacts, training_data
+from onnxloss.training.settings import TrainSettings
+from onnxloss.training.trainer import SAVED_CHECKPOINT_FILE
+from onnxloss.training.training_data import TrainingData
+
+IDENTITY_FILE = "run.json"  # in the work folder: what a run must match to resume from it
+_DEFAULT_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model and a corpus that have passed every check that needs no export."""
+
+    model: Any  # a private PyTorch copy
+    tokenizer: Any  # transformers', or None
+    fingerprint: str
+    trainable: list[str]  # the names of parameters
+    corpus: Iterable[Any]  # texts, or dict batches
+    corpus_is_text: bool
+    settings: TrainSettings  # with `block` filled in
+    run: RunOptions
+
+    def export_job(self) -> export.ExportJob:
+        return export.ExportJob(self.model, ExportOptions(), self.run, self.tokenizer)
+
+
+def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions) -> Setup:
+    if options.run.find_provider().is_gpu:
+        raise OnnxLossError("Training runs on the CPU only: the train extra is the CPU wheel. Use --provider cpu.")
+    artifacts.require_runtime()
+    require_torch("Training")
+    corpus, corpus_is_text = _look_at(corpus)
+    from onnxloss.exporters import hf_tokenizer, inspection, loading, parameters
+    from onnxloss.exporters.quiet import quiet
+
+    patterns = artifacts.as_patterns(settings.trainable)
+    folder = layouts.our_folder(Path(model)) if isinstance(model, str | Path) else None
+    with quiet():
+        origin = loading.Origin(model, trust_remote_code=options.trust_remote_code)
+        tokenizer = hf_tokenizer.load(origin, options.tokenizer)
+        if folder is not None:
+            manifest = read_manifest(folder)
+            patterns = patterns or manifest.trainable
+            rebuilt = parameters.rebuild(folder, manifest)
+            if rebuilt is None:
+                raise OnnxLossError(f"{folder} does not hold all of its source's fp32 weights. Train from that source.")
+            origin = dataclasses.replace(origin, model=rebuilt)
+        module = loading.load(origin)
+    if corpus_is_text and tokenizer is None:
+        raise OnnxLossError("The model has no tokenizer, so it cannot train on text. Pass --tokenizer.")
+    block = _choose_block(settings.block, inspection.context_length(module))
+    return Setup(
+        model=module,
+        tokenizer=tokenizer,
+        trainable=export_stages.trainable_parameters(module, patterns),
+        fingerprint=inspection.fingerprint(module),
+        corpus=corpus,
+        corpus_is_text=corpus_is_text,
+        settings=dataclasses.replace(settings, block=block),
+        run=options.run,
+    )
+
+
+def write_work_folder(setup: Setup, work_folder: Path) -> None:
+    """Export the model there with its training files, unless an earlier try of this very run has."""
+    settings = {name: value for name, value in vars(setup.settings).items() if name not in ("save_every", "trainable")}
+    identity = {"model": setup.fingerprint, "trainable": setup.trainable, **settings}
+    if (work_folder / IDENTITY_FILE).exists():
+        earlier_identity = json.loads((work_folder / IDENTITY_FILE).read_text())
+        changed = [name for name in identity if identity[name] != earlier_identity.get(name)]
+        if not changed:
+            return
+        if (work_folder / SAVED_CHECKPOINT_FILE).exists():
+            raise OnnxLossError(
+                f"{work_folder} holds a run with another {', '.join(changed)}. "
+                "Remove it to start again, or choose another -o."
+            )
+    with staging.staged_folder(work_folder) as folder:
+        export.write(setup.export_job(), folder)
+        manifest = read_manifest(folder)
+        optimizer = AdamW(setup.settings.weight_decay, setup.settings.clip)
+        artifacts.write(folder, manifest, setup.trainable, optimizer, accumulating=True)
+        (folder / IDENTITY_FILE).write_text(json.dumps(identity))
+        write_manifest(folder, manifest)  # again, so that it lists the new files
+
+
+def read_data(setup: Setup, work_folder: Path) -> TrainingData:
+    facts = read_manifest(work_folder).model
+    if not setup.corpus_is_text:
+        return training_data.from_batches(setup.corpus, facts, setup.settings)
+    tokenizer = Tokenizer(work_folder / TOKENIZER_FILE, facts)
+    return training_data.from_texts(setup.corpus, tokenizer, facts, setup.settings)
+
+
+def _look_at(corpus: Any) -> tuple[Iterable[Any], bool]:
+    """The corpus without any blank texts at its start, and whether it is text."""
+    given = as_documents(corpus)
+    remaining = iter(given)
+    first = next((item for item in remaining if not isinstance(item, str) or item.strip()), None)
+    if first is None:
+        raise OnnxLossError("The corpus is empty. Give some text, or batches with input_ids.")
+    if isinstance(first, str):
+        return [first, *remaining], True
+    if isinstance(given, Iterator):  # looking has used up its first batch
+        return itertools.chain([first], remaining), False
+    return given, False
+
+
+def _choose_block(block: int | None, context_length: int | None) -> int:
+    if block is None:
+        return min(_DEFAULT_BLOCK, context_length or _DEFAULT_BLOCK)
+    if context_length is not None and block > context_length:
+        raise OnnxLossError(f"A block of {block:,} is past the model's context. Use {context_length:,} or less.")
+    return block

@@ -1,0 +1,76 @@
+"""The ways in which protocols turn token losses into one perplexity."""
+
+import numpy as np
+
+from onnxloss.scoring.totals import Totals, exp
+from onnxloss.scoring.windows import Windowing
+
+
+class TokenMean:
+    """perplexity = exp(total loss / targets). Every target has the same weight."""
+
+    def __init__(self, windowing: Windowing) -> None:
+        self.windowing = windowing
+        self.token_losses = Totals()
+
+    def add(self, losses: np.ndarray) -> None:
+        """Take in the losses of the next request."""
+        self.token_losses.add(losses)
+
+    @property
+    def loss(self) -> float:
+        return self.token_losses.mean
+
+    @property
+    def perplexity(self) -> float:
+        return exp(self.loss)
+
+    @property
+    def perplexity_stderr(self) -> float | None:
+        """To first order, an error e in the loss is an error of perplexity * e."""
+        stderr = self.token_losses.stderr
+        return None if stderr is None else self.perplexity * stderr
+
+
+class WeightedWindowMean(TokenMean):
+    """The transformers guide's: it weights each window's mean loss by its unmasked labels minus one.
+
+    That is the number of targets for a window whose first label has no prediction, and one fewer for a window
+    that overlaps the one before.
+    """
+
+    def __init__(self, windowing: Windowing) -> None:
+        super().__init__(windowing)
+        self._weighted_sum = 0.0
+        self._total_weight = 0
+
+    def add(self, losses: np.ndarray) -> None:
+        overlaps = self.token_losses.count > 0 and self.windowing.stride < self.windowing.window
+        weight = len(losses) - 1 if overlaps else len(losses)
+        self._weighted_sum += float(losses.mean(dtype=np.float64)) * weight
+        self._total_weight += weight
+        super().add(losses)
+
+    @property
+    def loss(self) -> float:
+        return self._weighted_sum / self._total_weight
+
+
+class MeanOfPerplexities(TokenMean):
+    """The `evaluate` library's: the arithmetic mean of each text's own perplexity."""
+
+    def __init__(self, windowing: Windowing) -> None:
+        super().__init__(windowing)
+        self._perplexities = Totals()
+
+    def add(self, losses: np.ndarray) -> None:
+        self._perplexities.add(np.array([exp(float(losses.mean(dtype=np.float64)))]))
+        super().add(losses)
+
+    @property
+    def perplexity(self) -> float:
+        return self._perplexities.mean
+
+    @property
+    def perplexity_stderr(self) -> float | None:
+        return self._perplexities.stderr

@@ -1,0 +1,88 @@
+"""One perplexity for a corpus."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxloss import progress
+from onnxloss.scoring.engine import Engine
+from onnxloss.scoring.request import Request
+from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.totals import exp, warn_if_guessing
+from onnxloss.scoring.windowed_corpus import PerplexityOptions, WindowedCorpus
+
+LossObserver = Callable[[Request, np.ndarray], None]  # is shown each request and its losses, in order
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    perplexity: float
+    loss: float  # the mean for a token, in nats
+    tokens: int  # the number of targets
+    perplexity_stderr: float | None
+    bits_per_byte: float  # nll / log(2) / bytes
+    word_perplexity: float | None  # exp(nll / words)
+    protocol: str
+    window: int
+    stride: int
+    provider: str
+    precision: str
+    seconds: float
+    nll: float  # the summed loss
+    bytes: int
+    words: int
+    path: str  # see `Capabilities.path`
+
+    def table(self) -> list[tuple[str, str]]:
+        """The figures as people read them: a name and a value on each line."""
+        stderr = "" if self.perplexity_stderr is None else f" ± {self.perplexity_stderr:.4f}"
+        return [
+            ("Perplexity", f"{self.perplexity:.4f}{stderr}"),
+            ("Loss", f"{self.loss:.4f} over {self.tokens:,} tokens"),
+            ("Bits per byte", f"{self.bits_per_byte:.5f}"),
+            ("Word perplexity", "no words" if self.word_perplexity is None else f"{self.word_perplexity:.6g}"),
+            ("Protocol", f"{self.protocol}, window {self.window:,}, stride {self.stride:,}"),
+            ("Run", f"{self.provider}, {self.precision}, {self.path}; {self.seconds:.1f} s"),
+        ]
+
+
+def measure_perplexity(
+    engine: Engine,
+    tokenizer: Tokenizer,
+    documents: Iterable[str],
+    options: PerplexityOptions,
+    show_progress: bool = False,
+    observe: LossObserver | None = None,
+) -> Perplexity:
+    started = time.perf_counter()
+    corpus = WindowedCorpus(documents, tokenizer, engine.facts.context_length, options)
+    aggregate = options.protocol.aggregation(corpus.windowing)
+    with progress.bar("Scoring tokens", corpus.target_count, show_progress) as advance:
+        for request, losses in engine.stream(corpus.requests, advance):
+            aggregate.add(losses)
+            if observe is not None:
+                observe(request, losses)
+    nll, token_count = aggregate.token_losses.sum, aggregate.token_losses.count
+    warn_if_guessing(nll, token_count, engine.facts.vocab_size)
+
+    manifest = engine.runner.manifest
+    return Perplexity(
+        perplexity=aggregate.perplexity,
+        loss=aggregate.loss,
+        tokens=token_count,
+        perplexity_stderr=aggregate.perplexity_stderr,
+        bits_per_byte=corpus.bits_per_byte(nll),
+        word_perplexity=exp(nll / corpus.words) if corpus.words else None,
+        protocol=options.protocol.name,
+        window=corpus.windowing.window,
+        stride=corpus.windowing.stride,
+        provider=engine.runner.options.provider,
+        precision=manifest.options.precision,
+        seconds=time.perf_counter() - started,
+        nll=nll,
+        bytes=corpus.bytes,
+        words=corpus.words,
+        path=manifest.capabilities.path,
+    )

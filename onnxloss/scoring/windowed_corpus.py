@@ -1,0 +1,100 @@
+"""The requests that one protocol makes of some documents, and the size of the text that they score."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from onnxloss.errors import OnnxLossError, check_count
+from onnxloss.scoring import protocols
+from onnxloss.scoring.detokenize import detokenize_wikitext
+from onnxloss.scoring.engine import count_targets, in_groups
+from onnxloss.scoring.request import Request
+from onnxloss.scoring.tokenizer import Tokenizer, as_text
+from onnxloss.scoring.windows import Windowing
+
+_LOOK_AHEAD_TOKENS = 2**21  # tokenised before the start, so that most progress bars know their end
+
+
+@dataclass(frozen=True)
+class PerplexityOptions:
+    """How a perplexity is to be measured. None leaves a setting to the protocol."""
+
+    protocol: protocols.Protocol = protocols.SLIDING
+    window: int | None = None
+    stride: int | None = None
+    bos: bool | None = None
+    max_windows: int | None = None
+    wikitext: bool = False  # score the text with WikiText's spacing undone, but count the original's bytes and words
+
+    def __post_init__(self) -> None:
+        check_count("max_windows", self.max_windows)
+        if self.wikitext and not self.protocol.takes_detokenizing:
+            raise OnnxLossError("--wikitext works on whole documents. Use --protocol lm-eval or sliding.")
+
+    def windowing(self, context_length: int | None) -> Windowing:
+        return self.protocol.windowing(context_length, self.window, self.stride, self.bos)
+
+
+class WindowedCorpus:
+    """`requests` can be read once. `bytes` and `words` grow as it is read, and are final at its end."""
+
+    def __init__(
+        self, documents: Iterable[str], tokenizer: Tokenizer, context_length: int | None, options: PerplexityOptions
+    ) -> None:
+        self.windowing = options.windowing(context_length)
+        self.bytes = 0
+        self.words = 0
+        self._tokenizer, self._options = tokenizer, options
+
+        requests = itertools.islice(self._make_requests(map(as_text, documents)), options.max_windows)
+        first_requests = next(in_groups(requests, _LOOK_AHEAD_TOKENS), [])
+        saw_them_all = sum(len(request.ids) for request in first_requests) < _LOOK_AHEAD_TOKENS
+        self.target_count = count_targets(first_requests) if saw_them_all else None
+        self.requests: Iterator[Request] = itertools.chain(first_requests, requests)
+        if self.target_count == 0:
+            raise self._nothing_to_score()
+
+    def bits_per_byte(self, nll: float) -> float:
+        return nll / math.log(2) / max(self.bytes, 1)
+
+    def _make_requests(self, documents: Iterable[str]) -> Iterator[Request]:
+        options, protocol = self._options, self._options.protocol
+        originals: deque[str] = deque()  # of the documents that have been detokenised, and not yet counted
+
+        def detokenize(text: str) -> str:
+            originals.append(text)
+            return detokenize_wikitext(text)
+
+        if options.wikitext:
+            documents = map(detokenize, documents)
+        windows_left = options.max_windows
+        for windowed in protocol.make_requests(documents, self._tokenizer, self.windowing):
+            text = originals.popleft() if options.wikitext else windowed.text
+            all_requests = [request for request in windowed.requests if request.target_count]
+            requests = all_requests[:windows_left]
+            if not protocol.scores_all_text or len(requests) < len(all_requests):
+                for request in requests:
+                    self._count(self._tokenizer.decode(request.targets))
+            elif requests:
+                self._count(text)
+            if windows_left is not None:
+                windows_left -= len(requests)
+            yield from requests
+
+    def _count(self, text: str) -> None:
+        self.bytes += len(text.encode())
+        self.words += self._options.protocol.count_words(text)
+
+    def _nothing_to_score(self) -> OnnxLossError:
+        protocol = self._options.protocol
+        if protocol.scores_all_text:
+            needed, fix = "two tokens", "Give more text"
+        else:
+            needed, fix = f"a whole window of {self.windowing.window:,}", "Give more text, or a smaller --window"
+        if protocol.takes_bos:
+            fix += "; --bos scores a single token"
+        return OnnxLossError(
+            f"Nothing to score: the {protocol.name} protocol needs {needed}, and every text is empty or shorter. {fix}."
+        )

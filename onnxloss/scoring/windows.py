@@ -1,0 +1,51 @@
+"""Cut a text that is longer than the model's context into requests."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxloss.scoring.request import Request
+
+
+@dataclass(frozen=True)
+class Windowing:
+    """A protocol's settings, with its defaults filled in."""
+
+    window: int  # tokens in a window
+    stride: int  # tokens between the starts of two windows
+    bos: bool | None = None  # whether to put BOS first; None leaves it to the protocol
+
+
+def sliding(ids: np.ndarray, window: int, stride: int, bos_id: int | None = None) -> Iterator[Request]:
+    """Windows that score every id after the first once. With `bos_id`, it replaces each later window's first id."""
+    step = min(stride, window - 1)  # a window's first id is never scored, so windows overlap by at least one
+    first_unscored = 1
+    for start in range(0, len(ids), step):
+        if first_unscored >= len(ids):
+            return
+        window_ids = ids[start : start + window]
+        if bos_id is not None and start > 0:
+            window_ids = prepend(bos_id, window_ids[1:])
+        yield Request.next_tokens(window_ids, first=first_unscored - start)
+        first_unscored = start + len(window_ids)
+
+
+def rolling(ids: np.ndarray, first: int, window: int) -> Iterator[Request]:
+    """Score ids[first:], up to `window` at a time, each time feeding the model as many ids as it takes.
+
+    A request has up to window + 1 ids, since its last is only a target.
+    """
+    for first_target in range(first, len(ids), window):
+        stop = min(first_target + window, len(ids))
+        start = max(stop - window - 1, 0)
+        yield Request.next_tokens(ids[start:stop], first=first_target - start)
+
+
+def whole_chunks(ids: np.ndarray, size: int) -> list[np.ndarray]:
+    """Disjoint pieces of exactly `size` ids. The rest is dropped."""
+    return [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
+
+
+def prepend(token_id: int, ids: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.array([token_id], ids.dtype), ids])

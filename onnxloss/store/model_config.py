@@ -1,0 +1,85 @@
+"""Facts about a model from its config.json, under the various names that makers give them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxloss.errors import OnnxLossError
+from onnxloss.store.manifest import CONFIG_FILE
+
+Config = Mapping[str, Any]
+CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if path is None or not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, OSError) as error:
+        raise OnnxLossError(f"{path} is not a JSON object ({error}). Repair or remove it.") from error
+
+
+def read(folders: Sequence[Path]) -> dict[str, Any]:
+    """The decoder's settings from config.json and genai_config.json, as one flat mapping. The first folder wins."""
+    merged: dict[str, Any] = {}
+    for folder in reversed(folders):
+        genai = dict(read_json(folder / "genai_config.json").get("model", {}))
+        genai_decoder = genai.pop("decoder", {})
+        config = read_json(folder / CONFIG_FILE)
+        text_config = config.get("text_config") or {}  # the decoder of a multimodal model
+        merged |= {**genai, **genai_decoder, **config, **text_config}
+    return merged
+
+
+def context_length(config: Config) -> int | None:
+    return _first_size(config, *CONTEXT_LENGTH_KEYS, "context_length")
+
+
+def length_switch(config: Config) -> int | None:
+    """The length past which LongRoPE takes its other set of frequencies."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+        return None
+    return _first_size({**config, **rope}, "original_max_position_embeddings")
+
+
+def attention_sizes(config: Config) -> dict[str, int]:
+    """`heads`, `kv_heads` and `head_size`, as far as the config gives them."""
+    heads = _first_size(config, "num_attention_heads", "n_head", "num_heads")
+    kv_heads = _first_size(config, "num_key_value_heads") or heads
+    head_size = _first_size(config, "head_size", "head_dim")
+    width = _first_size(config, "hidden_size", "n_embd", "d_model")
+    if head_size is None and width and heads:
+        head_size = width // heads
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
+    return {name: size for name, size in sizes.items() if size}
+
+
+def has_experts(config: Config) -> bool:
+    """Whether this is a mixture of experts: some key such as `num_local_experts` is set, at any depth."""
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            if has_experts(value):
+                return True
+        elif str(name).endswith("experts") and value:  # the keys of `id2label` are numbers
+            return True
+    return False
+
+
+def token_id(value: Any, vocab_size: int) -> int | None:
+    """A config's `bos_token_id` or `eos_token_id`, if it is in the vocabulary. Of a list, the first."""
+    if isinstance(value, list) and value:
+        value = value[0]
+    return value if isinstance(value, int) and 0 <= value < vocab_size else None
+
+
+def _first_size(config: Config, *names: str) -> int | None:
+    """The first of these settings that is a positive whole number."""
+    for name in names:
+        value = config.get(name)
+        if isinstance(value, int) and value > 0:
+            return value
+    return None

@@ -1,0 +1,115 @@
+"""What training reads: blocks of text, or a caller's own batches, a step's worth at a time."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxloss.errors import OnnxLossError
+from onnxloss.scoring import tensors
+from onnxloss.scoring.tensors import Tensors
+from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.store.manifest import ModelFacts
+from onnxloss.training.settings import TrainSettings
+
+_MOST_HELD_OUT_BLOCKS = 64
+
+
+class StepBatches:
+    """Hands out each step's batches. Those with no target are skipped, and counted."""
+
+    def __init__(self, batches: Iterable[Any], facts: ModelFacts, batches_per_step: int, repeat: bool) -> None:
+        """With `repeat`, a collection is passed over again and again. An iterator has only one pass."""
+        self.skipped_count = 0
+        self._facts = facts
+        self._batches_per_step = batches_per_step
+        self._digest = hashlib.sha256()
+        self._usable = self._usable_batches(batches, repeat and not isinstance(batches, Iterator))
+
+    @property
+    def digest(self) -> str:
+        """Of all that was handed out so far. A resumed run compares it with its checkpoint's."""
+        return self._digest.hexdigest()
+
+    def next_step(self) -> list[Tensors]:
+        """Empty once the batches have run out."""
+        step = list(itertools.islice(self._usable, self._batches_per_step))
+        for batch in step:
+            self._digest.update(np.stack([batch.ids, batch.mask, batch.labels]).tobytes())
+        return step
+
+    def _usable_batches(self, batches: Iterable[Any], repeat: bool) -> Iterator[Tensors]:
+        while True:
+            found_any = False
+            for number, given in enumerate(batches, start=1):
+                batch = _read_batch(given, number, self._facts)
+                if batch.counted.any():
+                    found_any = True
+                    yield batch
+                else:
+                    self.skipped_count += 1
+            if not repeat or not found_any:
+                return
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    batches: StepBatches
+    held_out: list[Tensors]
+    step_count: int | None  # None for an iterator of batches, which is trained on until it ends
+
+
+def from_batches(batches: Iterable[Any], facts: ModelFacts, settings: TrainSettings) -> TrainingData:
+    step_count = settings.steps
+    if step_count is None and isinstance(batches, Sized):  # one pass, whose length the schedule must know
+        rehearsal = StepBatches(batches, facts, settings.accumulate, repeat=False)
+        step_count = sum(1 for _ in iter(rehearsal.next_step, [])) or None
+    repeat = settings.steps is not None
+    return TrainingData(StepBatches(batches, facts, settings.accumulate, repeat), [], step_count)
+
+
+def from_texts(texts: Iterable[str], tokenizer: Tokenizer, facts: ModelFacts, settings: TrainSettings) -> TrainingData:
+    """The texts are joined by EOS and cut into blocks. The last blocks are held out."""
+    assert settings.block is not None
+    separator = np.array([] if facts.eos_token_id is None else [facts.eos_token_id], np.int32)
+    parts = []
+    for text in texts:
+        if text:
+            parts += [tokenizer.encode(text).ids, separator]
+    ids = np.concatenate(parts)
+    # A last block of one token would have no target.
+    blocks = [ids[start : start + settings.block] for start in range(0, len(ids) - 1, settings.block)]
+    if not blocks:
+        raise OnnxLossError("The corpus is a single token, so there is nothing to learn. Give more text.")
+
+    held_out_count = min(math.ceil(len(blocks) * settings.held_out), len(blocks) - 1, _MOST_HELD_OUT_BLOCKS)
+    training_count = len(blocks) - held_out_count
+    shuffled = _shuffled_batches(blocks[:training_count], settings.batch_size, settings.seed)
+    steps_in_one_pass = math.ceil(training_count / settings.batch_size / settings.accumulate)
+    return TrainingData(
+        batches=StepBatches(shuffled, facts, settings.accumulate, repeat=False),
+        held_out=[tensors.read({"input_ids": block}, facts) for block in blocks[training_count:]],
+        step_count=settings.steps or steps_in_one_pass,
+    )
+
+
+def _shuffled_batches(blocks: list[np.ndarray], batch_size: int, seed: int) -> Iterator[dict[str, Any]]:
+    """Without end, in another order for each pass."""
+    for epoch in itertools.count():
+        order = np.random.default_rng([seed, epoch]).permutation(len(blocks))
+        for start in range(0, len(order), batch_size):
+            yield {"input_ids": [blocks[index] for index in order[start : start + batch_size]]}
+
+
+def _read_batch(given: Any, number: int, facts: ModelFacts) -> Tensors:
+    if not isinstance(given, Mapping):
+        raise OnnxLossError(f"Batch {number} is a {type(given).__name__}. Give texts, or dicts with input_ids.")
+    batch = tensors.read(given, facts, ignore_other_keys=True)
+    usual_position_ids = batch.mask.cumsum(axis=1) - 1
+    if batch.position_ids is not None and (batch.position_ids != usual_position_ids)[batch.is_real].any():
+        raise OnnxLossError(f"Batch {number} has its own position_ids, which training cannot honour. Leave them out.")
+    return batch

@@ -1,0 +1,84 @@
+"""What release 0.1.1 stored. Never make tests/fixtures/format-1 again: it stands for the files that users have."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import onnxloss
+from onnxloss.exporters import parameters
+from onnxloss.runtime.runner import Runner
+from onnxloss.store.manifest import read_manifest
+from support import signatures, tiny, truth
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+TEXT = "the cat sat on the mat"
+
+
+@pytest.fixture(scope="module")
+def source():
+    """The PyTorch model of the fp32 folder. Its weights are checked against the fingerprint that was stored."""
+    model = parameters.rebuild(FORMAT_1 / "fp32", read_manifest(FORMAT_1 / "fp32"))
+    model.set_attn_implementation("eager")
+    return model
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_folder_matches_its_reference_file(precision):
+    report = onnxloss.check(FORMAT_1 / precision, reference_file=FORMAT_1 / "reference.json")
+    assert report.passed and len(report.cases) > 20
+    assert onnxloss.load(FORMAT_1 / precision).path == "fused, packed"
+
+
+def test_folders_give_ranks_and_compare(source):
+    ids = tiny.tokenizer(add_bos=True)(TEXT).input_ids
+    logits = truth.logits(source, ids)
+    (score,) = onnxloss.load(FORMAT_1 / "fp32").score(TEXT, rank=True)
+    ranks = [1 + (logits[index] > logits[index, target]).sum() for index, target in enumerate(ids[1:])]
+    assert [token.rank for token in score.per_token] == ranks
+    result = onnxloss.compare(FORMAT_1 / "fp32", FORMAT_1 / "int8", TEXT)
+    assert result.base_perplexity == pytest.approx(np.exp(truth.losses(source, ids).mean()), rel=1e-5)
+    assert 0 < result.kl_mean < 0.01
+
+
+def test_an_attached_folder():
+    expected = signatures.losses(tiny.tokenizer()(TEXT).input_ids).mean()
+    assert onnxloss.load(FORMAT_1 / "attached").perplexity(TEXT).loss == pytest.approx(expected, abs=1e-5)
+    assert onnxloss.check(FORMAT_1 / "attached", signatures.Model()).passed
+
+
+def test_an_unfinished_score_run_resumes_and_repeats_no_batch(source, cli, tmp_path, monkeypatch):
+    """It was stopped after six of its eight batches: one whole chunk, and two batches of the next."""
+    monkeypatch.chdir(shutil.copytree(FORMAT_1 / "score-run", tmp_path / "run"))
+    batches, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, batch, how: batches.append(batch) or run(self, batch, how))
+    options = ["-o", "scores.jsonl", "--batch-tokens", 256, "--html", "page.html"]
+    assert "Resuming" in cli("score", FORMAT_1 / "fp32", "corpus.jsonl", *options).err
+    assert len(batches) == 2
+
+    rows = [json.loads(line) for line in Path("scores.jsonl").read_text().splitlines()]
+    losses = [truth.losses(source, tiny.tokenizer(add_bos=True)(row["text"]).input_ids) for row in rows]
+    assert [row["id"] for row in rows] == list(range(90))
+    assert [row["nll"] for row in rows] == pytest.approx([own.sum() for own in losses], abs=1e-3)
+    page = Path("page.html").read_text()
+    assert rows[0]["text"].split()[1] in page and f'title="loss {losses[0][0]:.2f},' in page
+
+
+@pytest.mark.train
+def test_an_unfinished_train_run_resumes(cli, tmp_path, monkeypatch):
+    """It was stopped after four of its eight steps."""
+    monkeypatch.chdir(shutil.copytree(FORMAT_1 / "train-run", tmp_path / "run"))
+    options = ["--steps", 8, "--lr", 1e-3, "--block", 32, "--trainable", "*.mlp.*", "--save-every", 4, "--json"]
+    resumed, straight = (
+        cli("train", FORMAT_1 / "fp32", "corpus.jsonl", "-o", name, *options).json() for name in ("tuned", "straight")
+    )
+    assert (resumed["resumed_from"], straight["resumed_from"]) == (4, 0)
+    for name in ("losses", "held_out_before", "held_out_after"):
+        assert resumed[name] == pytest.approx(straight[name], rel=1e-5)
+    first, second = (transformers.AutoModelForCausalLM.from_pretrained(name) for name in ("tuned", "straight"))
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=1e-5, rtol=0)
+    assert onnxloss.check("tuned").passed
