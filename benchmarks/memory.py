@@ -97,8 +97,8 @@ def commands():
         ("Wide, attached", plain, 0),
         ("Wide, attached, logits in an If", branching, window_of_logits),
     ):
-        yield name, "`score --rank --entropy`", [*ONNXLOSS, "score", folder, text, *ranks], 800 + logits
-        yield name, "`compare` with itself", [*ONNXLOSS, "compare", folder, folder, text], 800 + 2 * logits
+        yield name, "`score --rank --entropy`", [*ONNXLOSS, "score", folder, text, *ranks], 1500 + logits
+        yield name, "`compare` with itself", [*ONNXLOSS, "compare", folder, folder, text], 1500 + 2 * logits
 
     fp32, int8 = (onnxloss.load("gpt2", precision=precision).folder for precision in ("fp32", "int8"))
     text = write_text(tokenizer, 2048)

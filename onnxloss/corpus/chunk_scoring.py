@@ -1,6 +1,5 @@
 """Score chunks. The results are plain JSON values, so that a journal can store them and a worker can send them."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 
 from onnxloss import progress
 from onnxloss.corpus.chunks import Chunk
+from onnxloss.corpus.writers import FIGURES
 from onnxloss.scoring import texts
 from onnxloss.scoring.engine import RunBatch
 from onnxloss.scoring.model import Model
@@ -91,15 +91,13 @@ def _prepared_ahead(model: Model, task: Task, chunks: Iterable[Chunk]) -> Iterat
 
 def _asked_fields(result: Score, options: ScoreOptions) -> Figures:
     """A `Score` holds None for what was not asked for. A record leaves it out."""
-    figures = dataclasses.asdict(result)
-    for name in ("per_token", "per_word"):
-        if figures[name] is None:
-            del figures[name]
-    for token in figures.get("per_token", ()):
-        if not options.rank:
-            del token["rank"]
-        if not options.entropy:
-            del token["entropy"]
+    figures = {name: getattr(result, name) for name in FIGURES}
+    if result.per_token is not None:
+        names = ["token", "id", "start", "end", "loss"]
+        names += [name for name in ("rank", "entropy") if getattr(options, name)]
+        figures["per_token"] = [{name: getattr(token, name) for name in names} for token in result.per_token]
+    if result.per_word is not None:
+        figures["per_word"] = [vars(word) for word in result.per_word]
     return figures
 
 

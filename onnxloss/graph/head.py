@@ -1,8 +1,8 @@
 """The head: from hidden states to what is asked about each target, for one slice of positions.
 
 It computes the logits one tile of the vocabulary at a time. For the loss, each tile is reduced to three numbers
-and dropped. For anything more the slice's logits are kept, and the runner passes a shorter slice. So the memory
-of a run depends on the slice, and never on the window.
+and dropped. Ranks and entropy need the target's logit and the whole denominator first, so for those the tiles are
+kept for a second pass, and the runner passes a shorter slice. Memory depends on the slice, and never on the window.
 
 Inputs:
     hidden          the body's output, [..., width], and any batch scalars that come with it
@@ -34,7 +34,9 @@ from onnxloss.graph import cleanup, tiled_softmax
 from onnxloss.graph.ops import BOOL, END, FLOAT, INT64, Ops, describe
 from onnxloss.graph.projection import Copier, Projection
 
-_DETAIL_TYPES = {"rank": INT64, "entropy": FLOAT, "argmax": INT64}
+# What each optional output is when it was not asked for.
+_NO_DETAILS = {"rank": np.zeros(0, np.int64), "entropy": np.zeros(0, np.float32), "argmax": np.zeros(0, np.int64)}
+_NO_LOG_PROBS = {"log_probs": np.zeros((0, 0), np.float32)}
 
 
 def build(core: ir.Model, projection: Projection, vocab_size: int, preferred_tile_width: int) -> ir.Model:
@@ -56,24 +58,28 @@ def build(core: ir.Model, projection: Projection, vocab_size: int, preferred_til
         return op.unsqueeze(op.Add(op.Mul(target_rows, width), columns), 1)
 
     summaries, candidates, kept_tiles = [], [], []
-    for number, tile in enumerate(projection.tiles(copier, tile_width)):
-        width = min(tile_width, vocab_size - number * tile_width)
+    for start in range(0, vocab_size, tile_width):
+        stop = min(start + tile_width, vocab_size)
+        tile = projection.tile(copier, start, stop)
         summaries.append(tiled_softmax.summarise_tile(op, tile))
         # Every tile offers the logit in the target's column. The target's own tile is chosen below.
-        candidates.append(op.Gather(op.Reshape(tile, [-1]), target_offsets(width)))
+        candidates.append(op.Gather(op.Reshape(tile, [-1]), target_offsets(stop - start)))
         kept_tiles.append(op.Slice(tile, [0], kept_rows, [0]))
     target_logits = op.take_along_rows(op.Concat(*candidates, axis=1), op.unsqueeze(target_tiles, 1))
+    denominator = tiled_softmax.combine(op, summaries)
+    _add_loss(op, denominator, target_rows, target_logits)
 
-    _add_loss(op, tiled_softmax.combine(op, summaries), target_rows, target_logits)
-    _add_optional_outputs(
-        op, "want_details", _DETAIL_TYPES, lambda branch: _details(branch, kept_tiles, target_rows, target_logits)
-    )
-    _add_optional_outputs(
-        op,
-        "want_log_probs",
-        {"log_probs": FLOAT},
-        lambda branch: [branch.LogSoftmax(_join(branch, kept_tiles), axis=1)],
-    )
+    def details(branch: Ops) -> list[ir.Value]:
+        rank = _rank(branch, kept_tiles, target_rows, target_logits)
+        entropy = _entropy(branch, kept_tiles, denominator)
+        argmax = _argmax(branch, kept_tiles, tile_width, denominator)
+        return [rank, branch.Gather(entropy, target_rows), branch.Gather(argmax, target_rows)]
+
+    def log_probs(branch: Ops) -> list[ir.Value]:
+        return [branch.LogSoftmax(branch.Concat(*kept_tiles, axis=1), axis=1)]
+
+    _add_optional_outputs(op, "want_details", _NO_DETAILS, details)
+    _add_optional_outputs(op, "want_log_probs", _NO_LOG_PROBS, log_probs)
     return cleanup.finish(ir.Model(op.graph, ir_version=core.ir_version))
 
 
@@ -105,27 +111,44 @@ def _add_loss(op: Ops, denominator: tiled_softmax.Denominator, target_rows: ir.V
     op.output(op.Reshape(is_greedy, [-1]), "greedy", BOOL, ["targets"])
 
 
-def _details(op: Ops, tiles: Sequence[ir.Value], target_rows: ir.Value, target_logits: ir.Value) -> list[ir.Value]:
-    """The rank, entropy and argmax of each target. `target_logits` is [targets, 1]."""
-    logits = _join(op, tiles)
-    is_likelier = op.Greater(op.Gather(logits, target_rows), target_logits)
-    likelier_count = op.reduce("ReduceSum", op.cast(is_likelier, FLOAT), axis=1)
-    rank = op.Add(op.cast(likelier_count, INT64), 1)
-
-    log_probs = op.LogSoftmax(logits, axis=1)
-    finite_log_probs = op.Max(log_probs, np.finfo(np.float32).min)  # or p = 0 would give 0 * -inf
-    entropy = op.Neg(op.reduce("ReduceSum", op.Mul(op.Exp(log_probs), finite_log_probs), axis=1))
-
-    argmax = op.ArgMax(logits, axis=1, keepdims=0)
-    return [rank, op.Gather(entropy, target_rows), op.Gather(argmax, target_rows)]
+def _rank(op: Ops, tiles: Sequence[ir.Value], target_rows: ir.Value, target_logits: ir.Value) -> ir.Value:
+    """[targets]. `target_logits` is [targets, 1]."""
+    counts = []
+    for tile in tiles:
+        is_likelier = op.Greater(op.Gather(tile, target_rows), target_logits)
+        counts.append(op.reduce("ReduceSum", op.cast(is_likelier, FLOAT), axis=1, keepdims=True))
+    return op.Add(op.cast(_sum_over_tiles(op, counts), INT64), 1)
 
 
-def _join(op: Ops, tiles: Sequence[ir.Value]) -> ir.Value:
-    return tiles[0] if len(tiles) == 1 else op.Concat(*tiles, axis=1)
+def _entropy(op: Ops, tiles: Sequence[ir.Value], denominator: tiled_softmax.Denominator) -> ir.Value:
+    """[positions]. With z = logit - largest logit, log p is z - log_sum, and so
+
+    entropy = log_sum - sum(exp(z) * z) / exp(log_sum)
+    """
+    sums = []
+    for tile in tiles:
+        z = op.Sub(tile, denominator.largest_logit)
+        z = op.Max(z, tiled_softmax.LOWEST_FLOAT)  # or a logit of -inf would give 0 * -inf
+        sums.append(op.reduce("ReduceSum", op.Mul(op.Exp(z), z), axis=1, keepdims=True))
+    log_sum = op.Reshape(denominator.log_sum, [-1])
+    return op.Sub(log_sum, op.Div(_sum_over_tiles(op, sums), op.Exp(log_sum)))
+
+
+def _argmax(op: Ops, tiles: Sequence[ir.Value], tile_width: int, denominator: tiled_softmax.Denominator) -> ir.Value:
+    """[positions]: the best column of the best tile."""
+    best_tile = op.ArgMax(denominator.largest_by_tile, axis=1)  # [positions, 1]
+    best_column_by_tile = op.Concat(*(op.ArgMax(tile, axis=1) for tile in tiles), axis=1)
+    best_id = op.Add(op.Mul(best_tile, tile_width), op.take_along_rows(best_column_by_tile, best_tile))
+    return op.Reshape(best_id, [-1])
+
+
+def _sum_over_tiles(op: Ops, parts: Sequence[ir.Value]) -> ir.Value:
+    """From one [n, 1] for each tile to [n]."""
+    return op.reduce("ReduceSum", op.Concat(*parts, axis=1), axis=1)
 
 
 def _add_optional_outputs(
-    op: Ops, switch_name: str, types: Mapping[str, ir.DataType], compute: Callable[[Ops], Sequence[ir.Value]]
+    op: Ops, switch_name: str, empty: Mapping[str, np.ndarray], compute: Callable[[Ops], Sequence[ir.Value]]
 ) -> None:
     """Outputs that are computed only when the input `switch_name` is true, and are empty otherwise.
 
@@ -133,9 +156,10 @@ def _add_optional_outputs(
     weights a second time. So the optional work stands inside an If.
     """
     wanted, unwanted = op.subgraph(f"{switch_name}/yes"), op.subgraph(f"{switch_name}/no")
+    types = {name: ir.DataType.from_numpy(array.dtype) for name, array in empty.items()}
     for (name, dtype), value in zip(types.items(), compute(wanted), strict=True):
         wanted.output(value, f"{name}/computed", dtype)
-        unwanted.output(unwanted.constant(np.zeros(0, dtype.numpy())), f"{name}/empty", dtype)
+        unwanted.output(unwanted.constant(empty[name]), f"{name}/empty", dtype)
     switch = op.input(switch_name, BOOL, [])
     results = op.node("If", [switch], {"then_branch": wanted.graph, "else_branch": unwanted.graph}, len(types))
     for (name, dtype), value in zip(types.items(), results, strict=True):

@@ -5,12 +5,12 @@ The runner cuts the core there, into a body and a head. `find` tries these in or
 1. `Int8Tiles`: our int8 export, whose projection is stored as tiles already.
 2. `TiledMatrix`: our fp32 or fp16 export, where logits = tail(hidden @ weight.T). Tiles are row ranges of the weight.
 3. `OwnNodes`: any other product with a weight, quantised ones included. Its nodes are copied as they are.
-4. `NoProjection`: nothing is recognised, so the body computes the logits and the head only reduces them.
+4. Nothing is recognised. The cut is then at the logits: the body computes them, and the head only reduces them.
 
 The tail is the elementwise nodes after the product: a bias, a scale, a soft cap, casts.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -59,22 +59,19 @@ class Projection:
 
     def tile_width(self, preferred: int, vocab_size: int) -> int:
         """How many logits a tile has. The last tile may have fewer."""
-        return vocab_size
+        return min(preferred, vocab_size)
 
-    def tiles(self, copier: Copier, tile_width: int) -> Iterator[ir.Value]:
-        """Build each tile of float32 logits, [positions, tile width]. The head's `hidden` is [1, positions, width]."""
+    def tile(self, copier: Copier, start: int, stop: int) -> ir.Value:
+        """Build the float32 logits of ids `start` to `stop`, [positions, stop - start].
+
+        The head's `hidden` is [1, positions, width].
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class NoProjection(Projection):
-    def tiles(self, copier: Copier, tile_width: int) -> Iterator[ir.Value]:
-        yield copier.op.cast(copier.op.flatten_batch(copier.copy(self.hidden)), FLOAT)
-
-
-@dataclass(frozen=True)
 class OwnNodes(Projection):
-    logits: ir.Value
+    logits: ir.Value  # `hidden` itself where no product was found
 
     def batch_scalars(self) -> dict[ir.Value, ir.DataType]:
         """A dynamic quantiser stays in the body, since its scale and zero point depend on every position."""
@@ -83,8 +80,11 @@ class OwnNodes(Projection):
             return {}
         return dict(zip(node.outputs[1:], _DYNAMIC_QUANTISER_TYPES[1:], strict=True))
 
-    def tiles(self, copier: Copier, tile_width: int) -> Iterator[ir.Value]:
-        yield copier.op.cast(copier.op.flatten_batch(copier.copy(self.logits)), FLOAT)
+    def tile(self, copier: Copier, start: int, stop: int) -> ir.Value:
+        """The nodes give all the logits of a slice at once, so a tile is cut out of those."""
+        op = copier.op
+        own_logits = op.slice(copier.copy(self.logits), start, stop, axis=-1)
+        return op.cast(op.Reshape(own_logits, [-1, stop - start]), FLOAT)
 
 
 @dataclass(frozen=True)
@@ -93,18 +93,12 @@ class TiledMatrix(Projection):
     matmul: ir.Node
     tail: tuple[ir.Node, ...]
 
-    def tile_width(self, preferred: int, vocab_size: int) -> int:
-        return min(preferred, vocab_size)
-
-    def tiles(self, copier: Copier, tile_width: int) -> Iterator[ir.Value]:
+    def tile(self, copier: Copier, start: int, stop: int) -> ir.Value:
         op, matrix = copier.op, self.weight.const_value
         assert matrix is not None
-        hidden = op.flatten_batch(copier.copy(self.hidden))
-        vocab_size = matrix.shape.numpy()[0]
-        for start in range(0, vocab_size, tile_width):
-            stop = min(start + tile_width, vocab_size)
-            weight = op.weight(f"{self.weight.name}/tile{start}", weights.row_range(matrix, start, stop))
-            yield _apply_tail(copier, self.tail, op.Gemm(hidden, weight, transB=1), start, stop)
+        hidden = op.Reshape(copier.copy(self.hidden), [-1, matrix.shape.numpy()[1]])
+        weight = op.weight(f"{self.weight.name}/tile{start}", weights.row_range(matrix, start, stop))
+        return _apply_tail(copier, self.tail, op.Gemm(hidden, weight, transB=1), start, stop)
 
 
 @dataclass(frozen=True)
@@ -117,10 +111,9 @@ class Int8Tiles(Projection):
     def tile_width(self, preferred: int, vocab_size: int) -> int:
         return min(INT8_TILE_WIDTH, vocab_size)
 
-    def tiles(self, copier: Copier, tile_width: int) -> Iterator[ir.Value]:
-        for number, product in enumerate(self.products):
-            start = number * tile_width
-            yield _apply_tail(copier, self.tail, copier.copy(product), start, start + tile_width)
+    def tile(self, copier: Copier, start: int, stop: int) -> ir.Value:
+        product = copier.copy(self.products[start // INT8_TILE_WIDTH])
+        return _apply_tail(copier, self.tail, product, start, stop)
 
 
 def find(graph: ir.Graph, attached: bool) -> Projection:
@@ -211,12 +204,12 @@ def _constant_type(value: ir.Value) -> ir.DataType | None:
     return None
 
 
-def _no_projection(logits: ir.Value) -> NoProjection:
+def _no_projection(logits: ir.Value) -> OwnNodes:
     """Cut before any Identity, which would copy the logits."""
     dtype = logits.dtype or FLOAT
     while producer(logits).op_type == "Identity":
         logits = input_of(producer(logits), 0)
-    return NoProjection(logits, dtype)
+    return OwnNodes(logits, dtype, logits)
 
 
 def _strip_tail(logits: ir.Value) -> tuple[ir.Value, tuple[ir.Node, ...]]:

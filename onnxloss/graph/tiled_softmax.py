@@ -16,17 +16,19 @@ m and log_sum are kept apart because m can be near 100, where adding them would 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxloss.graph.ops import Ops
 
+LOWEST_FLOAT = np.finfo(np.float32).min
+
 
 @dataclass(frozen=True)
 class Denominator:
-    """Both are [positions, 1]."""
-
-    largest_logit: ir.Value
-    log_sum: ir.Value
+    largest_logit: ir.Value  # [positions, 1]: m
+    log_sum: ir.Value  # [positions, 1]
+    largest_by_tile: ir.Value  # [positions, tiles]: m_t
 
 
 def summarise_tile(op: Ops, tile: ir.Value) -> ir.Value:
@@ -51,4 +53,7 @@ def combine(op: Ops, summaries: Sequence[ir.Value]) -> Denominator:
     tile_minus_log_sum = op.Gather(by_tile, 1, axis=2)
     largest = op.reduce("ReduceMax", tile_largest, axis=1, keepdims=True)
     tile_sums = op.Exp(op.Sub(op.Sub(tile_largest, largest), tile_minus_log_sum))
-    return Denominator(largest, op.Log(op.reduce("ReduceSum", tile_sums, axis=1, keepdims=True)))
+    # A model may ban a whole tile of ids with logits of -inf. Its own softmax is NaN, and it adds nothing.
+    tile_sums = op.Where(op.Less(tile_largest, LOWEST_FLOAT), 0.0, tile_sums)
+    log_sum = op.Log(op.reduce("ReduceSum", tile_sums, axis=1, keepdims=True))
+    return Denominator(largest, log_sum, tile_largest)

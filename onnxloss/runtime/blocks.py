@@ -63,19 +63,24 @@ def _block(batch: Batch, earliest: np.ndarray, queries: np.ndarray) -> Block:
     maybe_seen[open_start:open_stop] = False
     keys = np.flatnonzero(maybe_seen)
 
-    is_ancestor = (keys <= queries[:, None]) & (queries[:, None] < key_ends[:, None, keys])
-    visible = is_ancestor & (key_depths[:, None, keys] >= query_earliest[:, :, None])  # [rows, queries, keys]
-    is_seen = visible.any(axis=(0, 1))
-    bias = np.where(visible[:, None, :, is_seen], np.float32(0), np.float32(MASKED))
+    visible = (keys <= queries[:, None]) & (queries[:, None] < key_ends[:, None, keys])  # [rows, queries, keys]
+    if query_earliest.any():  # some query cannot see as far back as its text's start
+        visible &= key_depths[:, None, keys] >= query_earliest[:, :, None]
+        is_seen = visible.any(axis=(0, 1))
+        keys, visible = keys[is_seen], visible[:, :, is_seen]
+    bias = np.where(visible[:, None], np.float32(0), np.float32(MASKED))
     return Block(
         queries=queries.astype(np.int64),
         open_range=np.array([open_start, open_stop], np.int64),
-        edge_keys=keys[is_seen].astype(np.int64),
+        edge_keys=keys.astype(np.int64),
         edge_bias=np.ascontiguousarray(bias),
     )
 
 
 def _first_run(flags: np.ndarray) -> tuple[int, int]:
     """The start and the stop of the first run of True. Both are 0 if there is none."""
-    changes = np.flatnonzero(np.diff(flags, prepend=False, append=False))
-    return (int(changes[0]), int(changes[1])) if len(changes) else (0, 0)
+    if not flags.any():
+        return 0, 0
+    start = int(flags.argmax())
+    length = np.append(flags[start:], False).argmin()
+    return start, start + int(length)

@@ -1,5 +1,6 @@
 """Run a batch: the body once, then the head on one slice of its targets at a time."""
 
+import dataclasses
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -85,7 +86,9 @@ class Runner:
 
     def slice_size(self, reduction: Reduction) -> int:
         """The most targets to pass to `run_head` at once."""
-        return self.provider.loss_slice if reduction is Reduction.LOSS else self.provider.logits_slice
+        size = self.provider.loss_slice if reduction is Reduction.LOSS else self.provider.logits_slice
+        # A vocabulary that fills only part of one tile leaves room for as many more positions.
+        return size * max(self.provider.lowering.tile_width // self.manifest.model.vocab_size, 1)
 
     def run_body(self, batch: Batch) -> HiddenStates:
         sessions = self.open()
@@ -130,9 +133,12 @@ class Runner:
             self._lowered = lowered.lower(self.folder, self.manifest, self.provider.lowering)
         signature = self._lowered.signature
         tables = signature.embedding_tables
+        # A head of one tile is so little work that waking threads for it would cost more than they save.
+        head_has_threads = self.manifest.model.vocab_size > self.provider.lowering.tile_width
+        head_options = self.options if head_has_threads else dataclasses.replace(self.options, threads=1)
         return Sessions(
-            body=Session(self._lowered.body, self.options),
-            head=Session(self._lowered.head, self.options, in_written_order=True),
+            body=Session(self._lowered.body, self.options, takes_turns=head_has_threads),
+            head=Session(self._lowered.head, head_options, in_written_order=True, takes_turns=head_has_threads),
             signature=signature,
             embeddings=EmbeddingReader(self.folder / WEIGHTS_FILE, tables) if tables else None,
         )

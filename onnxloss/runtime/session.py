@@ -36,8 +36,18 @@ class SerialisedGraph:
 
 
 class Session:
-    def __init__(self, graph: Path | SerialisedGraph, options: RunOptions, in_written_order: bool = False) -> None:
-        """Nodes run depth first, unless `in_written_order`. The order decides how long each value stays in memory."""
+    def __init__(
+        self,
+        graph: Path | SerialisedGraph,
+        options: RunOptions,
+        in_written_order: bool = False,
+        takes_turns: bool = False,
+    ) -> None:
+        """Nodes run depth first, unless `in_written_order`. The order decides how long each value stays in memory.
+
+        Idle threads spin, since waking one is slow. A session that `takes_turns` with another puts its threads to
+        sleep after each run instead, or they would hold the cores that the other needs.
+        """
         options.ensure_usable()
         self._provider, self._device = options.find_provider(), options.device
         ort = installation.runtime()
@@ -45,8 +55,8 @@ class Session:
         settings.log_severity_level = _LOG_WARNINGS if is_verbose() else _LOG_ONLY_FATAL
         settings.intra_op_num_threads = options.threads or 0
         settings.enable_mem_pattern = False  # it plans a block for each shape, and shapes keep changing
-        # Sessions take turns, and the idle threads of one would spin on the cores that the next needs.
-        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        if takes_turns:
+            settings.add_session_config_entry("session.force_spinning_stop", "1")
         if in_written_order:
             settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         if isinstance(graph, SerialisedGraph):

@@ -72,15 +72,13 @@ class _Row:
 
     def shared_prefix_length(self, ids: np.ndarray) -> int:
         """With the last request added. In sorted order, no earlier one shares more."""
-        if not self.requests:
-            return 0
         previous = self.requests[-1].ids
         length = min(len(previous), len(ids))
         differences = np.flatnonzero(previous[:length] != ids[:length])
         return int(differences[0]) if len(differences) else length
 
-    def add(self, number: int, ids: np.ndarray) -> None:
-        shared = self.shared_prefix_length(ids)
+    def add(self, number: int, ids: np.ndarray, shared: int = 0) -> None:
+        """The first `shared` ids take the columns of the last request's."""
         columns = np.arange(len(ids), dtype=np.int64) + (self.width - shared)
         if shared:
             columns[:shared] = self.requests[-1].columns[:shared]
@@ -119,15 +117,16 @@ def _pack(ids_by_request: dict[int, np.ndarray], row_tokens: int) -> list[_Row]:
     rows: list[_Row] = []
     for number in sorted(ids_by_request, key=dictionary_order):
         ids = ids_by_request[number]
-        if not rows or not _fits(rows[-1], ids, row_tokens):
+        shared = rows[-1].shared_prefix_length(ids) if rows else 0
+        if not rows or not _fits(rows[-1], len(ids), shared, row_tokens):
             rows.append(_Row())
-        rows[-1].add(number, ids)
+            shared = 0
+        rows[-1].add(number, ids, shared)
     return rows
 
 
-def _fits(row: _Row, ids: np.ndarray, row_tokens: int) -> bool:
-    shared = row.shared_prefix_length(ids)
-    new_tokens = len(ids) - shared
+def _fits(row: _Row, length: int, shared: int, row_tokens: int) -> bool:
+    new_tokens = length - shared
     widest = shared + _ROWS_BEHIND_PREFIX * row_tokens if shared >= _LONG_PREFIX else row_tokens
     return new_tokens == 0 or row.width + new_tokens <= widest
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import onnxloss
-from onnxloss.checks import side_by_side
+from onnxloss.checks import cases, side_by_side
 from onnxloss.runtime.providers import CPU, CUDA, RunOptions
 from onnxloss.runtime.runner import Reduction, Runner
 from onnxloss.scoring.engine import Engine
@@ -84,6 +84,28 @@ def test_model_onnx_in_tiles(wide):
     ids, mask = truth.padded([50, 20], VOCABULARY, left=[1])
     found = truth.run(truth.session(folder), input_ids=ids, attention_mask=mask, labels=ids)
     np.testing.assert_allclose(found["token_loss"], truth.token_loss(model, ids, mask), atol=2e-5)
+
+
+class Banning(torch.nn.Module):
+    """It can never predict an id from 2,000 to 4,999, which covers one whole tile."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = torch.nn.Embedding(7000, 8), torch.nn.Linear(8, 7000)
+        tiny.randomise(self).head.bias.data[2000:5000] = -torch.inf
+
+    def forward(self, input_ids):
+        return self.head(self.table(input_ids))
+
+
+def test_a_tile_of_banned_ids(tmp_path, monkeypatch):
+    model, ids = Banning().requires_grad_(False), np.array([1, 6000, 1999, 5000, 3])
+    monkeypatch.setattr(cases._CaseMaker, "random_ids", lambda self, length: np.arange(length))  # none is banned
+    folder = onnxloss.export(model, tmp_path / "out", context=200)
+    (found,) = engine(folder).answer([Request.next_tokens(ids)], Reduction.DETAILS)
+    predictions = torch.distributions.Categorical(logits=model(torch.tensor(ids[:-1])))
+    np.testing.assert_allclose(found["loss"], -predictions.log_prob(torch.tensor(ids[1:])), atol=1e-5)
+    np.testing.assert_allclose(found["entropy"], predictions.entropy(), atol=1e-5)
 
 
 def test_every_reduction_runs_in_the_same_two_sessions(gpt2, monkeypatch):
