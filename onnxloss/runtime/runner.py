@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -133,15 +134,27 @@ class Runner:
             self._lowered = lowered.lower(self.folder, self.manifest, self.provider.lowering)
         signature = self._lowered.signature
         tables = signature.embedding_tables
+        embeddings = EmbeddingReader(self.folder / WEIGHTS_FILE, tables) if tables else None
+        body, head = self._open_body_and_head()
+        return Sessions(body, head, signature, embeddings)
+
+    def _open_body_and_head(self) -> tuple[Session, Session]:
         # A head of one tile is so little work that waking threads for it would cost more than they save.
         head_has_threads = self.manifest.model.vocab_size > self.provider.lowering.tile_width
         head_options = self.options if head_has_threads else dataclasses.replace(self.options, threads=1)
-        return Sessions(
-            body=Session(self._lowered.body, self.options, takes_turns=head_has_threads),
-            head=Session(self._lowered.head, head_options, in_written_order=True, takes_turns=head_has_threads),
-            signature=signature,
-            embeddings=EmbeddingReader(self.folder / WEIGHTS_FILE, tables) if tables else None,
-        )
+
+        def open_body() -> Session:
+            return Session(self._lowered.body, self.options, takes_turns=head_has_threads)
+
+        def open_head() -> Session:
+            return Session(self._lowered.head, head_options, in_written_order=True, takes_turns=head_has_threads)
+
+        if self.provider.is_gpu or not head_has_threads or self.options.threads == 1:
+            return open_body(), open_head()
+        # A CPU session repacks its weights on one core as it opens, so two can open in the time of one.
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            head = pool.submit(open_head)
+            return open_body(), head.result()
 
     def _stamp(self) -> str:
         files = (self.folder / name for name in (MODEL_FILE, WEIGHTS_FILE, CORE_FILE))
