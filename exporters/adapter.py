@@ -1,4 +1,4 @@
-"""The one adapter: any causal model as a function from ids to logits."""
+"""The general adapter: any causal model as a function from ids to logits. families.py has the special ones."""
 
 import inspect
 from typing import Any

@@ -19,8 +19,9 @@ class AttentionMarker:
     """Stands in for the mask and attention functions of one model.
 
     The model's mask function can only be evaluated on real tensors, so one eager call learns the span of each
-    mask that it asks for, and the trace repeats them in order. The mask that the model gets is only a token, by
-    which a layer's attention finds its span. transformers fixes the argument names.
+    mask that it asks for (how far back it lets a token see), and the trace repeats them in order. The mask that the
+    model gets is only a placeholder, by which a layer's attention finds its span. transformers fixes the argument
+    names.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:

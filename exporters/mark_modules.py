@@ -1,4 +1,4 @@
-"""Mark activations, norms and layer outputs. A module is recognised by what it computes, not by its name."""
+"""Mark activations, norms and layer outputs. A module's name makes it a candidate, and a trial run confirms it."""
 
 import functools
 import itertools

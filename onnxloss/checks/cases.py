@@ -84,8 +84,8 @@ def _thresholds(facts: ModelFacts) -> dict[str, int]:
 def _notes_on_cap(facts: ModelFacts, max_length: int) -> list[str]:
     notes = []
     if max_length != facts.context_length:
-        context = f"a context of {facts.context_length:,}" if facts.context_length else "no limit on its context"
-        notes.append(f"The model has {context}; lengths are capped at {max_length:,} (--max-length).")
+        limit = f"a context length of {facts.context_length:,}" if facts.context_length else "no length limit"
+        notes.append(f"The model has {limit}; lengths are capped at {max_length:,} (--max-length).")
     for name, threshold in _thresholds(facts).items():
         if max_length <= threshold < (facts.context_length or _NO_LIMIT):
             notes.append(f"The {name} of {threshold:,} lies past that cap, and was not crossed.")
@@ -93,7 +93,7 @@ def _notes_on_cap(facts: ModelFacts, max_length: int) -> list[str]:
 
 
 class _CaseMaker:
-    """Draws the random ids of one set of cases. No row is longer than the model's context."""
+    """Draws the random ids of one set of cases. No row is longer than the context length."""
 
     def __init__(self, facts: ModelFacts, seed: int) -> None:
         self.facts = facts

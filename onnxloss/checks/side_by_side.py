@@ -1,7 +1,7 @@
 """Run the same requests through two models, and compare their predictions target by target.
 
 Each model batches the requests in its own way and runs its body. Then both heads give the log-probabilities of
-the same slice of targets, which are reduced at once. So neither model's logits are ever held for a whole window.
+the same slice of targets, which are reduced at once. So memory follows the slice, and not the window.
 """
 
 import contextlib

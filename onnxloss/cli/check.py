@@ -25,7 +25,11 @@ def command(
         int | None, Option(help="Tokens in the longest case. Default: the model's context length, up to 2,048.")
     ] = None,
     tolerance: Annotated[
-        float | None, Option(help="The error to allow in a token's loss, in nats. Default: set by the precision.")
+        float | None,
+        Option(
+            help="The error to allow, in nats: in any token's loss, or in their mean for a quantised model. "
+            "Default: set by the precision."
+        ),
     ] = None,
     junit: Annotated[Path | None, Option(help="Write the report to this file, as JUnit XML.")] = None,
     markdown: Annotated[
@@ -50,7 +54,7 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Check that a model gives PyTorch's loss for every token. Exits with 1 if it does not."""
+    """Check that a model gives PyTorch's losses, token by token. Exits with 1 if it does not."""
     from onnxloss.corpus.reader import ReadOptions
     from onnxloss.jobs import inputs
     from onnxloss.jobs.check import check

@@ -33,9 +33,16 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show other libraries' messages, and tracebacks.")]
 Html = Annotated[Path | None, Option(help="Also write a web page with charts, and the text shaded by surprisal.")]
 Window = Annotated[
-    int | None, Option(help="How many tokens the model sees at once. Default: its context length, up to 2,048.")
+    int | None,
+    Option(
+        help="How many tokens the model sees at once. Default: its context length, up to 2,048 "
+        "(512 under the llama.cpp protocol; all of it for a continuation)."
+    ),
 ]
-Stride = Annotated[int | None, Option(help="How many tokens the window moves each time. Default: half the window.")]
+Stride = Annotated[
+    int | None,
+    Option(help="How many tokens the window moves each time, under sliding and hf. Default: half the window."),
+]
 MaxWindows = Annotated[int | None, Option(help="Stop after this many windows, for a quick estimate.")]
 WikiText = Annotated[
     bool, Option("--wikitext", help="Undo WikiText's spacing around punctuation before scoring, as lm-eval does.")

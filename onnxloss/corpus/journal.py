@@ -93,7 +93,7 @@ class Journal:
 
 def _digest(batch: Batch) -> bytes:
     """The arrays and their order are part of the format."""
-    targets = np.stack([batch.target_positions, batch.target_ids], axis=1)
+    targets = np.stack([batch.scored_indices, batch.target_ids], axis=1)
     digest = hashlib.sha256()
     for array in (batch.input_ids, batch.position_ids, batch.depths, batch.subtree_ends, batch.scored, targets):
         digest.update(array.tobytes())

@@ -38,7 +38,7 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
         narrow.narrow_after(op, last_attention.outputs[0], op.input("scored", INT64, ["scored"]))
 
     block_spans: list[Span] = []
-    if lowering.attention is AttentionLowering.WHOLE_ROWS:
+    if lowering.attention is AttentionLowering.MASKED_KERNEL:
         _attend_over_whole_rows(op, in_fp16=manifest.options.precision == "fp16")
     else:
         block_spans = _attend_in_blocks(op, use_kernel=lowering.attention is AttentionLowering.BLOCKS)

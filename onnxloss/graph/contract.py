@@ -14,7 +14,7 @@ class AttentionLowering(Enum):
 
     BLOCKS = "a loop over blocks of queries, with MultiHeadAttention inside"
     BLOCKS_STANDARD = "the same loop, with standard operators inside"
-    WHOLE_ROWS = "one masked MultiHeadAttention"
+    MASKED_KERNEL = "one masked MultiHeadAttention"
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """The head: from hidden states to what is asked about each target, for one slice of positions.
 
-It computes the logits one tile of the vocabulary at a time. For the loss, each tile is reduced to three numbers
-and dropped. Ranks and entropy need the target's logit and the whole denominator first, so for those the tiles are
-kept for a second pass, and the runner passes a shorter slice. Memory depends on the slice, and never on the window.
+It computes the logits one tile of the vocabulary at a time. For the loss, it keeps only each position's largest
+logit and log-sum, and each target's logit, and drops the tile. Ranks and entropy need the target's logit and the
+whole denominator first, so for those the tiles are kept for a second pass, and the runner passes a shorter slice.
+Memory depends on the slice, and never on the window.
 
 Inputs:
-    hidden          the body's output, [..., width], and any batch scalars that come with it
+    hidden          the body's output, [..., width]
+    batch_scalar_N  the scale and zero point of `hidden`, where somebody else's graph has quantised it
     positions       int64 [positions]: which vectors of `hidden`, once flattened, form this slice
-    target_rows     int64 [targets]: for each target, its index in `positions`
+    slice_indices   int64 [targets]: for each target, its index in `positions`
     target_ids      int64 [targets]
-    kept_rows       int64 [1]: 0 for the loss alone, else the number of positions
+    kept_positions  int64 [1]: how many positions' logits to keep for the second pass: all, or 0 for the loss alone
     want_details    bool
     want_log_probs  bool
 
@@ -35,7 +37,11 @@ from onnxloss.graph.ops import BOOL, END, FLOAT, INT64, Ops, describe
 from onnxloss.graph.projection import Copier, Projection
 
 # What each optional output is when it was not asked for.
-_NO_DETAILS = {"rank": np.zeros(0, np.int64), "entropy": np.zeros(0, np.float32), "argmax": np.zeros(0, np.int64)}
+_NO_DETAILS: dict[str, np.ndarray] = {
+    "rank": np.zeros(0, np.int64),
+    "entropy": np.zeros(0, np.float32),
+    "argmax": np.zeros(0, np.int64),
+}
 _NO_LOG_PROBS = {"log_probs": np.zeros((0, 0), np.float32)}
 
 
@@ -43,9 +49,9 @@ def build(core: ir.Model, projection: Projection, vocab_size: int, preferred_til
     """The nodes are written tile by tile, and the head's session runs them in that order."""
     op = Ops.new_graph("head", core.opset_imports[""])
     copier = Copier(op, _take_from_body(op, projection))
-    target_rows = op.input("target_rows", INT64, ["targets"])
+    slice_indices = op.input("slice_indices", INT64, ["targets"])
     target_ids = op.input("target_ids", INT64, ["targets"])
-    kept_rows = op.input("kept_rows", INT64, [1])
+    kept_positions = op.input("kept_positions", INT64, [1])
 
     tile_width = projection.tile_width(preferred_tile_width, vocab_size)
     target_tiles = op.Div(target_ids, tile_width)
@@ -53,9 +59,12 @@ def build(core: ir.Model, projection: Projection, vocab_size: int, preferred_til
 
     @functools.cache
     def target_offsets(width: int) -> ir.Value:
-        """[targets, 1]: each target's row and column in a flattened tile. Past a narrow last tile, column 0."""
+        """[targets, 1]: where each target's logit would be in a flattened tile of this width.
+
+        The last tile may be too narrow for the column of a target in another tile. That one reads column 0 instead.
+        """
         columns = op.Where(op.Less(target_columns, width), target_columns, 0)
-        return op.unsqueeze(op.Add(op.Mul(target_rows, width), columns), 1)
+        return op.unsqueeze(op.Add(op.Mul(slice_indices, width), columns), 1)
 
     summaries, candidates, kept_tiles = [], [], []
     for start in range(0, vocab_size, tile_width):
@@ -64,16 +73,16 @@ def build(core: ir.Model, projection: Projection, vocab_size: int, preferred_til
         summaries.append(tiled_softmax.summarise_tile(op, tile))
         # Every tile offers the logit in the target's column. The target's own tile is chosen below.
         candidates.append(op.Gather(op.Reshape(tile, [-1]), target_offsets(stop - start)))
-        kept_tiles.append(op.Slice(tile, [0], kept_rows, [0]))
+        kept_tiles.append(op.Slice(tile, [0], kept_positions, [0]))
     target_logits = op.take_along_rows(op.Concat(*candidates, axis=1), op.unsqueeze(target_tiles, 1))
     denominator = tiled_softmax.combine(op, summaries)
-    _add_loss(op, denominator, target_rows, target_logits)
+    _add_loss(op, denominator, slice_indices, target_logits)
 
     def details(branch: Ops) -> list[ir.Value]:
-        rank = _rank(branch, kept_tiles, target_rows, target_logits)
+        rank = _rank(branch, kept_tiles, slice_indices, target_logits)
         entropy = _entropy(branch, kept_tiles, denominator)
         argmax = _argmax(branch, kept_tiles, tile_width, denominator)
-        return [rank, branch.Gather(entropy, target_rows), branch.Gather(argmax, target_rows)]
+        return [rank, branch.Gather(entropy, slice_indices), branch.Gather(argmax, slice_indices)]
 
     def log_probs(branch: Ops) -> list[ir.Value]:
         return [branch.LogSoftmax(branch.Concat(*kept_tiles, axis=1), axis=1)]
@@ -102,20 +111,22 @@ def _take_from_body(op: Ops, projection: Projection) -> dict[ir.Value, ir.Value]
     return inputs
 
 
-def _add_loss(op: Ops, denominator: tiled_softmax.Denominator, target_rows: ir.Value, target_logits: ir.Value) -> None:
+def _add_loss(
+    op: Ops, denominator: tiled_softmax.Denominator, slice_indices: ir.Value, target_logits: ir.Value
+) -> None:
     """loss = (largest logit - target's logit) + log_sum, as graph/tiled_softmax.py explains."""
-    below_largest = op.Sub(op.Gather(denominator.largest_logit, target_rows), target_logits)
-    loss = op.Add(below_largest, op.Gather(denominator.log_sum, target_rows))
+    below_largest = op.Sub(op.Gather(denominator.largest_logit, slice_indices), target_logits)
+    loss = op.Add(below_largest, op.Gather(denominator.log_sum, slice_indices))
     is_greedy = op.Not(op.Greater(below_largest, 0.0))
     op.output(op.Reshape(loss, [-1]), "loss", FLOAT, ["targets"])
     op.output(op.Reshape(is_greedy, [-1]), "greedy", BOOL, ["targets"])
 
 
-def _rank(op: Ops, tiles: Sequence[ir.Value], target_rows: ir.Value, target_logits: ir.Value) -> ir.Value:
+def _rank(op: Ops, tiles: Sequence[ir.Value], slice_indices: ir.Value, target_logits: ir.Value) -> ir.Value:
     """[targets]. `target_logits` is [targets, 1]."""
     counts = []
     for tile in tiles:
-        is_likelier = op.Greater(op.Gather(tile, target_rows), target_logits)
+        is_likelier = op.Greater(op.Gather(tile, slice_indices), target_logits)
         counts.append(op.reduce("ReduceSum", op.cast(is_likelier, FLOAT), axis=1, keepdims=True))
     return op.Add(op.cast(_sum_over_tiles(op, counts), INT64), 1)
 

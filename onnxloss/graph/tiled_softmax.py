@@ -10,7 +10,7 @@ m_t, and its own log_sum_t, defined in the same way. Then
     m = the largest m_t
     log_sum = log(sum over t of exp(m_t - m + log_sum_t))
 
-m and log_sum are kept apart because m can be near 100, where adding them would round away five digits.
+m and log_sum are kept apart because m can be near 100, where float32 resolves only about 1e-5.
 """
 
 from collections.abc import Sequence

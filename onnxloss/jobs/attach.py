@@ -77,7 +77,10 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
     original = OriginalGraph(core, file, run)
     vocab_size = original.vocab_size(tokenizer_facts.size)
     if scales_by_batch and has_fixed_batch:
-        warn(f"{file} rounds each row by all of its tokens, which hides whether it is causal. Make sure that it is.")
+        warn(
+            f"{file} quantises activations with one scale for the whole row, which hides whether it is causal. "
+            "Make sure that it is."
+        )
     else:
         original.refuse_seeing_ahead(precision, in_one_batch=scales_by_batch)
     special_ids = config | tokenizer_facts.special_ids
@@ -88,7 +91,7 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
         eos_token_id=model_config.token_id(special_ids.get("eos_token_id"), vocab_size),
         length_switch=model_config.length_switch(config),
     )
-    truth = reference.compute(cases.for_self_check(facts), original.row_losses, precisions=[])
+    answers = reference.compute(cases.for_self_check(facts), original.row_losses, precisions=[])
     del original  # its copy of the weights goes before the next is loaded
 
     manifest = Manifest(
@@ -103,7 +106,7 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
     )
     folders.write_graphs(folder, core, manifest)
     try:
-        results = parity.check_folder(folder, manifest, run, truth, _TOLERANCES[precision])
+        results = parity.check_folder(folder, manifest, run, answers, _TOLERANCES[precision])
         parity.raise_unless_passed(results)
     except OnnxLossError as error:
         raise OnnxLossError(f"{file} does not give the same losses once they are attached: {error}") from error

@@ -59,7 +59,7 @@ def check(
 
     layer_outputs = None
     if reference_file is not None:
-        truth = stored_references.load(Path(reference_file))
+        answers = stored_references.load(Path(reference_file))
     else:
         options = ReferenceOptions(
             model=reference,
@@ -69,22 +69,22 @@ def check(
             # A saved reference may later be used on any precision.
             with_fp16_rounding=save_reference is not None or tf32 or manifest.options.precision == "fp16",
         )
-        truth, layer_outputs = ask_pytorch(folder, manifest, folder_tokenizer, options)
+        answers, layer_outputs = ask_pytorch(folder, manifest, folder_tokenizer, options)
     if save_reference is not None:
-        stored_references.save(truth, Path(save_reference))
+        stored_references.save(answers, Path(save_reference))
 
-    results = _check_tokenizer(folder_tokenizer, truth)
+    results = _check_tokenizer(folder_tokenizer, answers)
     for run in runs:
-        allowed = tolerances.for_precision(manifest.options.precision, truth, tf32 and run.find_provider().is_gpu)
+        allowed = tolerances.for_precision(manifest.options.precision, answers, tf32 and run.find_provider().is_gpu)
         if tolerance is not None:
             allowed = dataclasses.replace(allowed, value=tolerance)
-        results += parity.check_folder(folder, manifest, run, truth, allowed)
-    results = [_with_worst_token(result, truth, folder_tokenizer) for result in results]
+        results += parity.check_folder(folder, manifest, run, answers, allowed)
+    results = [_with_worst_token(result, answers, folder_tokenizer) for result in results]
 
     is_recorded_source = reference is None and reference_file is None
-    notes = truth.notes + _notes_on_weights(manifest, truth, is_recorded_source)
+    notes = answers.notes + _notes_on_weights(manifest, answers, is_recorded_source)
     if layer_outputs is not None and not manifest.source.attached:
-        notes += _notes_on_layers(folder, manifest, runs, results, truth, layer_outputs)
+        notes += _notes_on_layers(folder, manifest, runs, results, answers, layer_outputs)
     name = str(model) if isinstance(model, str | Path) else str(folder)
     return Report(name, manifest.options.precision, allowed.measure, results, notes)
 
@@ -96,12 +96,12 @@ def _tokenizer_of(folder: Path, manifest: Manifest) -> Tokenizer | None:
     return None
 
 
-def _check_tokenizer(tokenizer: Tokenizer | None, truth: Reference) -> list[CaseResult]:
+def _check_tokenizer(tokenizer: Tokenizer | None, answers: Reference) -> list[CaseResult]:
     """The error is the number of texts that the folder's tokenizer splits differently."""
-    if tokenizer is None or not truth.tokenised:
+    if tokenizer is None or not answers.tokenised:
         return []
     differences = []
-    for text, expected in truth.tokenised.items():
+    for text, expected in answers.tokenised.items():
         found = tokenizer.encode(text).ids.tolist()
         # transformers adds a second BOS to a text that begins with one. We do not, on purpose.
         only_second_bos = expected[:2] == [tokenizer.added_bos_id] * 2 and found == expected[1:]
@@ -115,15 +115,15 @@ def _check_tokenizer(tokenizer: Tokenizer | None, truth: Reference) -> list[Case
     ]
 
 
-def _with_worst_token(result: CaseResult, truth: Reference, tokenizer: Tokenizer | None) -> CaseResult:
+def _with_worst_token(result: CaseResult, answers: Reference, tokenizer: Tokenizer | None) -> CaseResult:
     if result.passed or result.case is None or result.worst is None:
         return result
-    detail = diagnosis.describe_worst_token(truth.cases[result.case], result.worst, tokenizer)
+    detail = diagnosis.describe_worst_token(answers.cases[result.case], result.worst, tokenizer)
     return dataclasses.replace(result, detail=detail)
 
 
-def _notes_on_weights(manifest: Manifest, truth: Reference, is_recorded_source: bool) -> list[str]:
-    if manifest.source.fingerprint in (None, truth.fingerprint):
+def _notes_on_weights(manifest: Manifest, answers: Reference, is_recorded_source: bool) -> list[str]:
+    if manifest.source.fingerprint in (None, answers.fingerprint):
         return []
     if is_recorded_source:
         return [f"The recorded source, {manifest.source.name}, no longer has the weights that were exported."]
@@ -135,7 +135,7 @@ def _notes_on_layers(
     manifest: Manifest,
     runs: Sequence[RunOptions],
     results: Sequence[CaseResult],
-    truth: Reference,
+    answers: Reference,
     layer_outputs: LayerOutputs,
 ) -> list[str]:
     """Run the row of the worst token once more, layer by layer, on the provider where it failed."""
@@ -144,7 +144,7 @@ def _notes_on_layers(
         return []
     failure = max(failures, key=lambda result: result.error)
     assert failure.case is not None and failure.worst is not None
-    batch, row = truth.cases[failure.case].tensors, failure.worst.row
+    batch, row = answers.cases[failure.case].tensors, failure.worst.row
     ids = batch.ids[row, batch.is_real[row]][:_DIAGNOSED_TOKENS]
     run = next(run for run in runs if run.provider == failure.provider)
     return [diagnosis.find_diverging_layer(folder, run, manifest.options.precision, ids, layer_outputs(ids))]

@@ -8,7 +8,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from onnxloss.checks import comparing
+from onnxloss.checks import compare_models
 from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.page import Page, refuse_overwrite
 from onnxloss.corpus import sources
@@ -99,14 +99,16 @@ def run(base: Any, other: Any, documents: Iterable[str], job: CompareJob, loadin
     page = Page(base_model.tokenizer)
     if base_model.tokenizer.shares_vocabulary(other_model.tokenizer):
         observe = None if job.html is None else page.add_pair
-        result = comparing.by_token(base_model, other_model, documents, perplexity_options, job.show_progress, observe)
+        result = compare_models.by_token(
+            base_model, other_model, documents, perplexity_options, job.show_progress, observe
+        )
     elif job.limits != Limits() or perplexity_options.max_windows is not None:
         raise OnnxLossError(
             "The tokenizers differ, so perplexity, KL divergence and windows do not compare. Leave out "
             "--max-ppl-increase, --max-kl and --max-windows to compare bits per byte."
         )
     else:
-        result = comparing.by_byte(base_model, other_model, list(documents), perplexity_options, job.show_progress)
+        result = compare_models.by_byte(base_model, other_model, list(documents), perplexity_options, job.show_progress)
 
     failures = job.limits.failures(result)
     result = dataclasses.replace(result, passed=not failures, failures=failures)

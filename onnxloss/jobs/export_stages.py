@@ -36,7 +36,7 @@ _CASE_SETS_WITH_EXPERTS = 3
 
 
 class PathFailedError(Exception):
-    """This way of exporting gives no graph, or a wrong one. Another way may still work."""
+    """The fused or the plain path gives no graph, or a wrong one. The other may still work."""
 
 
 @dataclass(frozen=True)
@@ -124,14 +124,14 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
         raise PathFailedError(str(error)) from error
     for length in traced.doubtful_lengths:
         if length > cases.DEFAULT_MAX_LENGTH + 1:  # too long for the self-check to try
-            raise PathFailedError(f"it takes another path by {length:,} tokens, which a trace does not hold")
+            raise PathFailedError(f"its code takes another path by {length:,} tokens, and a trace records only one")
 
     # `prove` will try packing, but the self-check's rows are too short to show these two obstacles.
     depends_on_length = traced.length_switch is not None
     can_try_packing = fused and not depends_on_length and not packing.computes_with_columns(traced.core.graph)
     notes = list(earlier_notes)
     if fused and not can_try_packing:
-        notes.append("Not packed: its results depend on the length or the column")
+        notes.append("Not packed: a token's result depends on its row's length, or on its place in the row")
     facts = dataclasses.replace(
         manifest.model, attention_window=traced.attention_window, length_switch=traced.length_switch
     )
@@ -176,14 +176,14 @@ def prove(
     raise PathFailedError(reason)
 
 
-def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, truth: Reference) -> Manifest:
+def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, answers: Reference) -> Manifest:
     """model.onnx must match. The runner must too, with packing or else without."""
-    tolerance = tolerances.for_precision("fp32", truth)
-    model_results = parity.check_model_onnx(folder, manifest, run, truth, tolerance)
+    tolerance = tolerances.for_precision("fp32", answers)
+    model_results = parity.check_model_onnx(folder, manifest, run, answers, tolerance)
     parity.raise_unless_passed(model_results)
 
     def with_proved_runner(manifest: Manifest) -> Manifest:
-        runner_results = parity.check_runner(folder, manifest, run, truth, tolerance)
+        runner_results = parity.check_runner(folder, manifest, run, answers, tolerance)
         parity.raise_unless_passed(runner_results)
         return folders.with_parity(manifest, model_results + runner_results)
 

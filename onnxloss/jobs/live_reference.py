@@ -47,15 +47,15 @@ def ask_pytorch(
             raise OnnxLossError("There is no tokenizer for your text. Export with --tokenizer.")
         all_cases, notes = cases.for_check(facts, encode, options.texts, options.max_length)
         roundings = ["fp32", "fp16"] if options.with_fp16_rounding else ["fp32"]
-        truth = reference.compute(all_cases, functools.partial(torch_losses.token_losses, model), roundings)
+        answers = reference.compute(all_cases, functools.partial(torch_losses.token_losses, model), roundings)
 
     tokenised = {}
     if source_tokenizer is not None and encode is not None:
         tokenised = {text: list(encode(text)) for text in (*cases.PROSE, *options.texts)}
     elif folder_tokenizer is not None:
         notes.append("The reference has no tokenizer, so the folder's was not compared with one.")
-    truth = dataclasses.replace(truth, fingerprint=inspection.fingerprint(model), tokenised=tokenised, notes=notes)
-    return truth, functools.partial(torch_losses.layer_outputs, model)
+    answers = dataclasses.replace(answers, fingerprint=inspection.fingerprint(model), tokenised=tokenised, notes=notes)
+    return answers, functools.partial(torch_losses.layer_outputs, model)
 
 
 def _recorded_source(folder: Path, manifest: Manifest) -> str:

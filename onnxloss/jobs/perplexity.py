@@ -50,7 +50,7 @@ def run(model: Any, documents: Iterable[str], job: PerplexityJob, loading: LoadO
 
 
 def _spell(tokenizer: Tokenizer, request: Request, losses: np.ndarray) -> list[SpeltToken]:
-    """The request's targets. A lead-in of one token is listed too; a longer one was, with the window before."""
+    """The request's targets, after its lead-in if that is one token. The window before has listed a longer one."""
     spellings = tokenizer.spellings(np.concatenate([request.lead_in, request.targets]))
     lead_in_length = len(request.lead_in)
     targets: list[SpeltToken] = list(zip(spellings[lead_in_length:], losses.tolist(), strict=True))

@@ -129,5 +129,5 @@ def _choose_block(block: int | None, context_length: int | None) -> int:
     if block is None:
         return min(_DEFAULT_BLOCK, context_length or _DEFAULT_BLOCK)
     if context_length is not None and block > context_length:
-        raise OnnxLossError(f"A block of {block:,} is past the model's context. Use {context_length:,} or less.")
+        raise OnnxLossError(f"A block of {block:,} is past the model's context length. Use {context_length:,} or less.")
     return block

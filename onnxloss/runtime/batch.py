@@ -23,5 +23,5 @@ class Batch:
     scored: np.ndarray  # [scored]: the positions whose prediction is needed, as row * columns + column, ascending
 
     # Each is [targets], in the order of `scored`. Texts that part after a shared prefix give a position several.
-    target_positions: np.ndarray  # an index into `scored`
+    scored_indices: np.ndarray  # an index into `scored`
     target_ids: np.ndarray

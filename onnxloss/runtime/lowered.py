@@ -118,7 +118,7 @@ def _cache_path(folder: Path, manifest: Manifest, lowering: Lowering) -> Path | 
     if manifest.options.single_file or (folder / WEIGHTS_FILE).is_symlink():
         return None
     settings = (manifest.options.precision, manifest.model.vocab_size, manifest.source.attached, manifest.capabilities)
-    our_code = sorted(Path(graph.__file__).parent.glob("*.py"))
+    our_code = sorted([*Path(graph.__file__).parent.glob("*.py"), Path(__file__)])
     try:
         digest = hashlib.sha256(repr((settings, lowering, (folder / WEIGHTS_FILE).stat().st_size)).encode())
         for path in (folder / MODEL_FILE, folder / CORE_FILE, *our_code):

@@ -23,7 +23,7 @@ class Provider:
     row_tokens: int | None  # texts are packed into rows of this width; None makes one row of the whole batch
     max_padding: float  # the largest share of a batch that may be padding
 
-    # How many targets the head takes at a time.
+    # How many targets the head takes at a time. An attached graph's head always holds slice * vocabulary logits.
     loss_slice: int  # for the loss, which holds slice * tile_width logits
     logits_slice: int  # for anything more, which holds slice * vocabulary logits a few times over
 
@@ -52,7 +52,7 @@ CUDA = Provider(
     is_gpu=True,
     settings=lambda run: {"device_id": str(run.device), "use_tf32": str(int(run.tf32))},
     obstacle=installation.cuda_obstacle,
-    lowering=Lowering(AttentionLowering.WHOLE_ROWS, tile_width=16384, embeddings_on_disk=False),
+    lowering=Lowering(AttentionLowering.MASKED_KERNEL, tile_width=16384, embeddings_on_disk=False),
     batch_tokens=16384,
     row_tokens=512,  # attention over whole rows costs the square of their width
     max_padding=0.25,

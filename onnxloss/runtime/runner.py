@@ -37,7 +37,7 @@ class HiddenStates:
     """What the body gave for one batch."""
 
     head_inputs: Mapping[str, Any]  # arrays, or values that are still on the GPU
-    target_positions: np.ndarray  # [targets]: which vector of the flattened hidden states predicts each target
+    hidden_indices: np.ndarray  # [targets]: which vector of the flattened hidden states predicts each target
     target_ids: np.ndarray  # [targets]
 
 
@@ -88,7 +88,7 @@ class Runner:
     def slice_size(self, reduction: Reduction) -> int:
         """The most targets to pass to `run_head` at once."""
         size = self.provider.loss_slice if reduction is Reduction.LOSS else self.provider.logits_slice
-        # A vocabulary that fills only part of one tile leaves room for as many more positions.
+        # If the whole vocabulary is 1/k of a tile, k times as many targets fit in the same memory.
         return size * max(self.provider.lowering.tile_width // self.manifest.model.vocab_size, 1)
 
     def run_body(self, batch: Batch) -> HiddenStates:
@@ -100,23 +100,23 @@ class Runner:
             feeds |= sessions.embeddings.body_inputs(batch.input_ids)
         outputs = sessions.body.run_on_device(feeds) if self.provider.is_gpu else sessions.body.run(feeds)
         if sessions.signature.scored_only:
-            return HiddenStates(outputs, batch.target_positions, batch.target_ids)
-        return HiddenStates(outputs, batch.scored[batch.target_positions], batch.target_ids)
+            return HiddenStates(outputs, batch.scored_indices, batch.target_ids)
+        return HiddenStates(outputs, batch.scored[batch.scored_indices], batch.target_ids)
 
     def run_head(self, states: HiddenStates, targets: np.ndarray, reduction: Reduction) -> TargetValues:
         """The values for one slice: `targets` indexes the targets of `states`."""
-        positions = states.target_positions[targets]
-        if reduction is Reduction.LOG_PROBS:  # each target needs a row of its own
-            target_rows = np.arange(len(positions))
+        positions = states.hidden_indices[targets]
+        if reduction is Reduction.LOG_PROBS:  # they come by position, so each target gets a copy of its own
+            slice_indices = np.arange(len(positions))
         else:  # the targets of one position share its logits
-            positions, target_rows = np.unique(positions, return_inverse=True)
-        kept_rows = 0 if reduction is Reduction.LOSS else len(positions)
+            positions, slice_indices = np.unique(positions, return_inverse=True)
+        kept_positions = 0 if reduction is Reduction.LOSS else len(positions)
         feeds = {
             **states.head_inputs,
             "positions": positions,
-            "target_rows": target_rows.astype(np.int64),
+            "slice_indices": slice_indices.astype(np.int64),
             "target_ids": states.target_ids[targets],
-            "kept_rows": np.array([kept_rows], np.int64),
+            "kept_positions": np.array([kept_positions], np.int64),
             "want_details": np.array(reduction is Reduction.DETAILS),
             "want_log_probs": np.array(reduction is Reduction.LOG_PROBS),
         }

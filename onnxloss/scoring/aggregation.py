@@ -35,8 +35,9 @@ class TokenMean:
 class WeightedWindowMean(TokenMean):
     """The transformers guide's: it weights each window's mean loss by its unmasked labels minus one.
 
-    That is the number of targets for a window whose first label has no prediction, and one fewer for a window
-    that overlaps the one before.
+        loss = sum(weight * window's mean loss) / sum(weight)
+
+    The weight is the window's number of targets, minus 1 if it overlaps the window before.
     """
 
     def __init__(self, windowing: Windowing) -> None:

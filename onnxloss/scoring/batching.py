@@ -176,8 +176,8 @@ def _assemble(rows: list[_Row], requests: Sequence[Request]) -> PlannedBatch:
     every_position = np.concatenate(list(flat_positions.values()))
     every_id = np.concatenate([requests[number].targets for number in flat_positions]).astype(np.int64)
     positions, target_ids, index_among_distinct = _distinct_targets(every_position, every_id)
-    scored, target_positions = np.unique(positions, return_inverse=True)
-    batch = Batch(input_ids, position_ids, depths, subtree_ends, scored, target_positions.astype(np.int64), target_ids)
+    scored, scored_indices = np.unique(positions, return_inverse=True)
+    batch = Batch(input_ids, position_ids, depths, subtree_ends, scored, scored_indices.astype(np.int64), target_ids)
 
     boundaries = np.cumsum([len(own) for own in flat_positions.values()])[:-1]
     return PlannedBatch(batch, dict(zip(flat_positions, np.split(index_among_distinct, boundaries), strict=True)))

@@ -15,7 +15,7 @@ from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
 from onnxloss.scoring.aggregation import MeanOfPerplexities, TokenMean, WeightedWindowMean
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.scoring.windows import Windowing, prepend, rolling, sliding, whole_chunks
+from onnxloss.scoring.windows import Windowing, disjoint_windows, prepend, rolling, sliding
 
 _RUN_CLM_DOCUMENTS = 1000  # the batch size of `datasets.map`, which run_clm.py concatenates within
 
@@ -74,7 +74,9 @@ class Protocol:
         if window is None:
             window = min(self.default_window, context_length or self.default_window)
         if context_length is not None and window > context_length:
-            raise OnnxLossError(f"A window of {window:,} is past the model's context. Use {context_length:,} or less.")
+            raise OnnxLossError(
+                f"A window of {window:,} is past the model's context length. Use {context_length:,} or less."
+            )
         if stride is not None and stride > window:
             raise OnnxLossError(f"A stride of {stride:,} would skip text. Use the window, {window:,}, or less.")
         if not self.takes_stride and stride not in (None, window):
@@ -107,17 +109,17 @@ def _hf(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) ->
 
 def _gptq(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     text = "\n\n".join(documents)
-    chunks = whole_chunks(tokenizer.encode(text).ids, windowing.window)
-    yield WindowedText(text, [Request.next_tokens(chunk) for chunk in chunks])
+    windows = disjoint_windows(tokenizer.encode(text).ids, windowing.window)
+    yield WindowedText(text, [Request.next_tokens(window_ids) for window_ids in windows])
 
 
 def _llama_cpp(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     text = "\n".join(documents).removesuffix("\n")  # it drops a file's last line end
-    chunks = whole_chunks(tokenizer.encode(text).ids, windowing.window)
+    windows = disjoint_windows(tokenizer.encode(text).ids, windowing.window)
     if tokenizer.added_bos_id is not None:
-        chunks = [prepend(tokenizer.added_bos_id, chunk[1:]) for chunk in chunks]
+        windows = [prepend(tokenizer.added_bos_id, window_ids[1:]) for window_ids in windows]
     second_half = windowing.window // 2 + 1
-    yield WindowedText(text, [Request.next_tokens(chunk, first=second_half) for chunk in chunks])
+    yield WindowedText(text, [Request.next_tokens(window_ids, first=second_half) for window_ids in windows])
 
 
 def _lm_eval(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
@@ -145,8 +147,8 @@ def _run_clm(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowin
     remaining = iter(documents)
     while texts := list(itertools.islice(remaining, _RUN_CLM_DOCUMENTS)):
         ids = np.concatenate([tokenizer.encode(text).ids for text in texts])
-        chunks = whole_chunks(ids, windowing.window)
-        yield WindowedText("".join(texts), [Request.next_tokens(chunk) for chunk in chunks])
+        windows = disjoint_windows(ids, windowing.window)
+        yield WindowedText("".join(texts), [Request.next_tokens(window_ids) for window_ids in windows])
 
 
 SLIDING = Protocol("sliding", _sliding, takes_stride=True, takes_bos=True, takes_detokenizing=True)

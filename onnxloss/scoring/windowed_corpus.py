@@ -26,7 +26,7 @@ class PerplexityOptions:
     stride: int | None = None
     bos: bool | None = None
     max_windows: int | None = None
-    wikitext: bool = False  # score the text with WikiText's spacing undone, but count the original's bytes and words
+    wikitext: bool = False  # undo WikiText's spacing; a document that is scored whole counts its original bytes
 
     def __post_init__(self) -> None:
         check_count("max_windows", self.max_windows)

@@ -1,4 +1,4 @@
-"""Cut a text that is longer than the model's context into requests."""
+"""Cut a text that is longer than the model's context length into requests."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def rolling(ids: np.ndarray, first: int, window: int) -> Iterator[Request]:
         yield Request.next_tokens(ids[start:stop], first=first_target - start)
 
 
-def whole_chunks(ids: np.ndarray, size: int) -> list[np.ndarray]:
+def disjoint_windows(ids: np.ndarray, size: int) -> list[np.ndarray]:
     """Disjoint pieces of exactly `size` ids. The rest is dropped."""
     return [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
 
