@@ -117,7 +117,8 @@ def main():
         cells.append([model, work, f"{seconds:.1f}", f"{peak:,.0f}", "" if limit is None else f"{limit:,}"])
         within_limits &= limit is None or peak < limit
         print(cells[-1], flush=True)
-    write_section("performance.md", "memory", markdown(["Model", "Work", "Seconds", "Peak MB", "Limit"], cells))
+    table = markdown(["Model", "Work", "Seconds", "Peak MB", "Limit"], cells)
+    write_section("performance.md", "memory", f"{timing.machine()}.\n\n{table}")
     sys.exit(0 if within_limits else 1)
 
 
