@@ -53,7 +53,7 @@ def combine(op: Ops, summaries: Sequence[ir.Value]) -> Denominator:
     tile_minus_log_sum = op.Gather(by_tile, 1, axis=2)
     largest = op.reduce("ReduceMax", tile_largest, axis=1, keepdims=True)
     tile_sums = op.Exp(op.Sub(op.Sub(tile_largest, largest), tile_minus_log_sum))
-    # A model may ban a whole tile of ids with logits of -inf. Its own softmax is NaN, and it adds nothing.
+    # A model may ban a whole tile of ids with logits of -inf. That tile's sum comes out as NaN, and should be 0.
     tile_sums = op.Where(op.Less(tile_largest, LOWEST_FLOAT), 0.0, tile_sums)
     log_sum = op.Log(op.reduce("ReduceSum", tile_sums, axis=1, keepdims=True))
     return Denominator(largest, log_sum, tile_largest)

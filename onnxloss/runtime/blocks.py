@@ -63,7 +63,8 @@ def _block(batch: Batch, earliest: np.ndarray, queries: np.ndarray) -> Block:
     maybe_seen[open_start:open_stop] = False
     keys = np.flatnonzero(maybe_seen)
 
-    visible = (keys <= queries[:, None]) & (queries[:, None] < key_ends[:, None, keys])  # [rows, queries, keys]
+    # [rows, queries, keys]: the key is the query itself, or one of its ancestors.
+    visible = (keys <= queries[:, None]) & (queries[:, None] < key_ends[:, None, keys])
     if query_earliest.any():  # some query cannot see as far back as its text's start
         visible &= key_depths[:, None, keys] >= query_earliest[:, :, None]
         is_seen = visible.any(axis=(0, 1))

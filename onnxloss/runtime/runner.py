@@ -106,7 +106,7 @@ class Runner:
     def run_head(self, states: HiddenStates, targets: np.ndarray, reduction: Reduction) -> TargetValues:
         """The values for one slice: `targets` indexes the targets of `states`."""
         positions = states.hidden_indices[targets]
-        if reduction is Reduction.LOG_PROBS:  # they come by position, so each target gets a copy of its own
+        if reduction is Reduction.LOG_PROBS:  # `log_probs` has a line for each position, so give each target its own
             slice_indices = np.arange(len(positions))
         else:  # the targets of one position share its logits
             positions, slice_indices = np.unique(positions, return_inverse=True)
