@@ -1,5 +1,6 @@
 """What can be learnt about a model by calling it a few times."""
 
+import hashlib
 from dataclasses import dataclass
 from enum import Enum
 
@@ -35,13 +36,11 @@ class Behaviour:
 def observe(model: torch.nn.Module) -> Behaviour:
     """Refuses a model that gives no logits, or that sees ahead."""
     adapter, class_name = Adapter(model), type(model).__name__
-    ids = torch.tensor(_PROBE)
-    try:
-        logits = adapter.logits(ids)
-    except Exception as error:  # the model's own code
-        raise OnnxLossError(f"{class_name} does not run on token ids alone: {first_line(error)}") from error
-    if not isinstance(logits, torch.Tensor) or logits.ndim != 3 or logits.shape[:2] != ids.shape:
-        raise OnnxLossError(f"{class_name} must return logits of shape [batch, sequence, vocabulary].")
+    ids, logits = torch.tensor(_PROBE), _probe(adapter)
+    if logits.isnan().any():
+        raise OnnxLossError(
+            f"{class_name} gives NaN in PyTorch, so its weights are damaged. Use an earlier checkpoint."
+        )
     with_other_ending = adapter.logits(torch.tensor(_OTHER_ENDING))
     if not _same_predictions(logits[:, :_SHARED_LENGTH], with_other_ending[:, :_SHARED_LENGTH]):
         raise OnnxLossError(
@@ -52,6 +51,23 @@ def observe(model: torch.nn.Module) -> Behaviour:
     embeddings = model.get_input_embeddings() if adapter.from_transformers else None  # type: ignore[operator]
     input_vocab_size = min(vocab_size, getattr(embeddings, "num_embeddings", vocab_size))
     return Behaviour(vocab_size, input_vocab_size, _observe_position_ids(adapter, ids, logits))
+
+
+def probe_digest(model: torch.nn.Module) -> str:
+    """Of its logits for a few ids. A hook or a replaced method shows only in what the model computes."""
+    with torch.no_grad():
+        return hashlib.sha256(_probe(Adapter(model)).half().numpy().tobytes()).hexdigest()[:16]
+
+
+def _probe(adapter: Adapter) -> torch.Tensor:
+    class_name, ids = type(adapter.model).__name__, torch.tensor(_PROBE)
+    try:
+        logits = adapter.logits(ids)
+    except Exception as error:  # the model's own code
+        raise OnnxLossError(f"{class_name} does not run on token ids alone: {first_line(error)}") from error
+    if not isinstance(logits, torch.Tensor) or logits.ndim != 3 or logits.shape[:2] != ids.shape:
+        raise OnnxLossError(f"{class_name} must return logits of shape [batch, sequence, vocabulary].")
+    return logits
 
 
 def _observe_position_ids(adapter: Adapter, ids: torch.Tensor, logits_without: torch.Tensor) -> PositionIds:

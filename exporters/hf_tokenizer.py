@@ -1,6 +1,7 @@
-"""The tokenizer that goes with a model, as transformers builds it."""
+"""The tokenizer that goes with a model, as transformers builds it. This needs no torch."""
 
 import copy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,48 +9,136 @@ import tokenizers
 import transformers
 
 from onnxloss.errors import OnnxLossError, first_line, warn
-from onnxloss.exporters.loading import Origin
-from onnxloss.store import hub
+from onnxloss.exporters import load_warnings
+from onnxloss.exporters.origin import Origin
+from onnxloss.scoring.tokenizer import switch_off_training_settings
+from onnxloss.store import cache, hub, layouts, tokenizer_files
+from onnxloss.store.manifest import TOKENIZER_FILE
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+_ORDINARY_TEXT = "The ferry left at 6, and Zoë didn't mind. It costs $14.50 a day!\nIs it ready? Not yet."
+_FEWEST_TOKENS = 8  # besides the special ones
 
 
-def load(origin: Origin, chosen: Any = None) -> Any:
-    """`chosen` is a tokenizer, or the name or path of one. Without it, the model's own, or None."""
-    if isinstance(chosen, tokenizers.Tokenizer):
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=chosen)
-    if chosen is not None and not isinstance(chosen, str | Path):
-        return copy.deepcopy(chosen)
-    name = str(chosen) if chosen is not None else origin.name
-    if name is None:
-        return None
-    try:
-        if Path(name).is_file():
-            return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
-        # Given a folder with only a config, transformers makes up an empty tokenizer.
-        if Path(name).is_dir() and not any((Path(name) / file).exists() for file in _FILES):
-            if chosen is None:
-                return None
-            raise FileNotFoundError("it holds no tokenizer files")
-        return transformers.AutoTokenizer.from_pretrained(
-            name,
-            revision=None if chosen else origin.revision,
-            trust_remote_code=origin.trust_remote_code,
-            local_files_only=hub.out_of_reach(name),
+@dataclass(frozen=True)
+class Found:
+    tokenizer: Any  # transformers', or None
+    problem: str | None = None  # why a folder cannot hold it, with the fix; None also if there is simply none
+
+    @property
+    def can_be_saved(self) -> bool:
+        return self.tokenizer is not None and self.problem is None
+
+
+def load(origin: Origin, chosen: Any = None) -> Found:
+    """`chosen` is a tokenizer, or the name or path of one. Without it, the model's own. The result is our own copy."""
+    found = _find(origin, chosen)
+    if found.tokenizer is None:
+        return found
+    backend = getattr(found.tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return Found(
+            found.tokenizer,
+            f"{type(found.tokenizer).__name__} is written in Python, and has no {TOKENIZER_FILE} form. Tokenise with "
+            "transformers, and pass the ids to `.loss`.",
         )
-    except Exception as error:  # each tokenizer class raises its own
-        if chosen is not None:
-            raise OnnxLossError(f"Cannot load the tokenizer {name}: {first_line(error)}") from error
-        warn(f"The tokenizer of {name} did not load ({first_line(error)}). To score text, pass --tokenizer.")
-        return None
+    switch_off_training_settings(backend)
+    return found
 
 
 def save(tokenizer: Any, folder: Path) -> None:
-    """Without the truncation and padding that training may have left switched on."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None:
-        warn(f"{type(tokenizer).__name__} has no tokenizer.json form, so the folder scores ids but not text.")
-        return
-    backend.no_truncation()
-    backend.no_padding()
+    tokenizer.init_kwargs["split_special_tokens"] = tokenizer.split_special_tokens  # it may have been set since
     tokenizer.save_pretrained(folder)
+
+
+def special_ids(tokenizer: Any) -> dict[str, Any]:
+    return {name: getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id")}
+
+
+def digest(tokenizer: Any) -> str:
+    """Of all that decides its ids."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:  # no folder can hold it, so only its special ids have any effect
+        return cache.digest(type(tokenizer).__name__, special_ids(tokenizer))
+    return cache.digest(backend.to_str(), special_ids(tokenizer), tokenizer.split_special_tokens)
+
+
+def _find(origin: Origin, chosen: Any) -> Found:
+    if isinstance(chosen, tokenizers.Tokenizer):
+        splits = chosen.encode_special_tokens
+        return Found(transformers.PreTrainedTokenizerFast(tokenizer_object=chosen, split_special_tokens=splits))
+    if isinstance(chosen, transformers.PreTrainedTokenizerBase):
+        return Found(copy.deepcopy(chosen))
+    if not isinstance(chosen, str | Path | None):
+        raise OnnxLossError(
+            f"Expected a tokenizer, or the name or path of one, and got {type(chosen).__name__}. "
+            "Of a processor, pass its `.tokenizer`."
+        )
+    name = origin.name if chosen is None else str(chosen)
+    if name is None:
+        return Found(None)
+    try:
+        tokenizer = _from_files(name, origin.revision if chosen is None else None, origin.trust_remote_code)
+    except Exception as error:  # each tokenizer class raises its own
+        problem = f"The tokenizer of {name} does not load: {_reason(error)}"
+        if chosen is not None:
+            raise OnnxLossError(problem) from error
+        return Found(None, problem)
+    if tokenizer is None and chosen is not None:
+        raise OnnxLossError(f"{name} holds no tokenizer files. Give a Hub name, a folder or a {TOKENIZER_FILE}.")
+    return Found(tokenizer)
+
+
+def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    """None if there is none. A tokenizer.json stands for its folder, so that the configs beside it count."""
+    path = Path(name)
+    if path.is_file():
+        if path.name != TOKENIZER_FILE:
+            return _as_stored(tokenizer_files.read(path))
+        name = str(path.parent)
+    elif path.is_dir() and not layouts.tokenizer_files(path):
+        return None
+    try:
+        with load_warnings.relayed(f"the tokenizer of {name}"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=trust_remote_code, local_files_only=hub.out_of_reach(name)
+            )
+    except Exception as error:
+        file = hub.already_here(name, TOKENIZER_FILE, revision)
+        if file is None:
+            raise
+        stored = tokenizer_files.read(file)
+        if stored.rebuilt_by is not None:
+            warn(f"{stored.rebuilt_by} does not load, so {file} is used as it is. The reason: {_reason(error)}")
+        return _as_stored(stored)
+    if len(tokenizer) - len(tokenizer.all_special_ids) < _FEWEST_TOKENS:  # given only configs, it makes one up
+        return None
+    _warn_if_rebuilt_otherwise(tokenizer, hub.already_here(name, TOKENIZER_FILE, revision))
+    return tokenizer
+
+
+def _as_stored(stored: tokenizer_files.StoredTokenizer) -> Any:
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=stored.backend, **stored.settings)
+
+
+def _warn_if_rebuilt_otherwise(tokenizer: Any, file: Path | None) -> None:
+    """Most classes keep only the vocabulary of tokenizer.json, and bring their own rules for splitting text."""
+    if file is None or not hasattr(tokenizer, "backend_tokenizer"):
+        return
+    stored = tokenizer_files.read(file).backend
+    for backend in (stored, tokenizer.backend_tokenizer):
+        switch_off_training_settings(backend)
+    if stored.encode(_ORDINARY_TEXT).ids != tokenizer(_ORDINARY_TEXT)["input_ids"]:
+        warn(
+            f"transformers' {type(tokenizer).__name__} splits ordinary text otherwise than {file} says, and is "
+            "followed here. To use that file as it is, copy it under another name and pass it as --tokenizer."
+        )
+
+
+def _reason(error: Exception) -> str:
+    message = " ".join(str(error).split())
+    if "trust_remote_code" in message:
+        return "it needs code from its own repository. Read that code, then pass --trust-remote-code."
+    for library in ("sentencepiece", "tiktoken"):
+        if isinstance(error, ImportError | ValueError) and f"`{library}` is required" in message:
+            return f"it needs {library}. Run: pip install {library}"
+    return f"{first_line(error).rstrip('.')}. Pass --tokenizer with one that does."

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from onnxloss.store import model_config
+from onnxloss.store import cache, model_config
 
 
 def text_config(model: torch.nn.Module) -> Any:
@@ -39,6 +39,29 @@ def fingerprint(model: torch.nn.Module) -> str:
     for _, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
         digest.update(parameter.detach().contiguous().numpy().data)
     return f"sha256:{digest.hexdigest()}"
+
+
+def buffers_digest(model: torch.nn.Module) -> str:
+    """`fingerprint` for the buffers, such as rotary frequencies."""
+    digest = hashlib.sha256()
+    for _, buffer in sorted(model.named_buffers(), key=lambda item: item[0]):
+        digest.update(buffer.detach().contiguous().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def settings_digest(model: torch.nn.Module) -> str:
+    """Of what a model computes with besides its tensors: its config, its modules, and their plain attributes."""
+    modules = []
+    for name, module in model.named_modules():
+        plain = {key: value for key, value in vars(module).items() if isinstance(value, bool | int | float | str)}
+        modules.append((name, type(module).__qualname__, sorted(plain.items())))
+    return cache.digest(config_document(model), generation_document(model), modules)
+
+
+def generation_document(model: Any) -> dict[str, Any]:
+    """What the exported generation_config.json holds. The lm-eval backend stops where it says."""
+    config = getattr(model, "generation_config", None)
+    return config.to_diff_dict() if isinstance(config, transformers.GenerationConfig) else {}
 
 
 def weight_names(model: torch.nn.Module) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Load a causal language model from a name, a folder or memory, as a private float32 copy."""
 
 import copy
-from dataclasses import dataclass
+import importlib.util
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,40 +10,23 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.errors import OnnxLossError, first_line, warn
+from onnxloss.exporters import load_warnings
+from onnxloss.exporters.origin import Origin
 from onnxloss.store import hub
 
 _CAUSAL_ENDINGS = ("CausalLM", "LMHeadModel", "DoubleHeadsModel", "ConditionalGeneration", "Decoder")
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a model comes from."""
-
-    model: Any  # a Hub name, a folder or a torch module
-    revision: str | None = None
-    trust_remote_code: bool = False
-
-    @property
-    def is_live(self) -> bool:
-        return isinstance(self.model, torch.nn.Module)
-
-    @property
-    def name(self) -> str | None:
-        name = getattr(self.model, "name_or_path", None) if self.is_live else self.model
-        if not name:
-            return None
-        return str(Path(name).resolve()) if Path(name).is_dir() else str(name)
+_WRAPPER_PREFIXES = {r"_orig_mod\.": "", r"^module\.": ""}  # torch.compile and DataParallel put these in weights' names
 
 
 def load(origin: Origin) -> torch.nn.Module:
     """A model that the caller may change. It shares a live model's float32 weights, and never writes them."""
-    if origin.is_live:
-        if isinstance(origin.model, transformers.PreTrainedModel):
-            _refuse_other_kinds(origin.model.config, [kind.__name__ for kind in type(origin.model).__mro__])
-        model = private_copy(origin.model)
-    elif isinstance(origin.model, str | Path):
+    if not origin.is_live:
         model = _from_pretrained(origin)
+    elif isinstance(origin.model, torch.nn.Module):
+        model = _unwrapped(private_copy(origin.model))
+        if isinstance(model, transformers.PreTrainedModel):
+            _refuse_other_kinds(model.config, [kind.__name__ for kind in type(model).__mro__])
     else:
         raise OnnxLossError(f"Expected a Hub name, a folder or a PyTorch model, and got {type(origin.model).__name__}.")
     set_implementation(model, attention="eager", experts="eager")
@@ -80,6 +64,22 @@ def set_implementation(model: torch.nn.Module, attention: str | None = None, exp
             config._experts_implementation = experts
 
 
+def _unwrapped(module: Any) -> torch.nn.Module:
+    """Without torch.compile, DataParallel and PeftModel, at any depth. This changes `module`."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    if "_orig_mod" in module._modules:
+        return _unwrapped(module._orig_mod)
+    if hasattr(type(module), "get_base_model"):  # a PeftModel, whose adapters are modules inside that
+        if module.active_peft_config.is_prompt_learning:
+            raise OnnxLossError("This adapter puts learnt tokens before the text, which a graph of ids cannot hold.")
+        return _unwrapped(module.get_base_model())
+    module._compiled_call_impl = None  # what `module.compile()` sets
+    for name, child in module.named_children():
+        setattr(module, name, _unwrapped(child))
+    return module
+
+
 def _configs(model: torch.nn.Module) -> list[Any]:
     """Those of the model and of its parts, each once."""
     configs = (getattr(module, "config", None) for module in model.modules())
@@ -90,22 +90,13 @@ def _configs(model: torch.nn.Module) -> list[Any]:
 def _from_pretrained(origin: Origin) -> torch.nn.Module:
     name = str(origin.model)
     hub.config_file(name, origin.revision)  # for a name that is no model, its error is clearer than transformers'
-    hub_options = {
-        "revision": origin.revision,
-        "trust_remote_code": origin.trust_remote_code,
-        "local_files_only": hub.out_of_reach(name),
-    }
+    _look_for_other_weights(Path(name))
     try:
-        config = transformers.AutoConfig.from_pretrained(name, **hub_options)
-        _refuse_other_kinds(config, config.architectures or [])
-        if getattr(config, "quantization_config", None):
-            raise OnnxLossError(f"{name} is a quantised checkpoint. Export the floating-point one instead.")
-        loader = transformers.AutoModelForCausalLM
-        if config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and _is_multimodal(config):
-            loader = transformers.AutoModelForImageTextToText
-        model, loading_info = loader.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **hub_options
-        )
+        with load_warnings.relayed(name):
+            model, report = _read_checkpoint(origin)
+            if report["missing_keys"] and any(map(_has_wrapper_prefix, report["unexpected_keys"])):
+                del model
+                model, report = _read_checkpoint(origin, key_mapping=_WRAPPER_PREFIXES)
     except OnnxLossError:
         raise
     except Exception as error:  # transformers, safetensors and the model's own code raise all kinds
@@ -114,13 +105,67 @@ def _from_pretrained(origin: Origin) -> torch.nn.Module:
                 f"{name} needs code from its own repository. Read that code, then pass --trust-remote-code."
             ) from error
         raise OnnxLossError(f"Cannot load {name} as a causal language model: {first_line(error)}") from error
-    if missing := sorted(loading_info["missing_keys"]):
-        listed = ", ".join(missing[:3]) + (" and more" if len(missing) > 3 else "")
-        raise OnnxLossError(
-            f"{name} ({config.model_type}) has no weights for {listed}, which would be random. Use a checkpoint "
-            "that was trained with a causal language-model head."
-        )
+    _refuse_random_weights(f"{name} ({model.config.model_type})", report)
+    load_warnings.warn_of_unused_weights(name, report["unexpected_keys"])
     return model.requires_grad_(False)
+
+
+def _read_checkpoint(origin: Origin, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report of the weights that were missing, unexpected or of another shape."""
+    name = str(origin.model)
+    is_offline = hub.out_of_reach(name)
+    source = {
+        "revision": origin.revision,
+        "trust_remote_code": origin.trust_remote_code,
+        "local_files_only": is_offline,
+    }
+    config = transformers.AutoConfig.from_pretrained(name, **source)
+    _refuse_other_kinds(config, config.architectures or [])
+    if getattr(config, "quantization_config", None):
+        raise OnnxLossError(f"{name} is a quantised checkpoint. Export the floating-point one instead.")
+    loader = transformers.AutoModelForCausalLM
+    if config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and _is_multimodal(config):
+        loader = transformers.AutoModelForImageTextToText
+    return loader.from_pretrained(
+        name,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that the report names them
+        adapter_kwargs={"local_files_only": is_offline},  # where peft is installed, it looks for an adapter too
+        **source,
+        **options,
+    )
+
+
+def _has_wrapper_prefix(weight_name: str) -> bool:
+    return any(re.search(prefix, weight_name) for prefix in _WRAPPER_PREFIXES)
+
+
+def _refuse_random_weights(title: str, report: dict[str, Any]) -> None:
+    if report["mismatched_keys"]:
+        name, stored_shape, wanted_shape = min(report["mismatched_keys"])
+        raise OnnxLossError(
+            f"{title} stores {name} as {list(stored_shape)}, and its config.json asks for {list(wanted_shape)}. "
+            "Correct the config: after tokens were added, that is its vocab_size."
+        )
+    if report["missing_keys"]:
+        fix = "Use a checkpoint that was trained with a causal language-model head."
+        if report["unexpected_keys"]:
+            fix = (
+                f"It has others that do not fit, such as {min(report['unexpected_keys'])}. If it was saved inside a "
+                "wrapper or with an adapter, save the plain model with save_pretrained."
+            )
+        missing = load_warnings.list_some(report["missing_keys"])
+        raise OnnxLossError(f"{title} has no weights for {missing}, which would be random. {fix}")
+
+
+def _look_for_other_weights(folder: Path) -> None:
+    """Those that transformers would pass over without a word."""
+    if (folder / "adapter_config.json").exists() and importlib.util.find_spec("peft") is None:
+        raise OnnxLossError(f"{folder} holds an adapter too. Run `pip install peft` to apply it, or move it away.")
+    if (folder / "model.safetensors").exists() and (folder / "model.safetensors.index.json").exists():
+        warn(f"{folder} holds both model.safetensors and shards. Only the first is read: remove whichever is stale.")
 
 
 def _is_multimodal(config: Any) -> bool:

@@ -27,7 +27,7 @@ from onnxloss.exporters.mark_modules import mark_modules
 from onnxloss.exporters.mark_recurrence import marked_recurrences
 from onnxloss.exporters.past import CachedAdapter
 from onnxloss.graph import normalise
-from onnxloss.store.manifest import ExportOptions
+from onnxloss.store.manifest import Manifest
 
 # The sizes of the example. The self-check uses others, so it notices one that the trace froze.
 _BATCH_SIZE, _LENGTH, _PAST_LENGTH = 3, 11, 5
@@ -53,11 +53,11 @@ class _Call:
     output_names: list[str]
 
 
-def trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, fused: bool) -> Traced:
+def trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fused: bool) -> Traced:
     """`fused` marks attention. `model` is left as it was."""
     try:
         with _one_at_a_time, torch.no_grad(), marked_recurrences(model):
-            return _trace(loading.private_copy(model), behaviour, options, fused)
+            return _trace(loading.private_copy(model), behaviour, manifest, fused)
     except OnnxLossError:
         raise
     except NotMarkableError as error:
@@ -69,14 +69,15 @@ def trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, 
         raise OnnxLossError(f"PyTorch cannot trace it ({type(error).__name__}: {first_line(error)})") from error
 
 
-def _trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions, fused: bool) -> Traced:
-    first_names, context_length = inspection.weight_names(model), inspection.context_length(model)
+def _trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fused: bool) -> Traced:
+    options, context_length = manifest.options, manifest.model.context_length
+    first_names = inspection.weight_names(model)
     length_switch = rotary.switch_for_each_row(model)
     families.adapt(model)
     mark_experts(model)
     mark_modules(model)
 
-    example = _example(behaviour, context_length)
+    example = _example(behaviour, _example_length(context_length))
     call = _Call(Adapter(model), example, list(example), ["logits"])
     if fused:
         attention_window = _mark_attention(model, call)
@@ -85,8 +86,12 @@ def _trace(model: torch.nn.Module, behaviour: Behaviour, options: ExportOptions,
         if options.with_past:
             call = _with_own_cache(model, example, behaviour)
 
+    def trace_at(length: int) -> torch.export.ExportedProgram:
+        longer = _example(behaviour, length)
+        return _export_program(_Call(Adapter(model), longer, list(longer), ["logits"]))
+
     program = _export_program(call)
-    doubtful_lengths = guards.doubtful_lengths(program, context_length)
+    doubtful_lengths = guards.doubtful_lengths(program, context_length, trace_at)
     program = decompositions.decompose(program)
     onnx_program = torch.onnx.export(program, opset_version=options.opset, optimize=False, verbose=False)
     assert onnx_program is not None
@@ -102,10 +107,13 @@ def _random_ids(length: int, behaviour: Behaviour) -> torch.Tensor:
     return torch.randint(0, behaviour.input_vocab_size, (_BATCH_SIZE, length), generator=generator)
 
 
-def _example(behaviour: Behaviour, context_length: int | None) -> dict[str, Any]:
-    length = _LENGTH
-    if context_length is not None:
-        length = max(min(length, context_length - _PAST_LENGTH), _SHORTEST_LENGTH)
+def _example_length(context_length: int | None) -> int:
+    if context_length is None:
+        return _LENGTH
+    return max(min(_LENGTH, context_length - _PAST_LENGTH), _SHORTEST_LENGTH)
+
+
+def _example(behaviour: Behaviour, length: int) -> dict[str, Any]:
     example = {"input_ids": _random_ids(length, behaviour)}
     if behaviour.takes_position_ids:
         example["position_ids"] = torch.arange(length).repeat(_BATCH_SIZE, 1)

@@ -1,9 +1,10 @@
 """The errors and warnings that users see."""
 
+import contextlib
 import importlib.util
 import operator
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import SupportsIndex
 
 
@@ -17,6 +18,19 @@ class OnnxLossWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, OnnxLossWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """The list gets the messages of our own warnings, at the end. All warnings are still given, then."""
+    messages: list[str] = []
+    try:
+        with warnings.catch_warnings(record=True, action="always", category=OnnxLossWarning) as caught:
+            yield messages
+    finally:
+        for warning in caught:
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+    messages += dict.fromkeys(str(warning.message) for warning in caught if warning.category is OnnxLossWarning)
 
 
 def first_line(error: BaseException) -> str:

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.corpus import writers
+from onnxloss.corpus import fields
+from onnxloss.corpus.figures import TOTALS
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs.load import load
 
@@ -28,7 +29,7 @@ class Scorer:
         contexts = list(batch[self._context_field]) if self._context_field else None
         scores = self._model.score(list(batch[self._field]), contexts=contexts, bos=self._bos)
         figures = {}
-        for name in writers.FIGURES:
+        for name in TOTALS:
             dtype = np.int64 if name == "tokens" else np.float64  # which turns None into NaN
             figures[name] = np.array([getattr(score, name) for score in scores], dtype)
-        return writers.merge(batch, figures)
+        return fields.merge(batch, figures)

@@ -16,7 +16,10 @@ from onnxloss.cli.main import app
 from support import tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("quick")
+settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
+settings.load_profile("quick")  # --hypothesis-profile chooses another
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+CHANGES = {"phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,7 +38,7 @@ def exported(shared):
     @functools.cache
     def make(model_type="gpt2", add_bos=False, **options):
         name = "-".join(map(str, [model_type, add_bos, *(f"{k}{v}" for k, v in sorted(options.items()))]))
-        model, words = tiny.model(model_type), tiny.tokenizer(add_bos)
+        model, words = tiny.model(model_type, **CHANGES.get(model_type, {})), tiny.tokenizer(add_bos)
         source, folder = shared / f"{name}-source", shared / name
         with FileLock(shared / f"{name}.lock"):
             if not folder.exists():
@@ -57,6 +60,12 @@ def gpt2(exported):
 def mistral(exported):
     """A tiny Mistral: rotary, grouped heads, a sliding window, and a tokenizer that adds BOS."""
     return exported("mistral", add_bos=True)
+
+
+@pytest.fixture(scope="session")
+def longrope(exported):
+    """A tiny Phi-3, whose rotary scaling switches for rows longer than 16."""
+    return exported("phi3")
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ORDER = [
-    {"version", "errors", "progress", "columns", "patching"},
+    {"version", "errors", "progress", "columns", "patching", "strict_json"},
     {"store"},
     {"graph"},
     {"runtime"},

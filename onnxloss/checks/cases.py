@@ -118,7 +118,7 @@ class _CaseMaker:
         ids = self._random.integers(0, self.facts.input_vocab_size, (len(rows), width))
         mask = np.zeros_like(ids)
         for index, row in enumerate(rows):
-            check_ids(np.asarray(row), self.facts)
+            check_ids(np.asarray(row), self.facts.input_vocab_size)
             columns = slice(width - len(row), None) if index in left_padded else slice(len(row))
             ids[index, columns] = row
             mask[index, columns] = 1

@@ -11,6 +11,7 @@ from onnxloss import progress
 from onnxloss.checks import side_by_side
 from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.side_by_side import PairedTargets
+from onnxloss.checks.tokenizer_watch import TokenizerWatch
 from onnxloss.scoring.engine import count_targets, in_groups
 from onnxloss.scoring.measure import measure_perplexity
 from onnxloss.scoring.model import Model
@@ -89,8 +90,9 @@ def by_token(
     show_progress: bool,
     observe: PairObserver | None,
 ) -> Comparison:
-    """Both models score the base tokenizer's ids."""
-    corpus = WindowedCorpus(documents, base.tokenizer, base.manifest.model.context_length, options)
+    """Both models score the base tokenizer's ids. The comparison fails if the other's own would differ."""
+    watch = TokenizerWatch(base.tokenizer, other.tokenizer, options)
+    corpus = WindowedCorpus(watch.over(documents), base.tokenizer, base.manifest.model.context_length, options)
     engines = (base.open().engine, other.open().engine)
     tally = _Tally()
     timed_targets, seconds = 0, np.zeros(2)
@@ -114,6 +116,7 @@ def by_token(
 
     token_count = tally.base_losses.count
     warn_if_guessing(tally.base_losses.sum, token_count, base.manifest.model.vocab_size)
+    corpus.unread.warn(token_count)
     notes = []
     extra_ids = base.manifest.model.vocab_size - other.manifest.model.vocab_size
     if extra_ids > 0:
@@ -121,7 +124,7 @@ def by_token(
     base_figures = own_figures(base, tally.base_losses, float(seconds[0]))
     other_figures = own_figures(other, tally.other_losses, float(seconds[1]))
     comparison = _comparison(base_figures, other_figures, token_count, options, corpus.windowing, notes)
-    return tally.add_figures_to(comparison)
+    return dataclasses.replace(tally.add_figures_to(comparison), failures=watch.failures)
 
 
 def by_byte(

@@ -69,6 +69,7 @@ class Page:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._token_count = 0
+        self._shown_up_to = 0  # among the tokens of the last request's text
         self._beginning: list[_Passage] = []  # the first SHOWN_TOKENS
         self._worst: list[_Passage] = []  # a heap, with the least bad on top
         self._count_by_position = np.zeros(0)
@@ -113,16 +114,18 @@ class Page:
     def _add(self, request: Request, figures: np.ndarray) -> None:
         ids = np.concatenate([request.lead_in, request.targets])
         first_target = len(request.lead_in)
-        self._keep_beginning(ids, first_target, figures)
+        # A longer lead-in is left out, and so is one token that the window before has shown as its last target.
+        shows_lead_in = first_target == 1 and not 0 < request.start < self._shown_up_to
+        self._shown_up_to = request.target_range[1]
+        self._keep_beginning(ids, first_target, figures, shows_lead_in)
         self._keep_worst(ids, first_target, figures)
         self._sum_by_position(request.positions + 1, losses=figures[:, :2])
         self._token_count += len(figures)
 
-    def _keep_beginning(self, ids: np.ndarray, first_target: int, figures: np.ndarray) -> None:
+    def _keep_beginning(self, ids: np.ndarray, first_target: int, figures: np.ndarray, shows_lead_in: bool) -> None:
         room = SHOWN_TOKENS - self._token_count
         if room > 0:
-            # A longer lead-in was shown already, as the targets of the window before.
-            start = 0 if first_target == 1 else first_target
+            start = 0 if shows_lead_in else first_target
             shown_ids = ids[start : first_target + room].copy()
             self._beginning.append(_Passage(0, self._token_count, shown_ids, figures[:room]))
 

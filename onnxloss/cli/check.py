@@ -36,7 +36,7 @@ def command(
         Path | None, Option(help="Append the report to this file, such as a CI job's summary, as Markdown.")
     ] = None,
     field: options.Field = "text",
-    unit: options.Unit = options.TextUnit.file,
+    unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
     provider: Annotated[
@@ -67,7 +67,9 @@ def command(
         staging.ensure_writable(junit)
     if markdown is not None and not markdown.is_file():  # appending needs no right to the folder
         staging.ensure_writable(markdown)
-    texts = list(inputs.documents(text_files, ReadOptions(field, unit=unit.value, format=format, encoding=encoding)))
+    texts = list(
+        inputs.documents(text_files, ReadOptions(field, unit=unit and unit.value, format=format, encoding=encoding))
+    )
     if text_files and not texts:
         raise OnnxLossError(f"{', '.join(text_files)} holds no text to check.")
 
@@ -97,5 +99,5 @@ def command(
     if json:
         terminal.print_json(report.to_dict())
     else:
-        print(report)
+        print(terminal.as_text(str(report)))
     raise Exit(0 if report.passed else 1)

@@ -23,7 +23,7 @@ def command(
     wikitext: options.WikiText = False,
     html: options.Html = None,
     field: options.Field = "text",
-    unit: options.Unit = options.TextUnit.file,
+    unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
@@ -45,7 +45,9 @@ def command(
     from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
     method = PerplexityOptions(protocols.by_name(protocol), window, stride, max_windows=max_windows, wikitext=wikitext)
-    reading = ReadOptions(field, unit=unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    reading = ReadOptions(
+        field, unit=unit and unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows
+    )
     documents = inputs.documents(files, reading, method.protocol)
     limits = compare.Limits(max_ppl_increase, max_kl)
     job = compare.CompareJob(inputs.options_for(files, method), limits, html, show_progress=True)

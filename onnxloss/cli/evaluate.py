@@ -40,4 +40,4 @@ def command(
     if json:
         terminal.print_json(evaluation.results)
     else:
-        print(evaluation.table)
+        print(terminal.as_text(evaluation.table))

@@ -13,11 +13,16 @@ from typing import Annotated, Any
 import typer
 
 from onnxloss.cli import attach, cache, check, compare, doctor, evaluate, export, export_loss, perplexity, score, train
+from onnxloss.cli.repeated_flags import CommandWithoutRepeats
+from onnxloss.cli.terminal import as_text
 from onnxloss.errors import OnnxLossError, OnnxLossWarning
 from onnxloss.progress import status
 from onnxloss.version import VERSION
 
-_BAD_INPUT, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141  # exit statuses; the last two are what a shell gives for signals
+# Exit statuses. 1 is kept for a check that failed.
+_BAD_INPUT = 2
+_OWN_FAULT = 70  # EX_SOFTWARE
+_INTERRUPTED, _CLOSED_PIPE = 130, 141  # what a shell gives for those signals
 _COMMANDS = {
     "export": export,
     "perplexity": perplexity,
@@ -54,7 +59,7 @@ def _root(
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Exit 2 with one message for bad input, and quietly on Ctrl-C or a closed pipe."""
+    """Turn whatever stops a command into its exit status. Only a fault of our own shows a traceback unasked."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -74,6 +79,14 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
         except (OnnxLossError, OSError) as error:
             status.error("Error: %s", error, exc_info=verbose)
             raise typer.Exit(_BAD_INPUT) from None
+        except MemoryError:
+            status.error("Error: Out of memory. Use a smaller --window or --batch-tokens.", exc_info=verbose)
+            raise typer.Exit(_BAD_INPUT) from None
+        except (typer.Exit, SystemExit):
+            raise
+        except BaseException:  # a panic in a Rust library is no Exception
+            status.exception("This is a fault in onnxloss %s, and not in your input. Please report it:", VERSION)
+            raise typer.Exit(_OWN_FAULT) from None
 
     return run
 
@@ -86,9 +99,17 @@ def _flush() -> None:
         raise
 
 
+class _AsText(logging.Formatter):
+    """Messages quote file names, column names and other text of the user's."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return as_text(super().format(record))
+
+
 def _set_up_messages(verbose: bool) -> None:
     """Our notices and warnings go to standard error, each warning once. Other libraries' do only if `verbose`."""
     status.handlers = [logging.StreamHandler(sys.stderr)]
+    status.handlers[0].setFormatter(_AsText())
     status.propagate = False
     status.setLevel(logging.INFO)
     logging.getLogger("onnxloss").setLevel(logging.INFO if verbose else logging.WARNING)
@@ -104,13 +125,13 @@ def _set_up_messages(verbose: bool) -> None:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         if str(message) not in shown:
             shown.add(str(message))
-            print(f"Warning: {message}", file=stream)
+            print(as_text(f"Warning: {message}"), file=stream)
 
     warnings.showwarning = show
 
 
 for _name, _module in _COMMANDS.items():
-    app.command(_name)(_guarded(_module.command))
+    app.command(_name, cls=CommandWithoutRepeats)(_guarded(_module.command))
 
 
 def main() -> None:

@@ -80,15 +80,22 @@ TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Allow code from the model's repository to run.", rich_help_panel=RUNNING)
 ]
 
-Field = Annotated[str, Option(help="The field or column that holds the text.", rich_help_panel=READING)]
+Field = Annotated[
+    str, Option(help="The field or column that holds the text; a.b for a nested one.", rich_help_panel=READING)
+]
 Unit = Annotated[
-    TextUnit,
-    Option(help="In a plain text file, whether each line is a document, or the whole file.", rich_help_panel=READING),
+    TextUnit | None,
+    Option(
+        help="In a plain text file, whether each line is a document, or the whole file. Default: line for `score`, "
+        "and file otherwise.",
+        rich_help_panel=READING,
+    ),
 ]
 Format = Annotated[
     str | None,
     Option(
-        help="The input's format: text, jsonl, json, csv, tsv or parquet. Default: what its name says.",
+        help="The input's format: text, jsonl, json, csv, tsv, plain-tsv (whose quotes are just text), parquet or "
+        "arrow. Default: what its name says.",
         rich_help_panel=READING,
     ),
 ]

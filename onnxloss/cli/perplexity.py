@@ -21,13 +21,17 @@ def command(
     stride: options.Stride = None,
     max_windows: options.MaxWindows = None,
     bos: Annotated[
-        bool | None, Option(help="Put the BOS token in front of each text, so that its first token is scored too.")
+        bool | None,
+        Option(
+            help="Put the BOS token in front of each text, so that its first token is scored too; or leave it out. "
+            "Default: as the tokenizer does."
+        ),
     ] = None,
     wikitext: options.WikiText = False,
     per_token: Annotated[bool, Option("--per-token", help="Also show each token's loss.")] = False,
     html: options.Html = None,
     field: options.Field = "text",
-    unit: options.Unit = options.TextUnit.file,
+    unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
@@ -54,7 +58,9 @@ def command(
     files = files or []
     method = PerplexityOptions(protocols.by_name(protocol), window, stride, bos, max_windows, wikitext)
     method.protocol.windowing(None, window, bos=bos)  # refuses what it can before the model is loaded
-    reading = ReadOptions(field, unit=unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    reading = ReadOptions(
+        field, unit=unit and unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows
+    )
     documents = itertools.chain(text or [], inputs.documents(files, reading, method.protocol))
     run = RunOptions(provider, threads, batch_tokens, tf32)
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)

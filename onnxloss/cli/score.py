@@ -1,14 +1,17 @@
+import json as json_library
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 from typer import Argument, Option
 
+from onnxloss import strict_json
 from onnxloss.cli import options, terminal
 from onnxloss.progress import status
 
 if TYPE_CHECKING:
     from onnxloss.corpus.corpus_run import Summary
+    from onnxloss.corpus.figures import ScoredRecord
 
 
 def command(
@@ -46,7 +49,7 @@ def command(
         str | None, Option(help="Score on the Ray cluster at this address. `local` starts one on this machine.")
     ] = None,
     field: options.Field = "text",
-    unit: options.Unit = options.TextUnit.line,
+    unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
@@ -63,7 +66,7 @@ def command(
     """Score each row of a corpus. A row keeps its own fields, and gains nll, tokens, loss and perplexity."""
     from onnxloss.corpus.corpus_run import Filter
     from onnxloss.corpus.reader import ReadOptions
-    from onnxloss.corpus.writers import json_line
+    from onnxloss.corpus.writers import write_json_line
     from onnxloss.jobs import score
     from onnxloss.jobs.load import LoadOptions
     from onnxloss.runtime.providers import RunOptions
@@ -74,7 +77,7 @@ def command(
     results_on_screen = output is None and not json and terminal.is_terminal()
     job = score.ScoreJob(
         options=ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy),
-        reading=ReadOptions(field, context_field, unit.value, format, encoding, skip_bad_rows),
+        reading=ReadOptions(field, context_field, unit and unit.value, format, encoding, skip_bad_rows),
         filter=Filter(min_perplexity, max_perplexity),
         output=output,
         overwrite=overwrite,
@@ -85,35 +88,39 @@ def command(
     run = RunOptions(provider, threads, batch_tokens, tf32)
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)
 
-    records: list[dict[str, Any]] = []  # for --json, which prints them together
+    records: list[bytes] = []  # for --json, which prints them together
+    is_shaded = results_on_screen and per_token and not (rank or entropy or per_word)  # shading shows only the loss
     stdout = sys.stdout  # while Ray runs, that name stands for standard error
 
-    def emit(record: dict[str, Any]) -> None:
+    def emit(record: "ScoredRecord") -> None:
         if json:
-            records.append(record)
-        elif results_on_screen and per_token:
-            print(_shaded_record(record, field), file=stdout)
+            records.append(b"".join(record.json_parts()))
+        elif is_shaded:
+            print(_shaded_record(record), file=stdout)
         else:
-            stdout.buffer.write(json_line(record))
+            write_json_line(stdout.buffer, record)
             stdout.buffer.flush()
 
     summary = score.run(model, files, job, loading, emit)
 
     status.info(_describe(summary, output, job.filter.is_active))
-    if json:
-        where = {"results": records} if output is None else {"output": str(output)}
-        stdout.buffer.write(json_line(vars(summary) | where))
+    if json and output is None:
+        _write_with_results(stdout.buffer, summary, records)
+    elif json:
+        terminal.print_json(vars(summary) | {"output": str(output)})
 
 
-def _shaded_record(record: dict[str, Any], field: str) -> str:
+def _write_with_results(file: BinaryIO, summary: "Summary", records: list[bytes]) -> None:
+    """One JSON object. Each record is JSON already."""
+    opening = strict_json.encode(vars(summary)).removesuffix(b"}")
+    file.writelines([opening, b', "results": [', b", ".join(records), b"]}\n"])
+
+
+def _shaded_record(record: "ScoredRecord") -> str:
     """Its perplexity, then its text."""
-    text = record.get(f"input_{field}", record[field])  # a field with one of our names was renamed
-    tokens = []
-    shown_up_to = 0
-    for token in record["per_token"]:  # the tokens of one character overlap, and the first of them shows it
-        tokens.append((text[shown_up_to : token["end"]], token["loss"]))
-        shown_up_to = max(shown_up_to, token["end"])
-    figure = "-" if record["perplexity"] is None else f"{record['perplexity']:.1f}"
+    tokens = [(token["token"], token["loss"]) for token in json_library.loads(record.figures["per_token"])]
+    perplexity = record.figures["perplexity"]
+    figure = "-" if perplexity is None else f"{perplexity:.1f}"
     return f"{figure:>9}  {terminal.shaded(tokens)}"
 
 

@@ -2,32 +2,38 @@
 
 import contextlib
 import dataclasses
-import json
-import math
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxloss import strict_json
 from onnxloss.columns import align_columns
 from onnxloss.progress import status
 
 _BACKGROUNDS = (231, 230, 223, 222, 216, 209, 202, 160)  # of a terminal's 256 colours, from white to red
 _BLACK_ON = "\x1b[38;5;16;48;5;{background}m"
 _RESET = "\x1b[0m"
+_NOT_PLAIN = re.compile(r"[^\t\n -~]")
 
 
 def is_terminal() -> bool:
     return sys.stdout.isatty()
 
 
+def as_text(text: str) -> str:
+    """An escape in a user's text becomes the four characters \\x1b, so that the terminal does not obey it."""
+    return _NOT_PLAIN.sub(lambda found: found[0] if found[0].isprintable() else repr(found[0])[1:-1], text)
+
+
 def print_json(document: Any) -> None:
-    print(json.dumps(_with_null_for_infinity(document), allow_nan=False))
+    print(strict_json.dumps(document, ascii_only=True))
 
 
 def print_table(table: Sequence[Sequence[str]]) -> None:
     for line in align_columns(table):
-        print(line)
+        print(as_text(line))
 
 
 def print_folder(folder: Path, as_json: bool) -> None:
@@ -40,7 +46,8 @@ def print_folder(folder: Path, as_json: bool) -> None:
     if as_json:
         print_json({"output": str(folder), "path": path, **dataclasses.asdict(manifest)})
         return
-    print(f"Wrote {folder} ({manifest.options.precision}, {cache.size_in_bytes(folder) / 1e6:,.0f} MB, {path})")
+    size = cache.size_in_bytes(folder)
+    print(as_text(f"Wrote {folder} ({manifest.options.precision}, {size / 1e6:,.0f} MB, {path})"))
     parity, drift = manifest.parity, manifest.drift
     print(
         f"Matches {parity['against']} in {parity['cases']} cases: worst error {parity['worst_error']:.1e}, "
@@ -59,7 +66,7 @@ def shaded(tokens: Iterable[tuple[str, float | None]]) -> str:
 
     parts = []
     for text, loss in tokens:
-        lines = [_with_controls_spelt_out(line) for line in text.split("\n")]
+        lines = as_text(text).split("\n")
         if loss is not None:  # line by line, or the colour would run to the edge of the screen
             colour = _BLACK_ON.format(background=_BACKGROUNDS[shade(loss)])
             lines = [f"{colour}{line}{_RESET}" if line else "" for line in lines]
@@ -76,23 +83,5 @@ def spinner(title: str) -> Iterator[None]:
     from rich.console import Console
     from rich.text import Text
 
-    with Console(file=sys.stderr).status(Text(title)):
+    with Console(file=sys.stderr).status(Text(as_text(title))):
         yield
-
-
-def _with_controls_spelt_out(line: str) -> str:
-    """An escape in a user's text becomes the four characters \\x1b, so that the terminal does not obey it."""
-    characters = []
-    for character in line:
-        is_harmless = character.isprintable() or character == "\t"
-        characters.append(character if is_harmless else repr(character).strip("'"))
-    return "".join(characters)
-
-
-def _with_null_for_infinity(value: Any) -> Any:
-    """JSON has neither infinity nor NaN."""
-    if isinstance(value, dict):
-        return {key: _with_null_for_infinity(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_with_null_for_infinity(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

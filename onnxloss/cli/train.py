@@ -44,7 +44,7 @@ def command(
     ] = None,
     seed: Annotated[int, Option(help="The seed for shuffling the blocks.")] = 0,
     field: options.Field = "text",
-    unit: options.Unit = options.TextUnit.file,
+    unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
@@ -62,7 +62,9 @@ def command(
     from onnxloss.runtime.providers import RunOptions
     from onnxloss.training.settings import TrainSettings
 
-    reading = ReadOptions(field, unit=unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    reading = ReadOptions(
+        field, unit=unit and unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows
+    )
     settings = TrainSettings(
         steps=steps,
         lr=lr,

@@ -1,26 +1,25 @@
-"""Score chunks. The results are plain JSON values, so that a journal can store them and a worker can send them."""
+"""Score chunks. Besides its figures, a record's result holds notes, which are taken out before it is written."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from onnxloss import progress
 from onnxloss.corpus.chunks import Chunk
-from onnxloss.corpus.writers import FIGURES
+from onnxloss.corpus.figures import Figures, of_text
 from onnxloss.scoring import texts
 from onnxloss.scoring.engine import RunBatch
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.scores import Score, to_score
 from onnxloss.scoring.texts import ContextAndText, PreparedText, ScoreOptions
+from onnxloss.scoring.unread import Unread
 
-Figures = dict[str, Any]  # the fields that we add to one record
 ScoredChunks = Iterator[tuple[Chunk, list[Figures]]]
 
 _WINDOWS_KEY = "_windows"  # holds [[(ids, index of the first target) for each request], losses]
+_UNREAD_KEY = "_unread"  # holds the fields of an `Unread`, unless they are 0
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,13 @@ def score(
     answers = texts.answer(model.engine, prepared, task.options.reduction, advance, run_batch)
     results = []
     for text, values in zip(prepared, answers, strict=True):
-        figures = _asked_fields(to_score(model.tokenizer, text, values, task.options), task.options)
+        figures = of_text(model.tokenizer, text, values, task.options)
+        if text.unread != Unread():
+            figures[_UNREAD_KEY] = vars(text.unread)
         if task.keep_windows:
-            windows = [(request.ids.tolist(), len(request.lead_in)) for request in text.requests]
+            windows = [
+                (request.lead_in.tolist() + request.targets.tolist(), len(request.lead_in)) for request in text.requests
+            ]
             figures[_WINDOWS_KEY] = [windows, values["loss"].tolist()]
         results.append(figures)
     return results
@@ -57,12 +60,17 @@ def take_windows(figures: Figures) -> list[tuple[Request, np.ndarray]]:
     """Remove what `keep_windows` added to a record's figures, and return it as requests with their losses."""
     windows, losses = figures.pop(_WINDOWS_KEY, ([], []))
     answered = []
-    start = 0
+    scored_count = 0
     for ids, first_target in windows:
-        request = Request.next_tokens(np.array(ids), first_target)
-        answered.append((request, np.array(losses[start : start + request.target_count])))
-        start += request.target_count
+        start = windows[0][1] + scored_count - first_target  # each window's targets follow on from the last one's
+        request = Request.next_tokens(np.array(ids), first_target, start)
+        answered.append((request, np.array(losses[scored_count : scored_count + request.target_count])))
+        scored_count += request.target_count
     return answered
+
+
+def take_unread(figures: Figures) -> Unread:
+    return Unread(**figures.pop(_UNREAD_KEY, {}))
 
 
 def in_this_process(
@@ -87,18 +95,6 @@ def _prepared_ahead(model: Model, task: Task, chunks: Iterable[Chunk]) -> Iterat
                 yield earlier_chunk, prepared.result()
         for last_chunk, prepared in waiting:
             yield last_chunk, prepared.result()
-
-
-def _asked_fields(result: Score, options: ScoreOptions) -> Figures:
-    """A `Score` holds None for what was not asked for. A record leaves it out."""
-    figures = {name: getattr(result, name) for name in FIGURES}
-    if result.per_token is not None:
-        names = ["token", "id", "start", "end", "loss"]
-        names += [name for name in ("rank", "entropy") if getattr(options, name)]
-        figures["per_token"] = [{name: getattr(token, name) for name in names} for token in result.per_token]
-    if result.per_word is not None:
-        figures["per_word"] = [vars(word) for word in result.per_word]
-    return figures
 
 
 def _as_share_of_records(advance: progress.Advance, record_count: int, token_count: int) -> progress.Advance:

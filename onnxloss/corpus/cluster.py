@@ -17,15 +17,17 @@ from onnxloss import progress
 from onnxloss.corpus import chunk_scoring
 from onnxloss.corpus.chunk_scoring import ScoredChunks, Task
 from onnxloss.corpus.chunks import Chunk
-from onnxloss.errors import OnnxLossError, first_line, require
+from onnxloss.corpus.fields import size_in_memory
+from onnxloss.errors import OnnxLossError, first_line, recording_warnings, require, warn
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring.model import Model
 
 _CHUNKS_IN_MEMORY = 2048  # the driver sends this many, and waits for them before it reads more
+_BYTES_IN_MEMORY = 2**30  # or as many as have this much in their fields
 
 
 class _Worker:
-    """Takes each chunk's texts as JSON, and gives back JSON: {"figures": [...]} or {"error": "..."}."""
+    """Takes each chunk's texts as JSON, and gives back JSON: its `figures` and `warnings`, or an `error`."""
 
     def __init__(self, folder: Path, options: RunOptions, task: Task) -> None:
         self._folder, self._options, self._task = folder, options, task
@@ -39,8 +41,10 @@ class _Worker:
         try:
             if self._model is None:
                 self._model = Model(self._folder, self._options)
-            prepared = chunk_scoring.prepare(self._model, self._task, texts)
-            return {"figures": chunk_scoring.score(self._model, self._task, prepared)}
+            with recording_warnings() as warnings:
+                prepared = chunk_scoring.prepare(self._model, self._task, texts)
+                figures = chunk_scoring.score(self._model, self._task, prepared)
+            return {"figures": figures, "warnings": warnings}
         except OnnxLossError as error:  # as data, so that it reaches the user without Ray's traceback
             return {"error": str(error)}
 
@@ -54,7 +58,7 @@ def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advan
     remaining = iter(chunks)
     with _connected(address) as ray:
         worker_count = _room_for_workers(ray.cluster_resources(), threads, on_gpu)
-        while sent := list(itertools.islice(remaining, _CHUNKS_IN_MEMORY)):
+        while sent := _next_chunks(remaining):
             items = [{"index": index, "texts": json.dumps(chunk.texts)} for index, chunk in enumerate(sent)]
             replies = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
                 _Worker,
@@ -68,8 +72,20 @@ def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advan
                 reply = json.loads(item["reply"])
                 if "error" in reply:
                     raise OnnxLossError(f"On a Ray worker: {reply['error']}")
+                for message in reply["warnings"]:
+                    warn(message)
                 advance(len(reply["figures"]))
                 yield sent[item["index"]], reply["figures"]
+
+
+def _next_chunks(remaining: Iterator[Chunk]) -> list[Chunk]:
+    chunks, size = [], 0
+    for chunk in itertools.islice(remaining, _CHUNKS_IN_MEMORY):
+        chunks.append(chunk)
+        size += sum(size_in_memory(record.fields) for record in chunk.records)
+        if size >= _BYTES_IN_MEMORY:
+            break
+    return chunks
 
 
 def _room_for_workers(resources: dict[str, float], threads: int, on_gpu: bool) -> int:

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from onnxloss import progress
-from onnxloss.corpus import chunk_scoring, chunks, writers
-from onnxloss.corpus.chunk_scoring import Figures, ScoredChunks, Task
+from onnxloss.corpus import chunk_scoring, chunks
+from onnxloss.corpus.chunk_scoring import ScoredChunks, Task
 from onnxloss.corpus.chunks import Chunk
-from onnxloss.corpus.reader import Reader
-from onnxloss.corpus.writers import Fields
+from onnxloss.corpus.figures import Figures, ScoredRecord
+from onnxloss.corpus.reader import Reader, Record
 from onnxloss.errors import OnnxLossError
 from onnxloss.scoring.engine import RunBatch
 from onnxloss.scoring.measure import LossObserver
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.totals import warn_if_guessing
+from onnxloss.scoring.unread import Unread
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,12 @@ class Summary:
     tokens: int = 0
     nll: float = 0.0
     already_done: bool = False
+    unknown_tokens: int = 0  # these two are as in `Unread`
+    dropped_characters: int = 0
 
-    def add(self, figures: Figures, is_kept: bool) -> None:
+    def add(self, figures: Figures, unread: Unread, is_kept: bool) -> None:
+        self.unknown_tokens += unread.unknown_tokens
+        self.dropped_characters += unread.dropped_characters
         self.rows += 1
         self.tokens += figures["tokens"]
         self.nll += figures["nll"] or 0
@@ -91,17 +96,18 @@ class CorpusRun:
 
         return cluster.score(self.ray_address, self.model, self.task, chunks, advance)
 
-    def kept_records(self, scored: ScoredChunks, summary: Summary, observe: LossObserver | None) -> Iterator[Fields]:
-        """Those that pass the filter, with their figures. Every record is counted in `summary`, and observed."""
-        for chunk, chunk_figures in scored:
-            for record, figures in zip(chunk.records, chunk_figures, strict=True):
-                for request, losses in chunk_scoring.take_windows(figures):
-                    if observe is not None:
-                        observe(request, losses)
-                is_kept = self.filter.keeps(figures["perplexity"])
-                summary.add(figures, is_kept)
-                if is_kept:
-                    yield writers.merge(record.fields, figures)
+    def kept_records(
+        self, scored: Iterable[tuple[Record, Figures]], summary: Summary, observe: LossObserver | None
+    ) -> Iterator[ScoredRecord]:
+        """Those that pass the filter. Every record is counted in `summary`, and observed."""
+        for record, figures in scored:
+            for request, losses in chunk_scoring.take_windows(figures):
+                if observe is not None:
+                    observe(request, losses)
+            is_kept = self.filter.keeps(figures["perplexity"])
+            summary.add(figures, chunk_scoring.take_unread(figures), is_kept)
+            if is_kept:
+                yield ScoredRecord(record.fields, figures)
 
     def conclude(self, summary: Summary) -> None:
         """Complete the summary after the last record, and say what the user should know."""
@@ -111,14 +117,15 @@ class CorpusRun:
         summary.bad_rows = self.reader.skipped_count
         self.reader.report_skipped()
         warn_if_guessing(summary.nll, summary.tokens, self.model.manifest.model.vocab_size)
+        Unread(summary.unknown_tokens, summary.dropped_characters).warn(summary.tokens)
 
 
-def to_stream(run: CorpusRun, emit: Callable[[Fields], None]) -> Summary:
+def to_stream(run: CorpusRun, emit: Callable[[ScoredRecord], None]) -> Summary:
     """Hand over each record as soon as its chunk is scored."""
     summary = Summary()
     with progress.bar("Scoring rows", None, run.show_progress) as advance:
-        scored = run.score(chunks.split(run.reader), advance)
-        for record in run.kept_records(scored, summary, run.observe):
-            emit(record)
+        for chunk, figures in run.score(chunks.split(run.reader), advance):
+            for record in run.kept_records(zip(chunk.records, figures, strict=True), summary, run.observe):
+                emit(record)
     run.conclude(summary)
     return summary

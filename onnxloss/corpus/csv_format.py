@@ -3,16 +3,20 @@
 import csv
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
 from onnxloss.corpus.formats import BAD_CHARACTER, NOT_TEXT, ROW_LIMIT, TOO_LONG, Entries, Fault
 
+PLAIN_TSV = "plain-tsv"  # each line is a row, and a quote is just text
+_IF_PLAIN = f"If quotes are just text in this file, pass --format {PLAIN_TSV}"
 _EXCEL_HINT = re.compile(r"sep=.\n")
 _BLANK_CHARACTERS = ' ,;\t|"\n'
 
 
-def read(stream: IO[str], text_field: str, is_tsv: bool) -> Entries:
+def read(stream: IO[str], text_field: str, file_format: str) -> Entries:
+    """`file_format` is "csv", "tsv", or PLAIN_TSV."""
     lines = _Lines(stream)
     header = next((line for line in lines if line.strip(_BLANK_CHARACTERS)), None)
     if header is not None and _EXCEL_HINT.fullmatch(header):
@@ -23,17 +27,21 @@ def read(stream: IO[str], text_field: str, is_tsv: bool) -> Entries:
         return
 
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
-    separator = _choose_separator(header, text_field, candidates="\t,;|" if is_tsv else ",;\t|")
+    candidates = {"csv": ",;\t|", "tsv": "\t,;|", PLAIN_TSV: "\t"}[file_format]
+    separator = _choose_separator(header, text_field, candidates)
     names = _column_names(header, separator)
-    repeated = [name for name in names if name and names.count(name) > 1]
+    repeated = [name for name, count in Counter(names).items() if name and count > 1]
     if repeated:
         yield lines.number, Fault(f"two columns are called {repeated[0]!r}. Rename one", fatal=True)
 
     # A space after each separator of the header is the file's style. Elsewhere it may be part of the text.
     spaced = separator in header and header.count(separator) == header.count(f"{separator} ")
-    for number, cells in _cells_by_row(lines, separator, spaced):
+    rows = _plain_cells_by_row(lines) if file_format == PLAIN_TSV else _cells_by_row(lines, separator, spaced)
+    for number, cells in rows:
         if isinstance(cells, Fault):
             yield number, cells
+        elif file_format == "tsv" and _are_whole_rows(lines.of_row, len(names)):
+            yield number, _quote_across_rows(lines.number)
         elif any(cell.strip() for cell in cells):
             yield number, _name_cells(names, cells, separator)
 
@@ -58,7 +66,7 @@ def _cells_by_row(lines: "_Lines", separator: str, spaced: bool) -> Iterator[tup
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
         number = lines.number + 1
-        lines.fault = None
+        lines.start_row()
         try:
             cells = next(reader)
         except StopIteration:
@@ -67,16 +75,41 @@ def _cells_by_row(lines: "_Lines", separator: str, spaced: bool) -> Iterator[tup
             spans_lines = lines.number > number
             is_plain_tsv = separator == "\t" and not spans_lines and "expected after" in str(error)
             if not is_plain_tsv:
-                yield number, Fault(_explain(error), fatal=spans_lines)
+                yield number, Fault(_explain(error, separator), fatal=spans_lines)
                 continue
-            cells = lines.last.removesuffix("\n").split("\t")  # there, a quote is just text
+            cells = _split_at_tabs(lines.of_row[0])
         yield number, lines.fault or cells
 
 
-def _explain(error: csv.Error) -> str:
+def _plain_cells_by_row(lines: "_Lines") -> Iterator[tuple[int, list[str] | Fault]]:
+    for line in lines:
+        yield lines.number, lines.fault or _split_at_tabs(line)
+        lines.start_row()
+
+
+def _split_at_tabs(line: str) -> list[str]:
+    return line.removesuffix("\n").split("\t")
+
+
+def _are_whole_rows(row_lines: list[str], column_count: int) -> bool:
+    """Whether what quotes made into one row could as well be a row on each line. Many TSV files quote nothing."""
+    filled = [line for line in row_lines if line.strip()]
+    return len(filled) > 1 and all(line.count("\t") == column_count - 1 for line in filled)
+
+
+def _quote_across_rows(last_line: int) -> Fault:
+    return Fault(
+        f"a quote opens here and closes on line {last_line}, but each of these lines looks like a row of its own. "
+        f"{_IF_PLAIN}. If they are one cell, pass --format csv",
+        fatal=True,
+    )
+
+
+def _explain(error: csv.Error, separator: str) -> str:
     if "limit" in str(error):
         return TOO_LONG.reason
-    return f"its quotes do not pair up ({error}). Double each quote inside a quoted cell"
+    fix = _IF_PLAIN if separator == "\t" else "Double each quote inside a quoted cell"
+    return f"its quotes do not pair up ({error}). {fix}"
 
 
 def _name_cells(names: list[str], cells: list[str], separator: str) -> dict[str, str] | Fault:
@@ -85,6 +118,7 @@ def _name_cells(names: list[str], cells: list[str], separator: str) -> dict[str,
         return Fault(
             f"it has {len(cells)} cell(s), and the header has {len(names)} ({', '.join(names)[:200]}). The header "
             f"must come first, and text that holds {separator!r} needs quotes"
+            + (f". {_IF_PLAIN}" if separator == "\t" else "")
         )
     fields = {}
     for number, (name, cell) in enumerate(zip(names, cells, strict=False), start=1):
@@ -94,13 +128,16 @@ def _name_cells(names: list[str], cells: list[str], separator: str) -> dict[str,
 
 
 class _Lines:
-    """Feeds the csv module, and remembers what that does not pass on: the last line, its number, and any fault."""
+    """Feeds the csv module, and remembers what that does not pass on: a row's lines, their number, and any fault."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
         self.number = 0
-        self.last = ""
+        self.of_row: list[str] = []
         self.fault: Fault | None = None
+
+    def start_row(self) -> None:
+        self.of_row, self.fault = [], None
 
     def __iter__(self) -> "_Lines":
         return self
@@ -110,7 +147,7 @@ class _Lines:
         if not line:
             raise StopIteration
         self.number += 1
-        self.last = line
+        self.of_row.append(line)
         if len(line) > ROW_LIMIT and not line.endswith("\n"):
             self.fault = dataclasses.replace(TOO_LONG, fatal=True)
             return "\n"

@@ -1,4 +1,4 @@
-"""Parse text, JSON Lines and Parquet. csv_format.py and json_format.py hold the two longer parsers.
+"""Parse text and JSON Lines. csv_format.py, json_format.py and arrow_format.py hold the longer parsers.
 
 Every parser yields `Entries`. It gives a `Fault` in place of an entry that it cannot read, and goes on if it can.
 """
@@ -6,18 +6,15 @@ Every parser yields `Entries`. It gives a `Fault` in place of an entry that it c
 import itertools
 import json
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from onnxloss.errors import first_line, require
+from onnxloss.errors import first_line
 
 ROW_LIMIT = 2**24  # characters
 BAD_CHARACTER = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that could not be decoded
 _SKIPPED_AT_A_TIME = 2**16  # characters
-_PARQUET_BATCH_SIZE = 256
 
 Entries = Iterator[tuple[int, Any]]  # a line or row number, from 1, and the value there or a `Fault`
 
@@ -28,7 +25,9 @@ class Fault:
     fatal: bool = False  # the entries after it cannot be found, so skipping is no help
 
 
-TOO_LONG = Fault(f"the row is past the limit of {ROW_LIMIT:,} characters. Split it, or use `perplexity`")
+TOO_LONG = Fault(
+    f"the row is past the limit of {ROW_LIMIT:,} characters. Split it, or save it as a text file for `perplexity`"
+)
 NOT_TEXT = Fault(
     "it is not UTF-8 text, or holds a NUL. Save it as UTF-8, or pass --encoding (such as cp1252 or utf-16-le)"
 )
@@ -78,24 +77,5 @@ def json_lines(stream: IO[str]) -> Entries:
         try:
             value = json.loads(line.lstrip("\ufeff"))  # files that were joined keep their byte-order marks
         except (ValueError, RecursionError) as error:
-            value = not_json(error, "Put one whole object on each line")
+            value = not_json(error, "Put one whole object on each line, or pass --format json or --format text")
         yield number, value
-
-
-def parquet(stream: Any, seekable: bool) -> Entries:
-    """Parquet keeps its index at the end, so a stream that cannot seek is copied to a file first."""
-    require("parquet", "Reading Parquet", "pyarrow")
-    import pyarrow
-    import pyarrow.parquet
-
-    numbers = itertools.count(1)
-    with tempfile.TemporaryFile() as copy:
-        if not seekable:
-            shutil.copyfileobj(stream, copy)
-        try:
-            file = pyarrow.parquet.ParquetFile(stream if seekable else copy, buffer_size=2**20, pre_buffer=False)
-            for batch in file.iter_batches(batch_size=_PARQUET_BATCH_SIZE):
-                for fields in batch.to_pylist():
-                    yield next(numbers), fields
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
-            yield next(numbers), Fault(f"it is not whole Parquet ({first_line(error)})", fatal=True)

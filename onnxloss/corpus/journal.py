@@ -5,11 +5,14 @@ Each of the three tables maps keys to values:
     facts     a name                     JSON; corpus/resume.py lists them
     chunks    a finished chunk's index   JSON: the figures of its records
     batches   a digest of a batch        NumPy's .npz: its values; only for the chunk in hand
+
+Format 1 has the same tables. Its chunks are not bounded by bytes, and its identity has fewer parts.
 """
 
 import contextlib
 import hashlib
 import io
+import itertools
 import json
 import sqlite3
 from collections.abc import Iterator
@@ -19,14 +22,14 @@ from typing import Any
 import numpy as np
 from filelock import Timeout
 
-from onnxloss.corpus.chunk_scoring import Figures
+from onnxloss.corpus.figures import Figures
 from onnxloss.errors import OnnxLossError
 from onnxloss.runtime.batch import Batch
 from onnxloss.runtime.runner import Reduction, TargetValues
 from onnxloss.scoring.engine import RunBatch
 from onnxloss.store import staging
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TABLES = ("facts", "chunks", "batches")
 
 
@@ -52,8 +55,10 @@ class Journal:
     def has_chunk(self, index: int) -> bool:
         return self._database.execute("SELECT 1 FROM chunks WHERE key = ?", (index,)).fetchone() is not None
 
-    def chunk_figures(self, index: int) -> list[Figures]:
-        return json.loads(self._get("chunks", index))
+    def figures(self) -> Iterator[Figures]:
+        """Those of each record, in order."""
+        for index in itertools.takewhile(self.has_chunk, itertools.count()):
+            yield from json.loads(self._get("chunks", index))
 
     def save_chunk(self, index: int, figures: list[Figures]) -> None:
         with self._database:

@@ -9,10 +9,15 @@ import json
 import re
 from typing import IO, Any
 
-from onnxloss.corpus.formats import BAD_CHARACTER, NOT_TEXT, ROW_LIMIT, TOO_LONG, Entries, Fault, not_json
+from onnxloss.corpus.formats import BAD_CHARACTER, NOT_TEXT, ROW_LIMIT, Entries, Fault, not_json
 
 _READ_SIZE = 2**16  # characters
 _SPACE = re.compile(r"[\s\ufeff]*")
+_LONGEST_WORD = len("-Infinity")
+_TOO_LONG = Fault(
+    f"one JSON value is past the limit of {ROW_LIMIT:,} characters. If it holds many rows, save them as JSON Lines: "
+    'in pandas, to_json(orient="records", lines=True). If it is one text, split it'
+)
 
 
 def read(stream: IO[str]) -> Entries:
@@ -40,6 +45,12 @@ def read(stream: IO[str]) -> Entries:
             if isinstance(value, Fault) and value.fatal:
                 return
             needs_comma = in_array
+
+
+def _ran_out_of_text(error: Exception) -> bool:
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or error.pos >= len(error.doc) - _LONGEST_WORD
 
 
 class _Cursor:
@@ -85,7 +96,7 @@ class _Cursor:
 
     def _take(self, value: Any, stop: int) -> Any:
         if stop - self._start > ROW_LIMIT:
-            value = TOO_LONG
+            value = _TOO_LONG
         elif BAD_CHARACTER.search(self._buffer, self._start, stop):
             value = NOT_TEXT
         self.advance(stop - self._start)
@@ -95,9 +106,10 @@ class _Cursor:
         rest = self._buffer[self._start :]
         if BAD_CHARACTER.search(rest, 0, _READ_SIZE):
             return NOT_TEXT
-        if error is None or (not self._stream_ended and "Unterminated" in str(error)):
-            return TOO_LONG
-        return not_json(error, "Repair it there" if rest else "The file is cut short")
+        if error is None or (not self._stream_ended and _ran_out_of_text(error)):
+            return _TOO_LONG
+        fix = "Repair it there, or pass --format text if it is not meant as JSON"
+        return not_json(error, fix if rest else "The file is cut short")
 
     def _read_more(self) -> None:
         """Double what is waiting, so that a long value is parsed only a few times."""

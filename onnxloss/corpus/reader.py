@@ -1,18 +1,21 @@
 """Records from any supported input. A bad one stops the run, with its place, or is counted."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
-from onnxloss.corpus import csv_format, formats, json_format, sources
+from onnxloss.corpus import arrow_format, csv_format, fields, formats, json_format, json_tables, sources, streams
+from onnxloss.corpus.fields import Fields
 from onnxloss.corpus.formats import Entries, Fault
 from onnxloss.corpus.sources import InputFile
-from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.errors import OnnxLossError, check_choice, warn
 from onnxloss.progress import status
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_GUESSED_FROM_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -21,21 +24,34 @@ class ReadOptions:
 
     field: str = "text"
     context_field: str | None = None
-    unit: str = "file"  # what one record is in a text file: "line" or "file"
+    unit: str | None = None  # read it as `text_unit`
     format: str | None = None
     encoding: str | None = None
     skip_bad_rows: bool = False
-    limit_files: bool = False  # hold even a whole text file to `formats.ROW_LIMIT`
+    limit_files: bool = False  # for `score`, which holds even a whole text file to `formats.ROW_LIMIT`
 
     def __post_init__(self) -> None:
-        check_choice("unit", self.unit, ("line", "file"))
+        check_choice("unit", self.text_unit, ("line", "file"))
         if self.format is not None:
-            check_choice("format", self.format, dict.fromkeys(sources.FORMAT_BY_SUFFIX.values()))
+            check_choice(
+                "format", self.format, [*dict.fromkeys(sources.FORMAT_BY_SUFFIX.values()), csv_format.PLAIN_TSV]
+            )
+
+    @property
+    def text_unit(self) -> str:
+        """What one record is in a text file. Unless the user says, a line for `score`, and otherwise the file."""
+        return self.unit or ("line" if self.limit_files else "file")
+
+    def warn_if_unused(self, reason: str) -> None:
+        """For a command that reads no file with these options."""
+        for name, value in vars(self).items():
+            if value != getattr(ReadOptions, name):
+                warn(f"--{name.replace('_', '-')} has no effect, since {reason}.")
 
 
 @dataclass(frozen=True)
 class Record:
-    fields: dict[str, Any]  # all that the input has, to be written out again
+    fields: Fields  # all that the input has, to be written out again
     text: str
     context: str | None  # what the text continues, with --context-field
 
@@ -86,25 +102,53 @@ class Reader:
 
 def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any]]:
     """Each value or `Fault` of one file, behind its place in words."""
-    with sources.open_bytes(file) as stream:
-        file_format = options.format or file.format or _guess_format(stream.peek(64))
-        if file_format == "parquet":
-            for number, value in formats.parquet(stream, seekable=file.can_be_read_twice):
+    with streams.open_bytes(file) as stream:
+        file_format = options.format or file.format or _guess_format(stream.peek(_GUESSED_FROM_BYTES))
+        _warn_of_unused_options(file_format, options)
+        if file_format in ("parquet", "arrow"):
+            for number, value in arrow_format.read(stream, is_parquet=file_format == "parquet"):
                 yield f"row {number}", value
             return
-        with sources.decoded(stream, options.encoding) as text:
-            for number, value in _parse(text, file_format, file.name, options):
-                yield f"line {number}", value
+        with streams.decoded(stream, file.name, options.encoding) as text:
+            if file_format in ("json", "jsonl"):
+                yield from _json_values(text, file_format, options)
+            else:
+                for number, value in _parse(text, file_format, file.name, options):
+                    yield f"line {number}", value
+
+
+def _warn_of_unused_options(file_format: str, options: ReadOptions) -> None:
+    if file_format == "text" and options.field != ReadOptions.field:
+        warn(f"--field picks nothing from plain text. If the input has a field {options.field!r}, pass its --format.")
+    if file_format != "text" and options.unit is not None:
+        warn(f"--unit is for plain text, and has no effect on {file_format}, where each row is a document.")
+    if file_format in ("parquet", "arrow") and options.encoding is not None:
+        warn(f"--encoding has no effect on {file_format}.")
+
+
+def _json_values(text: IO[str], file_format: str, options: ReadOptions) -> Iterator[tuple[str, Any]]:
+    """A file's only value may be a whole table."""
+    entries = formats.json_lines(text) if file_format == "jsonl" else json_format.read(text)
+    first_entries = list(itertools.islice(entries, 1))
+    rows = None
+    if first_entries and isinstance(first_entries[0][1], dict):
+        rows = json_tables.rows_of(first_entries[0][1], options.field)
+    if rows is not None:
+        first_entries += itertools.islice(entries, 1)
+    if rows is None or len(first_entries) > 1:
+        for number, value in itertools.chain(first_entries, entries):
+            yield f"line {number}", value
+    elif isinstance(rows, Fault):
+        yield "line 1", rows
+    else:
+        for number, row in enumerate(rows, start=1):
+            yield f"row {number}", row
 
 
 def _parse(text: IO[str], file_format: str, file_name: str, options: ReadOptions) -> Entries:
-    if file_format == "jsonl":
-        yield from formats.json_lines(text)
-    elif file_format == "json":
-        yield from json_format.read(text)
-    elif file_format in ("csv", "tsv"):
-        yield from csv_format.read(text, options.field, is_tsv=file_format == "tsv")
-    elif options.unit == "line":
+    if file_format != "text":
+        yield from csv_format.read(text, options.field, file_format)
+    elif options.text_unit == "line":
         yield from formats.lines(text)
     else:
         for number, value in formats.whole_text(text, options.limit_files):
@@ -112,35 +156,42 @@ def _parse(text: IO[str], file_format: str, file_name: str, options: ReadOptions
 
 
 def _to_record(value: Any, options: ReadOptions) -> Record | Fault:
-    fields = {options.field: value} if isinstance(value, str) else value
-    if not isinstance(fields, dict):
+    record_fields = {options.field: value} if isinstance(value, str) else value
+    if not isinstance(record_fields, Mapping):
         return Fault(f"it is {json.dumps(value)[:40]}, not an object or a text")
-    for flag, name in (("--field", options.field), ("--context-field", options.context_field)):
-        if not name:
-            continue
-        if name not in fields:
-            present = ", ".join(map(repr, fields))[:300] or "none"
-            return Fault(f"there is no field {name!r}. The fields are: {present}. Pick one with {flag}")
-        text = fields[name]
-        if not isinstance(text, str):
-            shown = "null" if text is None else repr(text)[:40]
-            return Fault(f"the field {name!r} is {shown}, not text")
-        if _SURROGATE.search(text):
-            return Fault(f"the field {name!r} holds half of a surrogate pair, which is not Unicode")
-        if options.limit_files and len(text) > formats.ROW_LIMIT:
-            return formats.TOO_LONG
-    context = fields[options.context_field] if options.context_field else None
-    return Record(fields, fields[options.field], context)
+    text = _text_in(record_fields, options.field, "--field", options.limit_files)
+    if isinstance(text, Fault):
+        return text
+    if options.context_field is None:
+        return Record(record_fields, text, None)
+    context = _text_in(record_fields, options.context_field, "--context-field", options.limit_files)
+    return context if isinstance(context, Fault) else Record(record_fields, text, context)
+
+
+def _text_in(record_fields: Fields, name: str, flag: str, limited: bool) -> str | Fault:
+    text = fields.find(record_fields, name)
+    if text is fields.MISSING or isinstance(text, dict):
+        problem = f"the field {name!r} is not text" if isinstance(text, dict) else f"there is no field {name!r}"
+        present = ", ".join(map(repr, itertools.islice(fields.names_for_find(record_fields), 100)))[:300] or "none"
+        return Fault(f"{problem}. The fields are: {present}. Pick one with {flag}")
+    if not isinstance(text, str):
+        shown = "null" if text is None else repr(text)[:40]
+        return Fault(f"the field {name!r} is {shown}, not text")
+    if _SURROGATE.search(text):
+        return Fault(f"the field {name!r} holds half of a surrogate pair, which is not Unicode")
+    return formats.TOO_LONG if limited and len(text) > formats.ROW_LIMIT else text
 
 
 def _guess_format(first_bytes: bytes) -> str:
-    """For input with no telling name. Anything that does not open as Parquet or as JSON objects is text."""
-    if first_bytes.startswith(b"PAR1\x15"):
+    """For input with no telling name. Anything that does not open as Parquet, Arrow or JSON is text."""
+    if first_bytes.startswith(arrow_format.PARQUET_START):
         return "parquet"
+    if first_bytes.startswith((arrow_format.ARROW_FILE_START, arrow_format.ARROW_STREAM_START)):
+        return "arrow"
     # Without its NULs and its byte-order mark, the ASCII of UTF-16 and UTF-32 reads as that of UTF-8.
-    opening = first_bytes[:256].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    opening = first_bytes[:_GUESSED_FROM_BYTES].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     if re.match(rb'\{ *"[^"\n]*" *:', opening):  # {"name":
         return "jsonl"
-    if re.match(rb'\[\s*\{\s*"', opening):  # [{"
+    if re.match(rb'\[\s*(\{\s*)?"|\{\s*"[^"\n]*" *:', opening):  # [{" or [" or an object that is indented
         return "json"
     return "text"

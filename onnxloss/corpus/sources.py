@@ -1,17 +1,10 @@
-"""From what a user typed to open streams: files, folders, patterns, standard input, gzip and encodings."""
+"""From what a user typed to input files: files, folders, patterns and standard input."""
 
-import codecs
-import contextlib
 import glob
-import gzip
-import io
-import json
-import sys
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from onnxloss.errors import OnnxLossError, warn
 
@@ -27,9 +20,11 @@ FORMAT_BY_SUFFIX = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
 }
-_GZIP_SIGNATURE = b"\x1f\x8b"
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_COMPRESSION_BY_SUFFIX = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}  # as xopen calls them
+_DATASETS_NOTES = ("dataset_info.json", "dataset_dict.json", "state.json")  # `save_to_disk` writes them beside its data
 
 
 @dataclass(frozen=True)
@@ -48,8 +43,12 @@ class InputFile:
 
 
 def format_of(path: Path) -> str | None:
-    without_gz = path.name.lower().removesuffix(".gz")
-    return FORMAT_BY_SUFFIX.get(Path(without_gz).suffix)
+    name = path.stem if compression_of(path) else path.name
+    return FORMAT_BY_SUFFIX.get(Path(name).suffix.lower())
+
+
+def compression_of(path: Path) -> Any:
+    return _COMPRESSION_BY_SUFFIX.get(path.suffix.lower())
 
 
 def expand(names: Sequence[str | Path], leave_out: Path | None = None) -> list[InputFile]:
@@ -90,44 +89,9 @@ def _files_in_folder(folder: Path) -> list[Path]:
         is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
         if file.is_file() and not is_hidden:
             visible.append(file)
+    if any(format_of(file) == "arrow" for file in visible):
+        visible = [file for file in visible if file.name not in _DATASETS_NOTES]
     unknown = [file.name for file in visible if format_of(file) is None]
     if unknown:
         warn(f"{folder} holds {len(unknown)} file(s) of no known type, such as {unknown[0]}. Name them to read them.")
     return [file for file in visible if format_of(file)]
-
-
-@contextlib.contextmanager
-def open_bytes(file: InputFile) -> Iterator[Any]:
-    """A binary stream that can `peek`, with gzip undone. Errors in reading it are reported with the file's name."""
-    try:
-        with contextlib.ExitStack() as stack:
-            stream: Any = sys.stdin.buffer if file.path is None else stack.enter_context(file.path.open("rb"))
-            if not hasattr(stream, "peek"):
-                stream = io.BufferedReader(stream)
-            is_gzip = stream.peek(len(_GZIP_SIGNATURE)).startswith(_GZIP_SIGNATURE)
-            yield gzip.GzipFile(fileobj=stream) if is_gzip else stream
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise OnnxLossError(f"{file.name} is a truncated or damaged gzip file. Fetch it again.") from error
-    except UnicodeError as error:
-        raise OnnxLossError(f"{file.name} is damaged, or needs another --encoding: {error}.") from error
-    except OSError as error:
-        raise OnnxLossError(f"Cannot read {file.name}: {error.strerror or error}.") from error
-
-
-@contextlib.contextmanager
-def decoded(stream: Any, encoding: str | None) -> Iterator[IO[str]]:
-    """The stream as text, in the encoding that its byte-order mark names, else in `encoding`, else in UTF-8.
-
-    Any line end becomes \\n. Bytes that are not text become surrogates, so that their line can be named.
-    """
-    start = stream.peek(4)
-    if start.startswith(_BYTE_ORDER_MARKS):
-        encoding = json.detect_encoding(start)
-    try:
-        text = io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape")
-    except LookupError:
-        raise OnnxLossError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16-le.") from None
-    try:
-        yield text
-    finally:
-        text.detach()  # or it would close the stream, which may be standard input

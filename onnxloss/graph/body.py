@@ -39,7 +39,7 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
 
     block_spans: list[Span] = []
     if lowering.attention is AttentionLowering.MASKED_KERNEL:
-        _attend_over_whole_rows(op, in_fp16=manifest.options.precision == "fp16")
+        _attend_with_masked_kernel(op, in_fp16=manifest.options.precision == "fp16")
     else:
         block_spans = _attend_in_blocks(op, use_kernel=lowering.attention is AttentionLowering.BLOCKS)
     marks.lower_to_kernels(op)
@@ -66,7 +66,7 @@ def _attend_in_blocks(op: Ops, use_kernel: bool) -> list[Span]:
     return list(inputs)
 
 
-def _attend_over_whole_rows(op: Ops, in_fp16: bool) -> None:
+def _attend_with_masked_kernel(op: Ops, in_fp16: bool) -> None:
     """The mask is built on the device: query i sees key j when j <= i < subtree_ends[j]."""
     if not marks.find(op.graph, "Attention"):
         return

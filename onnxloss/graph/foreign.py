@@ -19,6 +19,7 @@ _OLDEST_OPSET = 10
 _INPUTS_FED_ZERO = ("use_cache_branch", "num_logits_to_keep", "logits_to_keep")  # no cache, and all the logits
 _SCALES_BY_BATCH = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 _SMALL_TENSOR = 256  # entries; the type of a tensor this small says nothing about the model's precision
+_INDEX_TYPES = (ir.DataType.INT16, ir.DataType.UINT16)
 _PAST_AXES_BY_RANK = {
     4: ("batch", "kv_heads", "past", "head_size"),
     5: ("key or value", "batch", "kv_heads", "past", "head_size"),
@@ -89,19 +90,30 @@ def scales_by_batch(model: ir.Model) -> bool:
 
 
 def precision(model: ir.Model) -> str:
-    """The narrowest type among the matrices."""
+    """The narrowest type among the weight matrices."""
     bit_widths = [32]
     for node in model.graph.all_nodes():
         if "NBits" in node.op_type:
             bit_widths.append(node.attributes.get_int("bits", 4) or 4)
     for value in weights.initializers(model):
         data = value.const_value
-        if data is not None and len(data.shape) > 1 and data.size > _SMALL_TENSOR and data.dtype != ir.DataType.BOOL:
+        if data is not None and data.dtype.bitwidth < min(bit_widths) and _is_weight_matrix(data):
             bit_widths.append(data.dtype.bitwidth)
     narrowest = min(bit_widths)
     if narrowest < 8:
         return "int4"
     return {8: "int8", 16: "fp16"}.get(narrowest, "fp32")
+
+
+def _is_weight_matrix(data: ir.TensorProtocol) -> bool:
+    """As against a mask, which holds just two values, or a table of indices."""
+    if len(data.shape) < 2 or data.size <= _SMALL_TENSOR or data.dtype in _INDEX_TYPES:
+        return False
+    if data.dtype.bitwidth < 8:
+        return True
+    values = weights.to_array(data).ravel()
+    others = values[values != values[0]]
+    return bool((others != others[:1]).any())
 
 
 def _find_input_ids(inputs: list[ir.Value]) -> ir.Value:

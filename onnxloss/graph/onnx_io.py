@@ -43,6 +43,12 @@ def load(path: Path) -> ir.Model:
     return model
 
 
+def weight_files(model: ir.Model) -> set[Path]:
+    """Those that a loaded graph reads its weights from."""
+    tensors = (value.const_value for value in weights.initializers(model))
+    return {Path(data.path) for data in tensors if isinstance(data, ir.ExternalTensor)}
+
+
 def save(model: ir.Model, path: Path, single_file: bool) -> None:
     """Write the graph, and its weights one at a time to `path`.data unless `single_file`."""
     stored = [(value, value.const_value) for value in weights.initializers(model) if value.const_value is not None]

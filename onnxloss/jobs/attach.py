@@ -1,24 +1,20 @@
 """Labels and a loss for somebody else's ONNX model. Needs no torch."""
 
 import json
-import shutil
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import tokenizers
 
 from onnxloss.checks import cases, parity, reference
 from onnxloss.checks.original_graph import OriginalGraph
 from onnxloss.checks.tolerances import Tolerance
-from onnxloss.errors import OnnxLossError, first_line, warn
+from onnxloss.errors import OnnxLossError, recording_warnings, warn
 from onnxloss.graph import foreign, onnx_io
-from onnxloss.jobs import folders
+from onnxloss.jobs import attached_tokenizer, folders
 from onnxloss.runtime.providers import RunOptions
-from onnxloss.store import hub, layouts, model_config, staging
+from onnxloss.store import cache, layouts, model_config, staging
 from onnxloss.store.manifest import (
     CONFIG_FILE,
-    TOKENIZER_FILE,
+    GENERATION_CONFIG_FILE,
     Capabilities,
     ExportOptions,
     Manifest,
@@ -34,12 +30,6 @@ _TOLERANCES = {
     "int8": Tolerance(0.05, "mean"),
     "int4": Tolerance(0.05, "mean"),
 }
-
-
-@dataclass(frozen=True)
-class _TokenizerFacts:
-    size: int
-    special_ids: dict[str, int]  # `bos_token_id` and `eos_token_id`, where its config names them
 
 
 def attach(
@@ -68,11 +58,22 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
     run.ensure_usable()
     model = onnx_io.load(file)
     config = model_config.read(layouts.folders_beside(file))
+    source_files = sorted(path.absolute() for path in {file, *onnx_io.weight_files(model)})
+    source = Source(
+        name=str(file.absolute()),
+        model_type=str(config.get("model_type", "unknown")),
+        attached=True,
+        state=cache.stamp(source_files),
+        files=list(map(str, source_files)),
+    )
     precision = foreign.precision(model)
     scales_by_batch, has_fixed_batch = foreign.scales_by_batch(model), foreign.has_fixed_batch(model)
     core = foreign.to_core(model, model_config.attention_sizes(config))
-    tokenizer_facts = _copy_tokenizer(file, tokenizer, folder)
+    with recording_warnings() as load_warnings:
+        tokenizer_facts = attached_tokenizer.write(file, tokenizer, folder)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+    if generation := model_config.generation_settings(layouts.folders_beside(file)):
+        (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2) + "\n")
 
     original = OriginalGraph(core, file, run)
     vocab_size = original.vocab_size(tokenizer_facts.size)
@@ -83,19 +84,19 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
         )
     else:
         original.refuse_seeing_ahead(precision, in_one_batch=scales_by_batch)
-    special_ids = config | tokenizer_facts.special_ids
+    bos_id, eos_id = model_config.special_ids(tokenizer_facts.special_ids, config, vocab_size)
     facts = ModelFacts(
         vocab_size=vocab_size,
         context=model_config.context_length(config) or original.estimate_context_length(),
-        bos_token_id=model_config.token_id(special_ids.get("bos_token_id"), vocab_size),
-        eos_token_id=model_config.token_id(special_ids.get("eos_token_id"), vocab_size),
+        bos_token_id=bos_id,
+        eos_token_id=eos_id,
         length_switch=model_config.length_switch(config),
     )
-    answers = reference.compute(cases.for_self_check(facts), original.row_losses, precisions=[])
+    expected = reference.compute(cases.for_self_check(facts), original.row_losses, precisions=[])
     del original  # its copy of the weights goes before the next is loaded
 
     manifest = Manifest(
-        source=Source(str(file.absolute()), str(config.get("model_type", "unknown")), attached=True),
+        source=source,
         options=ExportOptions(precision, opset=core.opset_imports[""]),
         model=facts,
         capabilities=Capabilities(
@@ -103,46 +104,12 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
             whole_rows=True,
             one_row=scales_by_batch or has_fixed_batch,
         ),
+        warnings=load_warnings,
     )
     folders.write_graphs(folder, core, manifest)
     try:
-        results = parity.check_folder(folder, manifest, run, answers, _TOLERANCES[precision])
+        results = parity.check_folder(folder, manifest, run, expected, _TOLERANCES[precision])
         parity.raise_unless_passed(results)
     except OnnxLossError as error:
         raise OnnxLossError(f"{file} does not give the same losses once they are attached: {error}") from error
     write_manifest(folder, folders.with_parity(manifest, results, against="the original graph"))
-
-
-def _copy_tokenizer(file: Path, chosen: Any, folder: Path) -> _TokenizerFacts:
-    location, path = _find_tokenizer(file, chosen)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # tokenizers raises plain Exception
-        raise OnnxLossError(f"{path} is not a tokenizer ({first_line(error)}). Pass --tokenizer.") from error
-    shutil.copyfile(path, folder / TOKENIZER_FILE)
-
-    tokenizer_config = model_config.read_json(hub.fetch(location, "tokenizer_config.json"))
-    special_ids = {}
-    for name in ("bos_token", "eos_token"):
-        token = tokenizer_config.get(name)
-        if isinstance(token, dict):  # older configs store an AddedToken
-            token = token.get("content")
-        token_id = tokenizer.token_to_id(token) if isinstance(token, str) else None
-        if token_id is not None:
-            special_ids[f"{name}_id"] = token_id
-    return _TokenizerFacts(tokenizer.get_vocab_size(), special_ids)
-
-
-def _find_tokenizer(file: Path, chosen: Any) -> tuple[str, Path]:
-    """The folder or Hub name that has the tokenizer, and the path of its tokenizer.json."""
-    if chosen is not None and not isinstance(chosen, str | Path):
-        raise OnnxLossError("For an ONNX file, give the tokenizer as a Hub name, a folder or a tokenizer.json.")
-    if chosen is not None and Path(chosen).is_file():
-        return str(Path(chosen).parent), Path(chosen)
-    locations = layouts.folders_beside(file) if chosen is None else [chosen]
-    for location in map(str, locations):
-        path = hub.fetch(location, TOKENIZER_FILE)
-        if path is not None:
-            return location, path
-    where = f"beside {file}" if chosen is None else f"in {chosen}"
-    raise OnnxLossError(f"There is no {TOKENIZER_FILE} {where}. Pass --tokenizer with the model's own.")

@@ -11,12 +11,12 @@ from onnxloss.checks import reference_file as stored_references
 from onnxloss.checks.parity import CaseResult
 from onnxloss.checks.reference import Reference
 from onnxloss.checks.report import Report
-from onnxloss.errors import OnnxLossError, check_count
+from onnxloss.errors import OnnxLossError, check_count, warn
 from onnxloss.graph import onnx_io
 from onnxloss.jobs.live_reference import LayerOutputs, ReferenceOptions, ask_pytorch
-from onnxloss.jobs.load import LoadOptions, find_folder
+from onnxloss.jobs.load import NO_TF32, LoadOptions, find_folder
 from onnxloss.runtime.providers import CPU, RunOptions
-from onnxloss.scoring.model import as_documents
+from onnxloss.scoring.arguments import as_texts
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.store.manifest import TOKENIZER_FILE, Manifest, read_manifest
 
@@ -44,9 +44,12 @@ def check(
     runs = [RunOptions(name, threads, batch_tokens, tf32) for name in providers]
     for run in runs:
         run.ensure_usable()
+    if tf32 and not any(run.find_provider().is_gpu for run in runs):
+        warn(NO_TF32)
     check_count("max_length", max_length, least=2)
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise OnnxLossError(f"The tolerance must be a positive number, not {tolerance}.")
+    texts = list(as_texts(texts))
     if reference_file is not None and (reference is not None or texts or max_length):
         raise OnnxLossError("A reference file fixes the cases. Leave out --reference, --text-file and --max-length.")
     if save_reference is not None:
@@ -59,32 +62,32 @@ def check(
 
     layer_outputs = None
     if reference_file is not None:
-        answers = stored_references.load(Path(reference_file))
+        pytorch = stored_references.load(Path(reference_file))
     else:
         options = ReferenceOptions(
             model=reference,
-            texts=list(as_documents(texts)),
+            texts=texts,
             max_length=max_length or cases.DEFAULT_MAX_LENGTH,
             trust_remote_code=trust_remote_code,
             # A saved reference may later be used on any precision.
             with_fp16_rounding=save_reference is not None or tf32 or manifest.options.precision == "fp16",
         )
-        answers, layer_outputs = ask_pytorch(folder, manifest, folder_tokenizer, options)
+        pytorch, layer_outputs = ask_pytorch(folder, manifest, folder_tokenizer, options)
     if save_reference is not None:
-        stored_references.save(answers, Path(save_reference))
+        stored_references.save(pytorch, Path(save_reference))
 
-    results = _check_tokenizer(folder_tokenizer, answers)
+    results = _check_tokenizer(folder_tokenizer, pytorch)
     for run in runs:
-        allowed = tolerances.for_precision(manifest.options.precision, answers, tf32 and run.find_provider().is_gpu)
+        allowed = tolerances.for_precision(manifest.options.precision, pytorch, tf32 and run.find_provider().is_gpu)
         if tolerance is not None:
             allowed = dataclasses.replace(allowed, value=tolerance)
-        results += parity.check_folder(folder, manifest, run, answers, allowed)
-    results = [_with_worst_token(result, answers, folder_tokenizer) for result in results]
+        results += parity.check_folder(folder, manifest, run, pytorch, allowed)
+    results = [_with_worst_token(result, pytorch, folder_tokenizer) for result in results]
 
     is_recorded_source = reference is None and reference_file is None
-    notes = answers.notes + _notes_on_weights(manifest, answers, is_recorded_source)
+    notes = pytorch.notes + _notes_on_weights(manifest, pytorch, is_recorded_source)
     if layer_outputs is not None and not manifest.source.attached:
-        notes += _notes_on_layers(folder, manifest, runs, results, answers, layer_outputs)
+        notes += _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)
     name = str(model) if isinstance(model, str | Path) else str(folder)
     return Report(name, manifest.options.precision, allowed.measure, results, notes)
 
@@ -96,15 +99,16 @@ def _tokenizer_of(folder: Path, manifest: Manifest) -> Tokenizer | None:
     return None
 
 
-def _check_tokenizer(tokenizer: Tokenizer | None, answers: Reference) -> list[CaseResult]:
+def _check_tokenizer(tokenizer: Tokenizer | None, pytorch: Reference) -> list[CaseResult]:
     """The error is the number of texts that the folder's tokenizer splits differently."""
-    if tokenizer is None or not answers.tokenised:
+    if tokenizer is None or not pytorch.tokenised:
         return []
     differences = []
-    for text, expected in answers.tokenised.items():
+    for text, expected in pytorch.tokenised.items():
         found = tokenizer.encode(text).ids.tolist()
         # transformers adds a second BOS to a text that begins with one. We do not, on purpose.
-        only_second_bos = expected[:2] == [tokenizer.added_bos_id] * 2 and found == expected[1:]
+        front = tokenizer.ids_before
+        only_second_bos = expected == front + found and found[: len(front)] == front
         if found != expected and not only_second_bos:
             differences.append(
                 f"tokenizer.json gives {found[:8]} where the reference gives {expected[:8]}, for {text[:40]!r}"
@@ -115,15 +119,15 @@ def _check_tokenizer(tokenizer: Tokenizer | None, answers: Reference) -> list[Ca
     ]
 
 
-def _with_worst_token(result: CaseResult, answers: Reference, tokenizer: Tokenizer | None) -> CaseResult:
+def _with_worst_token(result: CaseResult, pytorch: Reference, tokenizer: Tokenizer | None) -> CaseResult:
     if result.passed or result.case is None or result.worst is None:
         return result
-    detail = diagnosis.describe_worst_token(answers.cases[result.case], result.worst, tokenizer)
+    detail = diagnosis.describe_worst_token(pytorch.cases[result.case], result.worst, tokenizer)
     return dataclasses.replace(result, detail=detail)
 
 
-def _notes_on_weights(manifest: Manifest, answers: Reference, is_recorded_source: bool) -> list[str]:
-    if manifest.source.fingerprint in (None, answers.fingerprint):
+def _notes_on_weights(manifest: Manifest, pytorch: Reference, is_recorded_source: bool) -> list[str]:
+    if manifest.source.fingerprint in (None, pytorch.fingerprint):
         return []
     if is_recorded_source:
         return [f"The recorded source, {manifest.source.name}, no longer has the weights that were exported."]
@@ -135,7 +139,7 @@ def _notes_on_layers(
     manifest: Manifest,
     runs: Sequence[RunOptions],
     results: Sequence[CaseResult],
-    answers: Reference,
+    pytorch: Reference,
     layer_outputs: LayerOutputs,
 ) -> list[str]:
     """Run the row of the worst token once more, layer by layer, on the provider where it failed."""
@@ -144,7 +148,7 @@ def _notes_on_layers(
         return []
     failure = max(failures, key=lambda result: result.error)
     assert failure.case is not None and failure.worst is not None
-    batch, row = answers.cases[failure.case].tensors, failure.worst.row
+    batch, row = pytorch.cases[failure.case].tensors, failure.worst.row
     ids = batch.ids[row, batch.is_real[row]][:_DIAGNOSED_TOKENS]
     run = next(run for run in runs if run.provider == failure.provider)
     return [diagnosis.find_diverging_layer(folder, run, manifest.options.precision, ids, layer_outputs(ids))]

@@ -13,10 +13,12 @@ from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.page import Page, refuse_overwrite
 from onnxloss.corpus import sources
 from onnxloss.corpus.reader import Reader, ReadOptions
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import OnnxLossError, warn
 from onnxloss.jobs.load import LoadOptions, load_model
+from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring import protocols
-from onnxloss.scoring.model import Model, as_documents
+from onnxloss.scoring.arguments import as_texts
+from onnxloss.scoring.model import Model
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
 from onnxloss.store import layouts
 
@@ -90,6 +92,7 @@ def compare(
 
 def run(base: Any, other: Any, documents: Iterable[str], job: CompareJob, loading: LoadOptions) -> Comparison:
     refuse_overwrite(job.html)
+    _check_loading(base, other, loading)
     base_model, other_model = _load(base, loading), _load(other, loading)
     context_lengths = (model.manifest.model.context_length for model in (base_model, other_model))
     shorter_context = min(filter(None, context_lengths), default=None)
@@ -110,7 +113,7 @@ def run(base: Any, other: Any, documents: Iterable[str], job: CompareJob, loadin
     else:
         result = compare_models.by_byte(base_model, other_model, list(documents), perplexity_options, job.show_progress)
 
-    failures = job.limits.failures(result)
+    failures = result.failures + job.limits.failures(result)
     result = dataclasses.replace(result, passed=not failures, failures=failures)
     if job.html is not None:
         title = f"{_short_name(other, other_model)} against {_short_name(base, base_model)}"
@@ -125,14 +128,25 @@ def _documents(text: str | Path | Iterable[str]) -> Iterable[str]:
         as_path = Path(text[-_LONGEST_FILE_NAME:])
         if sources.format_of(as_path) and as_path.is_file():
             raise OnnxLossError(f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r}).")
-    return as_documents(text)
+    return as_texts(text)
+
+
+def _check_loading(base: Any, other: Any, loading: LoadOptions) -> None:
+    if loading.tokenizer is not None and _is_exported(base) and _is_exported(other):
+        raise OnnxLossError("Both models are exported folders, with their own tokenizers. Leave out --tokenizer.")
+    if isinstance(base, Model) and isinstance(other, Model) and loading != LoadOptions(RunOptions()):
+        warn("Both models are loaded already, so the keywords for `load` have no effect.")
+
+
+def _is_exported(model: Any) -> bool:
+    return isinstance(model, Model) or (isinstance(model, str | Path) and layouts.our_folder(Path(model)) is not None)
 
 
 def _load(model: Any, options: LoadOptions) -> Model:
     """The tokenizer in `options` is for whichever model is not an exported folder."""
     if isinstance(model, Model):
         return model
-    if isinstance(model, str | Path) and layouts.our_folder(Path(model)):
+    if _is_exported(model):
         options = dataclasses.replace(options, tokenizer=None)
     return load_model(model, options)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import patching, progress
-from onnxloss.errors import OnnxLossError, check_count, first_line, require
+from onnxloss.errors import OnnxLossError, check_count, first_line, require, warn
 from onnxloss.jobs.load import LoadOptions, load_model
 
 _REPORTED_KEYS = ("results", "groups", "versions", "n-shot", "n-samples", "higher_is_better")
@@ -49,7 +49,8 @@ def run(model: Any, job: EvalJob, loading: LoadOptions) -> Evaluation:
     # The harness asks git for a commit that we do not report, and outside a repository git complains.
     with _harness_silenced(), patching.replaced(lm_eval.evaluator, "get_git_commit_hash", lambda: None):
         with progress.bar("Finding tasks", None):
-            manager = TaskManager(include_path=job.include_path and str(job.include_path))
+            include_path = job.include_path and str(job.include_path)
+            manager = TaskManager(include_path=include_path, include_defaults=not all(map(_stands_alone, job.tasks)))
         tasks = [found for task in job.tasks for found in _matching_tasks(manager, task)]
         try:
             results = lm_eval.simple_evaluate(
@@ -67,9 +68,17 @@ def run(model: Any, job: EvalJob, loading: LoadOptions) -> Evaluation:
                 f"lm-eval could not run the tasks ({type(error).__name__}: {first_line(error)}). "
                 "Check the task files and their data; --verbose shows more."
             ) from error
+    for task, shots in results["n-shot"].items():
+        if job.num_fewshot not in (None, shots):
+            warn(f"--num-fewshot has no effect on {task}, whose definition fixes it at {shots}.")
     reported = {key: results[key] for key in _REPORTED_KEYS if key in results}
     as_json = json.dumps(reported, default=utils.handle_non_serializable)
     return Evaluation(json.loads(as_json), utils.make_table(results))
+
+
+def _stands_alone(task: str) -> bool:
+    """Whether this is a file that names no other task. To find the harness's own takes several seconds."""
+    return Path(task).is_file() and b"group" not in Path(task).read_bytes()
 
 
 def _matching_tasks(manager: Any, task: str) -> list[str]:

@@ -55,6 +55,8 @@ def export(
         trainable=artifacts.as_patterns(trainable),
     )
     destination = Path(output) if output is not None else Path(f"{_short_name(model)}-onnx")
+    if isinstance(model, str | Path) and Path(model).is_dir() and Path(model).resolve() == destination.resolve():
+        raise OnnxLossError(f"{destination} is the model to export, so it was left alone. Choose another -o.")
     with staging.staged_folder(destination) as folder:
         write(job, folder)
     return destination
@@ -86,8 +88,11 @@ def _refuse_early(job: ExportJob) -> None:
     check_count("context", job.context_length, least=2)
     if job.trainable and not job.options.for_training:
         raise OnnxLossError("--trainable needs --for-training.")
-    if isinstance(job.model, str | Path) and (Path(job.model) / MANIFEST_FILE).exists():
+    is_exported = isinstance(job.model, str | Path) and (Path(job.model) / MANIFEST_FILE).exists()
+    if is_exported and not any(Path(job.model).glob("*.safetensors")):  # a fine-tuned folder is its own source
         raise OnnxLossError(f"{job.model} is already exported. To export it another way, name its source.")
+    if job.revision is not None and (not isinstance(job.model, str) or Path(job.model).exists()):
+        raise OnnxLossError("--revision picks a commit on the Hub, and this model is not from there. Leave it out.")
     if job.options.for_training:
         artifacts.require_runtime()
     job.run.ensure_usable()

@@ -19,12 +19,20 @@ import onnx_ir as ir
 
 from onnxloss.checks import cases, parity, reference, tolerances
 from onnxloss.checks.reference import Reference
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError, recording_warnings, warn
 from onnxloss.graph import packing
 from onnxloss.jobs import folders
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.store import hub, model_config
-from onnxloss.store.manifest import CONFIG_FILE, Capabilities, ExportOptions, Manifest, ModelFacts, Source
+from onnxloss.store.manifest import (
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    Capabilities,
+    ExportOptions,
+    Manifest,
+    ModelFacts,
+    Source,
+)
 from onnxloss.training import artifacts
 
 if TYPE_CHECKING:
@@ -54,7 +62,7 @@ class ExportJob:
 @dataclass(frozen=True)
 class LoadedSource:
     model: Any  # a private float32 copy
-    tokenizer: Any  # transformers', or None
+    tokenizer: Any  # transformers', or None if there is none that a folder can hold
     config: dict[str, Any]
     behaviour: "Behaviour"
     manifest: Manifest  # as far as it is known before a trace
@@ -70,36 +78,50 @@ class TracedCore:
 def load(job: ExportJob) -> LoadedSource:
     from onnxloss.exporters import hf_tokenizer, inspection, loading
     from onnxloss.exporters.behaviour import PositionIds, observe
+    from onnxloss.exporters.origin import Origin
 
-    origin = loading.Origin(job.model, job.revision, job.trust_remote_code)
-    model = loading.load(origin)
+    origin = Origin(job.model, job.revision, job.trust_remote_code)
+    with recording_warnings() as load_warnings:
+        model = loading.load(origin)
+        found = hf_tokenizer.load(origin, job.tokenizer)
+    if found.problem is not None:
+        warn(f"The folder will score token ids, but no text. {found.problem}")
     behaviour = observe(model)
     if job.options.position_ids and behaviour.position_ids is PositionIds.OFFSET:
         raise OnnxLossError("This model does not count its positions from 0. Leave out --position-ids.")
     if job.options.position_ids and behaviour.position_ids is PositionIds.UNUSED:
         warn("This model makes no use of position ids, so that input is ignored, as it is in PyTorch.")
-    tokenizer = hf_tokenizer.load(origin, job.tokenizer)
-    config, text_config = inspection.config_document(model), inspection.text_config(model)
 
-    def special_id(name: str) -> int | None:
-        return model_config.token_id(getattr(tokenizer or text_config, name, None), behaviour.vocab_size)
-
+    in_config = hf_tokenizer.special_ids(inspection.text_config(model))
+    bos_id, eos_id = model_config.special_ids(
+        hf_tokenizer.special_ids(found.tokenizer), in_config, behaviour.vocab_size
+    )
     facts = ModelFacts(
         vocab_size=behaviour.vocab_size,
         context=job.context_length or inspection.context_length(model),
-        bos_token_id=special_id("bos_token_id"),
-        eos_token_id=special_id("eos_token_id"),
+        bos_token_id=bos_id,
+        eos_token_id=eos_id,
         embedded_ids=behaviour.input_vocab_size if behaviour.input_vocab_size < behaviour.vocab_size else None,
+        why_no_tokenizer=found.problem,
     )
-    commit = getattr(text_config, "_commit_hash", None) if origin.is_live else hub.commit(str(job.model), job.revision)
+    config = inspection.config_document(model)
+    source = Source(
+        name=origin.name,
+        model_type=config["model_type"],
+        fingerprint=inspection.fingerprint(model),
+        revision=None if origin.is_live else hub.commit(str(job.model), job.revision),
+        live=origin.is_live,
+        state=inspection.buffers_digest(model),
+    )
     manifest = Manifest(
-        source=Source(origin.name, config["model_type"], inspection.fingerprint(model), commit),
+        source=source,
         options=dataclasses.replace(job.options, precision="fp32", single_file=False),
         model=facts,
         capabilities=Capabilities(positions=behaviour.takes_position_ids),
+        warnings=load_warnings,
         trainable=trainable_parameters(model, job.trainable) if job.options.for_training else [],
     )
-    return LoadedSource(model, tokenizer, config, behaviour, manifest)
+    return LoadedSource(model, found.tokenizer if found.can_be_saved else None, config, behaviour, manifest)
 
 
 def trainable_parameters(model: Any, patterns: Sequence[str]) -> list[str]:
@@ -119,12 +141,15 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
 
     manifest = source.manifest
     try:
-        traced = trace_model(source.model, source.behaviour, manifest.options, fused)
+        traced = trace_model(source.model, source.behaviour, manifest, fused)
     except OnnxLossError as error:
         raise PathFailedError(str(error)) from error
     for length in traced.doubtful_lengths:
         if length > cases.DEFAULT_MAX_LENGTH + 1:  # too long for the self-check to try
-            raise PathFailedError(f"its code takes another path by {length:,} tokens, and a trace records only one")
+            raise PathFailedError(
+                f"its code takes another path by {length:,} tokens, and a trace records only one. To stay below "
+                f"that, pass --context {length - 1}"
+            )
 
     # `prove` will try packing, but the self-check's rows are too short to show these two obstacles.
     depends_on_length = traced.length_switch is not None
@@ -146,7 +171,7 @@ def write(
     folder: Path, source: LoadedSource, traced: TracedCore, final_precision: str
 ) -> tuple[Manifest, list[Reference]]:
     """Write all but the manifest. Returns that, and the references of which the folder must match one."""
-    from onnxloss.exporters import hf_tokenizer, torch_losses
+    from onnxloss.exporters import hf_tokenizer, inspection, torch_losses
 
     row_losses = functools.partial(torch_losses.token_losses, source.model)
     roundings = ["fp32", "fp16"] if final_precision == "fp16" else ["fp32"]
@@ -158,6 +183,8 @@ def write(
     if source.tokenizer is not None:
         hf_tokenizer.save(source.tokenizer, folder)
     (folder / CONFIG_FILE).write_text(json.dumps(source.config, indent=2, default=str) + "\n")
+    if generation := inspection.generation_document(source.model):
+        (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2, default=str) + "\n")
     folders.write_graphs(folder, traced.core, traced.manifest)
     return traced.manifest, references
 
@@ -176,14 +203,14 @@ def prove(
     raise PathFailedError(reason)
 
 
-def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, answers: Reference) -> Manifest:
+def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, expected: Reference) -> Manifest:
     """model.onnx must match. The runner must too, with packing or else without."""
-    tolerance = tolerances.for_precision("fp32", answers)
-    model_results = parity.check_model_onnx(folder, manifest, run, answers, tolerance)
+    tolerance = tolerances.for_precision("fp32", expected)
+    model_results = parity.check_model_onnx(folder, manifest, run, expected, tolerance)
     parity.raise_unless_passed(model_results)
 
     def with_proved_runner(manifest: Manifest) -> Manifest:
-        runner_results = parity.check_runner(folder, manifest, run, answers, tolerance)
+        runner_results = parity.check_runner(folder, manifest, run, expected, tolerance)
         parity.raise_unless_passed(runner_results)
         return folders.with_parity(manifest, model_results + runner_results)
 

@@ -1,20 +1,25 @@
-"""Answer lm-evaluation-harness's requests, under the name `onnxloss`."""
+"""Answer lm-evaluation-harness's requests, under the name `onnxloss`, as its `hf` backend would."""
 
 import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError, require, warn
+from onnxloss.jobs import harness_arguments, harness_generation
 from onnxloss.jobs.load import load
-from onnxloss.runtime.providers import CPU
-from onnxloss.runtime.runner import Reduction
-from onnxloss.scoring import protocols
+from onnxloss.scoring import protocols, unread
 from onnxloss.scoring.engine import count_targets
 from onnxloss.scoring.model import Model
+from onnxloss.scoring.protocols import encode_as_lm_eval
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.scores import to_loglikelihood
+from onnxloss.scoring.texts import continuation_requests
+from onnxloss.scoring.tokens import Tokens
 from onnxloss.scoring.totals import warn_if_guessing
+from onnxloss.scoring.windows import rolling
 
 require("eval", "The lm-eval backend", "lm_eval")
 
@@ -25,7 +30,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 
 class OnnxLossLM(LM):
-    """`pretrained` is anything that `onnxloss.load` takes, and other keywords go there too.
+    """`pretrained` is anything that `onnxloss.load` takes. Other keywords are those of `load`, or of `hf`.
 
     Every request of a kind goes to the batcher at once, so the harness's batch size has no effect.
     """
@@ -38,61 +43,105 @@ class OnnxLossLM(LM):
         batch_size: Any = None,
         max_batch_size: Any = None,
         show_progress: bool = True,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        pretrained = pretrained or options.pop("model", None)
+        if pretrained is None:
+            pretrained = options.pop("model", None)
         if pretrained is None:
             raise OnnxLossError("The onnxloss backend needs a model: pass pretrained=MODEL.")
-        options.setdefault("provider", device or CPU.name)
-        self.model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options)
+        if isinstance(pretrained, Model):
+            self.model = pretrained
+            if options:
+                warn(f"The model is loaded already, so these arguments have no effect: {', '.join(options)}.")
+        else:
+            self.model = load(**harness_arguments.for_load(pretrained, device, options))
         context_length = self.model.manifest.model.context_length
-        self._windowing = protocols.LM_EVAL.windowing(context_length, window=max_length or context_length)
-        self.max_length = self._windowing.window
+        self.max_length = protocols.LM_EVAL.windowing(context_length, window=max_length or context_length).window
         self._show_progress = show_progress
+        self._add_bos_token, self._chosen_prefix_id = add_bos_token, prefix_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.model.tokenizer.prefix_id if self._chosen_prefix_id is None else self._chosen_prefix_id
 
     # Each `requests` is a list of the harness's Instance objects, which hold their arguments in `args`.
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
-        pairs = [instance.args for instance in requests]
-        show_progress = self._show_progress and not disable_tqdm
-        results = self.model.loglikelihood(pairs, window=self.max_length, progress=show_progress)
+        windows, unread_text = [], unread.Unread()
+        for context, continuation in (instance.args for instance in requests):
+            context_ids, tokens = self._split_pair(context, continuation)
+            ids = np.concatenate([context_ids, tokens.ids])
+            windows += continuation_requests(ids, len(context_ids), self.max_length)
+            unread_text += unread.count(self.model.tokenizer, continuation, tokens.shifted(-len(context)))
+        with self._bar("Scoring tokens", count_targets(windows), disable_tqdm) as advance:
+            results = [to_loglikelihood(values) for values in self.model.engine.answer(windows, advance=advance)]
+        self._warn_of_doubts((result.logprob for result in results), windows, unread_text)
         return self._remember("loglikelihood", requests, [(result.logprob, result.is_greedy) for result in results])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        documents = (instance.args[0] for instance in requests)
-        texts = list(protocols.LM_EVAL.make_requests(documents, self.model.tokenizer, self._windowing))
-        windows = [window for text in texts for window in text.requests]
-        token_count = count_targets(windows)
-        with progress.bar("Scoring tokens", token_count, self._show_progress and not disable_tqdm) as advance:
+        windows_by_text, unread_text = [], unread.Unread()
+        for text in (instance.args[0] for instance in requests):
+            tokens = self._encode(text).after([self.prefix_token_id])
+            windows_by_text.append(list(rolling(tokens.ids, first=1, window=self.max_length)))
+            unread_text += unread.count(self.model.tokenizer, text, tokens)
+        windows = list(itertools.chain.from_iterable(windows_by_text))
+        with self._bar("Scoring tokens", count_targets(windows), disable_tqdm) as advance:
             answered = self.model.engine.stream(windows, advance)
             window_nlls = (float(losses.sum(dtype=np.float64)) for _, losses in answered)
-            logprobs = [-sum(itertools.islice(window_nlls, len(text.requests))) for text in texts]
-        warn_if_guessing(-sum(logprobs), token_count, self.model.manifest.model.vocab_size)
+            logprobs = [-sum(itertools.islice(window_nlls, len(own))) for own in windows_by_text]
+        self._warn_of_doubts(logprobs, windows, unread_text)
         return self._remember("loglikelihood_rolling", requests, logprobs)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        """Greedy, and with no cache: each new token runs the whole text again."""
         texts = []
-        with progress.bar("Generating", len(requests), self._show_progress and not disable_tqdm) as advance:
+        with self._bar("Generating", len(requests), disable_tqdm) as advance:
             for instance in requests:
                 prompt, settings = instance.args[:2]
                 texts.append(self._generate(prompt, normalize_gen_kwargs(settings)))
                 advance(1)
         return self._remember("generate_until", requests, texts)
 
+    def _encode(self, text: str) -> Tokens:
+        """Once `add_bos_token` is given, transformers forgets whatever else the tokenizer adds."""
+        tokenizer, bos_id = self.model.tokenizer, self.model.manifest.model.bos_token_id
+        if self._add_bos_token is None:
+            adds_nothing = not tokenizer.ids_before and not tokenizer.ids_after  # and so needs no prefix token
+            return tokenizer.split(text) if adds_nothing else encode_as_lm_eval(tokenizer, text, self.prefix_token_id)
+        if self._add_bos_token and bos_id is not None and not text.startswith(tokenizer.decode([self.prefix_token_id])):
+            return tokenizer.split(text).after([bos_id])
+        return tokenizer.split(text)
+
+    def _split_pair(self, context: str, continuation: str) -> tuple[np.ndarray, Tokens]:
+        """The harness's own split: by the number of the context's tokens, whatever the tokens after them spell."""
+        if context:
+            context_ids = self._encode(context.rstrip()).ids
+            tokens = self._encode(context + continuation)[len(context_ids) :]
+        else:
+            context_ids, tokens = np.array([self.prefix_token_id], np.int32), self.model.tokenizer.split(continuation)
+            if tokens.starts_with([self.prefix_token_id]):
+                tokens = tokens[1:]
+        if not len(context_ids) or not 0 < len(tokens) <= self.max_length:
+            raise OnnxLossError(
+                f"lm-eval splits {context[-40:]!r} and {continuation[:40]!r} into a context of {len(context_ids)} "
+                f"token(s) and a continuation of {len(tokens)}. Each needs one, and a continuation at most "
+                f"{self.max_length:,}; its `hf` backend fails here too. Put a space between them in the task, or "
+                "use `Model.loglikelihood`, which can score any pair."
+            )
+        return context_ids, tokens
+
     def _generate(self, prompt: str, settings: dict[str, Any]) -> str:
-        if settings["do_sample"] or settings.get("num_beams", 1) > 1:
-            raise OnnxLossError("The onnxloss backend generates greedily. Set do_sample=False, or use `hf`.")
-        tokenizer, max_new_tokens = self.model.tokenizer, settings["max_gen_toks"]
-        prompt_ids = self._prompt_ids(prompt, max_new_tokens)
+        tokenizer, eos_id = self.model.tokenizer, self.model.manifest.model.eos_token_id
+        stop_ids = harness_generation.stop_ids(self.model, settings)
         stop_texts = [stop for stop in settings["until"] if stop]
-        generated: list[int] = []
-        while len(generated) < max_new_tokens and not any(stop in tokenizer.decode(generated) for stop in stop_texts):
-            token_id = self._likeliest_next_id(prompt_ids + generated)
-            if token_id == self.model.manifest.model.eos_token_id:
-                break
-            generated.append(token_id)
+        if eos_id is not None:
+            stop_texts.append(tokenizer.decode([eos_id]))
+        prompt_ids = self._prompt_ids(prompt, settings["max_gen_toks"])
+        total_length = min(settings.get("max_length", len(prompt_ids) + settings["max_gen_toks"]), self.max_length)
+        count = total_length - len(prompt_ids)
+        generated = harness_generation.generate(self.model, prompt_ids, count, stop_ids, stop_texts)
         return postprocess_generated_text(tokenizer.decode(generated, skip_special_tokens=True), stop_texts, None)
 
     def _prompt_ids(self, prompt: str, max_new_tokens: int) -> list[int]:
@@ -101,16 +150,19 @@ class OnnxLossLM(LM):
             raise OnnxLossError(
                 f"max_gen_toks is {max_new_tokens}, and the model holds {self.max_length} tokens. Lower it."
             )
-        ids = self.model.tokenizer.encode(prompt).ids.tolist() or [self.model.tokenizer.prefix_id]
+        ids = self._encode(prompt).ids.tolist() or [self.prefix_token_id]
         if len(ids) > room:
             warn(f"A prompt is longer than {room:,} tokens, so it loses its beginning.")
         return ids[-room:]
 
-    def _likeliest_next_id(self, ids: list[int]) -> int:
-        any_target = np.array([0])
-        request = Request(np.array(ids), positions=np.array([len(ids) - 1]), targets=any_target)
-        (answer,) = self.model.engine.answer([request], Reduction.DETAILS)
-        return int(answer["argmax"][0])
+    def _bar(self, title: str, total: int, disable_tqdm: bool) -> Any:
+        return progress.bar(title, total, self._show_progress and not disable_tqdm)
+
+    def _warn_of_doubts(
+        self, logprobs: Iterable[float], windows: Sequence[Request], unread_text: unread.Unread
+    ) -> None:
+        warn_if_guessing(-sum(logprobs), count_targets(windows), self.model.manifest.model.vocab_size)
+        unread_text.warn(count_targets(windows))
 
     def _remember(self, kind: str, requests: list[Any], results: list[Any]) -> list[Any]:
         """Put the results into the harness's cache, if it keeps one."""

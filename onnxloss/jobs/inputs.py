@@ -13,7 +13,10 @@ def documents(
     names: Sequence[str], reading: ReadOptions, protocol: protocols.Protocol = protocols.SLIDING
 ) -> Iterator[str]:
     """Files are read as the result is, but a name that matches nothing fails at once, before a model is loaded."""
+    if not names:
+        reading.warn_if_unused("no file is read")
     if wikitext.is_chosen(names):
+        reading.warn_if_unused(f"{wikitext.NAME} comes in the form that the protocol wants")
         return iter(wikitext.documents(protocol.wikitext_form))
     return Reader(sources.expand(names), reading).texts()
 

@@ -13,7 +13,7 @@ from onnxloss.checks import cases, reference
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
 from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.store.manifest import Manifest, ModelFacts
+from onnxloss.store.manifest import Manifest, ModelFacts, Source
 
 LayerOutputs = Callable[[np.ndarray], list[np.ndarray]]  # from one row's ids to its hidden states after each layer
 
@@ -32,30 +32,34 @@ def ask_pytorch(
 ) -> tuple[Reference, LayerOutputs]:
     require_torch("Checking without --reference-file")
     from onnxloss.exporters import hf_tokenizer, inspection, loading, torch_losses
+    from onnxloss.exporters.origin import Origin
     from onnxloss.exporters.quiet import quiet
 
     if options.model is None:
-        origin = loading.Origin(_recorded_source(folder, manifest), manifest.source.revision, options.trust_remote_code)
+        origin = Origin(_recorded_source(folder, manifest), manifest.source.revision, options.trust_remote_code)
     else:
-        origin = loading.Origin(options.model, trust_remote_code=options.trust_remote_code)
+        origin = Origin(options.model, trust_remote_code=options.trust_remote_code)
     with quiet():
         model = loading.load(origin)
+        fingerprint = inspection.fingerprint(model)
+        if options.model is None:
+            _refuse_other_than_live_source(manifest.source, fingerprint, inspection.buffers_digest(model))
         facts = _facts_of_both(model, manifest)
-        source_tokenizer = hf_tokenizer.load(origin)
+        source_tokenizer = hf_tokenizer.load(origin).tokenizer
         encode = _encoder(source_tokenizer, folder_tokenizer)
         if encode is None and options.texts:
             raise OnnxLossError("There is no tokenizer for your text. Export with --tokenizer.")
         all_cases, notes = cases.for_check(facts, encode, options.texts, options.max_length)
         roundings = ["fp32", "fp16"] if options.with_fp16_rounding else ["fp32"]
-        answers = reference.compute(all_cases, functools.partial(torch_losses.token_losses, model), roundings)
+        expected = reference.compute(all_cases, functools.partial(torch_losses.token_losses, model), roundings)
 
     tokenised = {}
     if source_tokenizer is not None and encode is not None:
         tokenised = {text: list(encode(text)) for text in (*cases.PROSE, *options.texts)}
     elif folder_tokenizer is not None:
         notes.append("The reference has no tokenizer, so the folder's was not compared with one.")
-    answers = dataclasses.replace(answers, fingerprint=inspection.fingerprint(model), tokenised=tokenised, notes=notes)
-    return answers, functools.partial(torch_losses.layer_outputs, model)
+    expected = dataclasses.replace(expected, fingerprint=fingerprint, tokenised=tokenised, notes=notes)
+    return expected, functools.partial(torch_losses.layer_outputs, model)
 
 
 def _recorded_source(folder: Path, manifest: Manifest) -> str:
@@ -70,6 +74,15 @@ def _recorded_source(folder: Path, manifest: Manifest) -> str:
     if Path(source.name).is_absolute() and not Path(source.name).exists():
         raise OnnxLossError(f"The recorded source, {source.name}, is gone. Pass --reference or --reference-file.")
     return source.name
+
+
+def _refuse_other_than_live_source(source: Source, fingerprint: str, buffers_digest: str) -> None:
+    """A live model keeps the name that it was loaded from, though not the revision, and whatever is done to it."""
+    if source.live and (source.fingerprint, source.state) != (fingerprint, buffers_digest):
+        raise OnnxLossError(
+            f"This folder was exported from a model in memory that differs from {source.name}, as another revision, "
+            "an adapter or a fine-tune does. Pass that model as the reference, or save it and pass --reference."
+        )
 
 
 def _facts_of_both(model: Any, manifest: Manifest) -> ModelFacts:

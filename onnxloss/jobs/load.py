@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, check_choice, require_torch
+from onnxloss.errors import OnnxLossError, check_choice, warn
+from onnxloss.jobs import source_state
 from onnxloss.progress import status
 from onnxloss.runtime.providers import CUDA, RunOptions
 from onnxloss.scoring.model import Model
-from onnxloss.store import cache, hub, layouts, staging
+from onnxloss.store import cache, layouts, staging
 from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, read_manifest
 
 # Part of each cached folder's name. Raise it only when earlier releases' exports may be wrong: every cached model is
 # then exported again, and an unfinished `score` run on one is refused, since its model has changed.
 _CACHE_GENERATION = "0.1.1"
+_ATTACH_GENERATION = "0.3.0"  # the same, for ONNX files alone
+NO_TF32 = "--tf32 has no effect on a CPU, which multiplies in full fp32."
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class LoadOptions:
     precision: str | None = None
     tokenizer: Any = None  # in place of the model's own
     trust_remote_code: bool = False
+    revision: str | None = None  # of a model on the Hub
 
     @classmethod
     def from_keywords(
@@ -38,13 +42,14 @@ class LoadOptions:
         precision: str | None = None,
         tokenizer: Any = None,
         trust_remote_code: bool = False,
+        revision: str | None = None,
     ) -> "LoadOptions":
         """The keywords are those of `load`."""
         if device is not None:
             if provider != CUDA.name:
                 raise OnnxLossError('device picks a GPU, so it needs provider="cuda".')
             provider = f"{provider}:{device}"
-        return cls(RunOptions(provider, threads, batch_tokens, tf32), precision, tokenizer, trust_remote_code)
+        return cls(RunOptions(provider, threads, batch_tokens, tf32), precision, tokenizer, trust_remote_code, revision)
 
 
 def load(
@@ -58,18 +63,23 @@ def load(
     precision: str | None = None,
     tokenizer: Any = None,
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> Model:
     """Load an exported folder. Anything else is exported, or attached, into the cache once."""
     options = LoadOptions.from_keywords(
-        provider, device, threads, batch_tokens, tf32, precision, tokenizer, trust_remote_code
+        provider, device, threads, batch_tokens, tf32, precision, tokenizer, trust_remote_code, revision
     )
     return load_model(model, options)
 
 
 def load_model(model: Any, options: LoadOptions) -> Model:
     loaded = Model(find_folder(model, options), options.run)
+    for message in loaded.manifest.warnings:
+        warn(message)
     if loaded.engine.runner.provider.is_gpu:
         loaded.open()  # only a session shows that the GPU works
+    elif options.run.tf32:
+        warn(NO_TF32)
     return loaded
 
 
@@ -80,6 +90,8 @@ def find_folder(model: Any, options: LoadOptions) -> Path:
         check_choice("precision", options.precision, PRECISIONS)
     if isinstance(model, Model):
         model = model.folder
+    if options.revision is not None and (not isinstance(model, str) or Path(model).exists()):
+        raise OnnxLossError("revision picks a commit on the Hub, and this model is not from there. Leave it out.")
     if not isinstance(model, str | Path):
         return _exported(model, options)
 
@@ -109,10 +121,9 @@ def _attached(file: Path, options: LoadOptions) -> Path:
 
         attach.write(file, folder, options.tokenizer, options.run)
 
-    model_files = [entry for folder in layouts.folders_beside(file) for entry in layouts.model_files(folder)]
-    identity = (file.absolute(), str(options.tokenizer))
-    state = (cache.stamp(model_files), _stamp_if_local(options.tokenizer))
-    return _cached(file.stem, identity, state, write)
+    tokenizer_name, tokenizer_state = source_state.of_tokenizer(options.tokenizer)
+    state = (source_state.of_onnx_file(file), tokenizer_state, _ATTACH_GENERATION)
+    return _cached(file.stem, (file.absolute(), tokenizer_name), state, write)
 
 
 def _exported(model: Any, options: LoadOptions) -> Path:
@@ -122,43 +133,16 @@ def _exported(model: Any, options: LoadOptions) -> Path:
         from onnxloss.jobs import export
 
         job = export.ExportJob(
-            model, ExportOptions(precision), options.run, tokenizer, trust_remote_code=options.trust_remote_code
+            model, ExportOptions(precision), options.run, tokenizer, options.revision, options.trust_remote_code
         )
         export.write(job, folder)
 
-    name, model_state = _describe_named(model) if isinstance(model, str | Path) else _describe_live(model)
-    if isinstance(tokenizer, str | Path | None):
-        tokenizer_name = str(tokenizer)
+    if isinstance(model, str | Path):
+        name, model_state = source_state.of_named_model(model, options.revision, options.trust_remote_code)
     else:
-        tokenizer_name = cache.digest(sorted(tokenizer.get_vocab().items()))
-    label = f"{Path(name).name}-{precision}"
-    return _cached(label, (name, tokenizer_name), (model_state, _stamp_if_local(tokenizer)), write)
-
-
-def _describe_named(model: str | Path) -> tuple[str, object]:
-    """A model's name, and a value that changes when it does."""
-    if not Path(model).is_dir():
-        return str(model), hub.commit(str(model))
-    folder = str(Path(model).resolve())
-    hub.config_file(folder)  # refuses a folder that holds no model
-    return folder, _stamp_if_local(folder)
-
-
-def _describe_live(model: Any) -> tuple[str, object]:
-    """The same for a PyTorch module. Its state is in its name, or two of one class would evict each other."""
-    require_torch("Exporting")
-    from onnxloss.exporters import inspection, loading
-
-    fingerprint = inspection.fingerprint(loading.load(loading.Origin(model)))
-    state = (fingerprint, str(getattr(model, "config", model)))
-    return f"{type(model).__name__}-{cache.digest(state)[:8]}", state
-
-
-def _stamp_if_local(name: Any) -> str | None:
-    if not isinstance(name, str | Path) or not Path(name).exists():
-        return None
-    path = Path(name)
-    return cache.stamp(layouts.model_files(path) if path.is_dir() else [path])
+        name, model_state = source_state.of_live_model(model, with_own_tokenizer=tokenizer is None)
+    tokenizer_name, tokenizer_state = source_state.of_tokenizer(tokenizer)
+    return _cached(f"{Path(name).name}-{precision}", (name, tokenizer_name), (model_state, tokenizer_state), write)
 
 
 def _cached(label: str, identity: object, state: object, write: Callable[[Path], None]) -> Path:
@@ -167,7 +151,7 @@ def _cached(label: str, identity: object, state: object, write: Callable[[Path],
     prefix = f"{safe_label}-{cache.digest(identity)[:8]}"
     folder = cache.root() / "exports" / f"{prefix}-{cache.digest(state, _CACHE_GENERATION)[:8]}"
     with staging.lock(folder.with_name(prefix)):
-        if not (folder / MANIFEST_FILE).exists():
+        if not (folder / MANIFEST_FILE).exists() or source_state.has_changed(read_manifest(folder).source):
             status.info("Preparing %s in the cache, once: %s", label, folder)
             with staging.staged_folder(folder) as staged:
                 write(staged)

@@ -1,6 +1,7 @@
 """One figure for a corpus, with each token's loss and a page if they are asked for."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ import numpy as np
 from onnxloss.checks.page import Page, refuse_overwrite
 from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.scoring.measure import Perplexity, measure_perplexity
+from onnxloss.scoring.protocols import WindowedText
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
-SpeltToken = tuple[str, float | None]  # its text, and its loss; None for a first token with nothing before it
+SpeltToken = tuple[str, float | None]  # its text, and its loss; None for a token that is only context
 
 
 @dataclass(frozen=True)
@@ -35,23 +37,32 @@ def run(model: Any, documents: Iterable[str], job: PerplexityJob, loading: LoadO
     refuse_overwrite(job.html)
     loaded = load_model(model, loading)
     page = Page(loaded.tokenizer)
-    tokens: list[SpeltToken] = []
+    texts: list[WindowedText] = []
+    window_losses: list[np.ndarray] = []
 
     def observe(request: Request, losses: np.ndarray) -> None:
         if job.html is not None:
             page.add(request, losses)
         if job.per_token:
-            tokens.extend(_spell(loaded.tokenizer, request, losses))
+            window_losses.append(losses)
 
-    result = measure_perplexity(loaded.engine, loaded.tokenizer, documents, job.options, job.show_progress, observe)
+    observe_text = texts.append if job.per_token else None
+    result = measure_perplexity(
+        loaded.engine, loaded.tokenizer, documents, job.options, job.show_progress, observe, observe_text
+    )
     if job.html is not None:
         page.write(job.html, f"Perplexity of {model}", result.table())
-    return PerplexityResult(result, tokens)
+    return PerplexityResult(result, list(_spell(loaded.tokenizer, texts, iter(window_losses))))
 
 
-def _spell(tokenizer: Tokenizer, request: Request, losses: np.ndarray) -> list[SpeltToken]:
-    """The request's targets, after its lead-in if that is one token. The window before has listed a longer one."""
-    spellings = tokenizer.spellings(np.concatenate([request.lead_in, request.targets]))
-    lead_in_length = len(request.lead_in)
-    targets: list[SpeltToken] = list(zip(spellings[lead_in_length:], losses.tolist(), strict=True))
-    return [(spellings[0], None), *targets] if lead_in_length == 1 else targets
+def _spell(
+    tokenizer: Tokenizer, texts: Iterable[WindowedText], window_losses: Iterator[np.ndarray]
+) -> Iterator[SpeltToken]:
+    """Each token once, up to the last of its text that was scored."""
+    for text in texts:
+        spellings = tokenizer.spell(text.text, text.tokens)
+        listed = 0
+        for start, stop in (request.target_range for request in text.requests):
+            losses = [None] * (start - listed) + next(window_losses).tolist()
+            yield from zip(itertools.islice(spellings, len(losses)), losses, strict=True)
+            listed = stop

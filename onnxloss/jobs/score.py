@@ -10,9 +10,9 @@ from onnxloss.checks.page import Page, refuse_overwrite
 from onnxloss.corpus import corpus_run, journal, resume, sources, wikitext, writers
 from onnxloss.corpus.chunk_scoring import Task
 from onnxloss.corpus.corpus_run import CorpusRun, Filter, Summary
+from onnxloss.corpus.figures import ScoredRecord
 from onnxloss.corpus.reader import Reader, ReadOptions
-from onnxloss.corpus.writers import Fields
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import OnnxLossError, warn
 from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.scoring import protocols
 from onnxloss.scoring.texts import ScoreOptions
@@ -32,10 +32,10 @@ class ScoreJob:
 
 
 def run(
-    model: Any, names: Sequence[str], job: ScoreJob, loading: LoadOptions, emit: Callable[[Fields], None]
+    model: Any, names: Sequence[str], job: ScoreJob, loading: LoadOptions, emit: Callable[[ScoredRecord], None]
 ) -> Summary:
     """Score the files that `names` stand for. Without `job.output`, each scored record goes to `emit`."""
-    _refuse_early(job)
+    _refuse_early(job, loading)
     reader = _reader(names, job)
     loaded = load_model(model, loading)
     protocols.SLIDING.windowing(loaded.manifest.model.context_length, job.options.window, job.options.stride)
@@ -55,18 +55,24 @@ def run(
         summary = corpus_run.to_stream(scoring, emit)
     else:
         summary = resume.to_file(scoring, job.output, job.overwrite)
+    if job.html is not None and summary.already_done and not job.html.exists():
+        raise OnnxLossError(f"{job.output} is finished, so {job.html} cannot be made. Pass --overwrite for both.")
     if job.html is not None and not summary.already_done:
         page.write(job.html, f"Scores by {model}", [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}")])
     return summary
 
 
-def _refuse_early(job: ScoreJob) -> None:
+def _refuse_early(job: ScoreJob, loading: LoadOptions) -> None:
     if job.output is not None:
         writers.format_for(job.output)
     staging.refuse_clashes(inputs=[], outputs=[job.output, job.html])
     refuse_overwrite(job.html)
     if job.reading.context_field is not None and job.options.stride is not None:
         raise OnnxLossError("A continuation keeps as much context as fits, so it has no stride. Leave out --stride.")
+    if job.ray_address is not None and ":" in loading.run.provider:
+        raise OnnxLossError("Ray gives each worker its own GPU. Pass --provider cuda, with no number.")
+    if job.overwrite and job.output is None:
+        warn("--overwrite has no effect without -o.")
 
 
 def _reader(names: Sequence[str], job: ScoreJob) -> Reader:

@@ -120,6 +120,7 @@ def run(job: TrainJob, output: Path) -> Trained:
 
 
 def run_range_test(job: TrainJob, plot: Path | None) -> RangeTest:
+    job.settings.warn_of_unused(("lr", "warmup", "schedule", "held_out", "save_every"), "on the range test")
     steps = job.settings.steps or range_test.DEFAULT_STEPS
     settings = dataclasses.replace(job.settings, steps=steps, held_out=0)
     setup = train_setup.load(job.model, job.corpus, settings, job.loading)
@@ -159,5 +160,5 @@ def _write_output(setup: Setup, trained_weights: dict[str, np.ndarray], output: 
         with quiet():
             parameters.save(setup.model, folder)
         manifest = read_manifest(folder)
-        source = dataclasses.replace(manifest.source, name=None, revision=None)
+        source = dataclasses.replace(manifest.source, name=None, revision=None, live=False)
         write_manifest(folder, dataclasses.replace(manifest, source=source))

@@ -13,9 +13,9 @@ from onnxloss.graph.trainable import AdamW
 from onnxloss.jobs import export, export_stages
 from onnxloss.jobs.load import LoadOptions
 from onnxloss.runtime.providers import RunOptions
-from onnxloss.scoring.model import as_documents
+from onnxloss.scoring.arguments import as_items, as_texts, refuse_table
 from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.store import layouts, staging
+from onnxloss.store import cache, layouts, staging
 from onnxloss.store.manifest import TOKENIZER_FILE, ExportOptions, read_manifest, write_manifest
 from onnxloss.training import artifacts, training_data
 from onnxloss.training.settings import TrainSettings
@@ -49,14 +49,17 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
     artifacts.require_runtime()
     require_torch("Training")
     corpus, corpus_is_text = _look_at(corpus)
+    if not corpus_is_text:
+        settings.warn_of_unused(("block", "batch_size", "held_out", "seed"), "on batches that are already made")
     from onnxloss.exporters import hf_tokenizer, inspection, loading, parameters
+    from onnxloss.exporters.origin import Origin
     from onnxloss.exporters.quiet import quiet
 
     patterns = artifacts.as_patterns(settings.trainable)
     folder = layouts.our_folder(Path(model)) if isinstance(model, str | Path) else None
     with quiet():
-        origin = loading.Origin(model, trust_remote_code=options.trust_remote_code)
-        tokenizer = hf_tokenizer.load(origin, options.tokenizer)
+        origin = Origin(model, trust_remote_code=options.trust_remote_code)
+        found = hf_tokenizer.load(origin, options.tokenizer)
         if folder is not None:
             manifest = read_manifest(folder)
             patterns = patterns or manifest.trainable
@@ -65,12 +68,12 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
                 raise OnnxLossError(f"{folder} does not hold all of its source's fp32 weights. Train from that source.")
             origin = dataclasses.replace(origin, model=rebuilt)
         module = loading.load(origin)
-    if corpus_is_text and tokenizer is None:
-        raise OnnxLossError("The model has no tokenizer, so it cannot train on text. Pass --tokenizer.")
+    if corpus_is_text and not found.can_be_saved:
+        raise OnnxLossError(f"Training on text needs a tokenizer. {found.problem or 'Pass --tokenizer.'}")
     block = _choose_block(settings.block, inspection.context_length(module))
     return Setup(
         model=module,
-        tokenizer=tokenizer,
+        tokenizer=found.tokenizer,
         trainable=export_stages.trainable_parameters(module, patterns),
         fingerprint=inspection.fingerprint(module),
         corpus=corpus,
@@ -83,9 +86,11 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
 def write_work_folder(setup: Setup, work_folder: Path) -> None:
     """Export the model there with its training files, unless an earlier try of this very run has."""
     settings = {name: value for name, value in vars(setup.settings).items() if name not in ("save_every", "trainable")}
-    identity = {"model": setup.fingerprint, "trainable": setup.trainable, **settings}
+    identity = {"model": setup.fingerprint, "trainable": setup.trainable, **settings, **_digests(setup)}
     if (work_folder / IDENTITY_FILE).exists():
         earlier_identity = json.loads((work_folder / IDENTITY_FILE).read_text())
+        if "tokenizer" not in earlier_identity:  # releases before 0.3 stored no `_digests`
+            earlier_identity |= _digests(dataclasses.replace(setup, tokenizer=_stored_tokenizer(work_folder)))
         changed = [name for name in identity if identity[name] != earlier_identity.get(name)]
         if not changed:
             return
@@ -111,15 +116,35 @@ def read_data(setup: Setup, work_folder: Path) -> TrainingData:
     return training_data.from_texts(setup.corpus, tokenizer, facts, setup.settings)
 
 
+def _digests(setup: Setup) -> dict[str, str]:
+    """Of what the losses depend on, besides the parameters and the settings."""
+    from onnxloss.exporters import hf_tokenizer, inspection
+
+    config = inspection.config_document(setup.model)
+    config.pop("transformers_version", None)
+    return {
+        "tokenizer": hf_tokenizer.digest(setup.tokenizer),
+        "config": cache.digest(json.dumps(config, sort_keys=True, default=str), inspection.buffers_digest(setup.model)),
+    }
+
+
+def _stored_tokenizer(work_folder: Path) -> Any:
+    from onnxloss.exporters import hf_tokenizer
+    from onnxloss.exporters.origin import Origin
+
+    return hf_tokenizer.load(Origin(work_folder)).tokenizer
+
+
 def _look_at(corpus: Any) -> tuple[Iterable[Any], bool]:
     """The corpus without any blank texts at its start, and whether it is text."""
-    given = as_documents(corpus)
+    given = as_items(corpus)
     remaining = iter(given)
     first = next((item for item in remaining if not isinstance(item, str) or item.strip()), None)
     if first is None:
         raise OnnxLossError("The corpus is empty. Give some text, or batches with input_ids.")
     if isinstance(first, str):
-        return [first, *remaining], True
+        refuse_table(given)
+        return list(as_texts([first, *remaining], "the corpus")), True
     if isinstance(given, Iterator):  # looking has used up its first batch
         return itertools.chain([first], remaining), False
     return given, False

@@ -1,7 +1,10 @@
 """Run a batch: the body once, then the head on one slice of its targets at a time."""
 
+import ctypes
 import dataclasses
+import os
 import threading
+import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -60,8 +63,10 @@ class Runner:
         self.provider = tuned_for or options.find_provider()
         self._lock = threading.Lock()
         self._sessions: Sessions | None = None
-        self._files_stamp = self._stamp()
+        self._was_forked_from_gpu = False
+        self.loaded_stamp = self._stamp()  # of the model's files
         self._lowered = lowered.lower(folder, manifest, self.provider.lowering)  # refuses a damaged folder at once
+        _runners.add(self)
 
     def open(self) -> Sessions:
         with self._lock:
@@ -73,10 +78,19 @@ class Runner:
         """Parts of the folder are read when first needed, and must be of the model that was loaded."""
         if not (self.folder / MANIFEST_FILE).exists():  # it is still being written
             return
-        current = read_manifest(self.folder)
-        for part in ("source", "options", "model", "capabilities"):
-            if getattr(current, part) != getattr(self.manifest, part):
-                raise OnnxLossError(f"{self.folder} holds another model than when it was loaded. Load it again.")
+        if read_manifest(self.folder).essentials != self.manifest.essentials:
+            raise another_model(self.folder)
+
+    def forget_parents_sessions(self) -> None:
+        """After a fork. The sessions' threads stayed in the parent, and the weights file would share its offset.
+
+        To close such a session would wait for those threads for ever, so it gets a reference that is never dropped.
+        """
+        self._lock = threading.Lock()  # another thread may have held it
+        if self._sessions is not None:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._sessions))
+            self._sessions = None
+            self._was_forked_from_gpu = self.provider.is_gpu
 
     def run(self, batch: Batch, reduction: Reduction) -> TargetValues:
         """The values for each of the batch's targets."""
@@ -129,8 +143,10 @@ class Runner:
         return {name: outputs[name] for name in reduction.value}
 
     def _open(self) -> Sessions:
+        if self._was_forked_from_gpu:
+            raise OnnxLossError('A forked process cannot use its parent\'s GPU. Start workers with "spawn".')
         self.ensure_same_model()
-        if self._stamp() != self._files_stamp:  # the graphs hold offsets into the weights file as it was
+        if self._stamp() != self.loaded_stamp:  # the graphs hold offsets into the weights file as it was
             self._lowered = lowered.lower(self.folder, self.manifest, self.provider.lowering)
         signature = self._lowered.signature
         tables = signature.embedding_tables
@@ -149,6 +165,7 @@ class Runner:
         def open_head() -> Session:
             return Session(self._lowered.head, head_options, in_written_order=True, takes_turns=head_has_threads)
 
+        # Opening on a GPU redirects standard output, which two threads must not do at once.
         if self.provider.is_gpu or not head_has_threads or self.options.threads == 1:
             return open_body(), open_head()
         # A CPU session repacks its weights on one core as it opens, so two can open in the time of one.
@@ -159,6 +176,22 @@ class Runner:
     def _stamp(self) -> str:
         files = (self.folder / name for name in (MODEL_FILE, WEIGHTS_FILE, CORE_FILE))
         return cache.stamp(file for file in files if file.exists())
+
+
+_runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for runner in _runners:
+        runner.forget_parents_sessions()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def another_model(folder: Path) -> OnnxLossError:
+    return OnnxLossError(f"{folder} holds another model than when it was loaded. Load it again.")
 
 
 def cut_into_slices(targets: np.ndarray, largest: int) -> list[np.ndarray]:

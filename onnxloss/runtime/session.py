@@ -94,7 +94,7 @@ def _translated_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's exceptions share no base class
-        if _OUT_OF_MEMORY.search(str(error)):
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise OutOfMemoryError(
                 "Out of memory. Use a smaller --batch-tokens or --window, or --precision fp16."
             ) from error

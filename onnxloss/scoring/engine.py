@@ -13,7 +13,6 @@ from onnxloss.runtime.runner import Reduction, Runner, TargetValues
 from onnxloss.runtime.session import OutOfMemoryError
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
-from onnxloss.store.manifest import ModelFacts
 
 RunBatch = Callable[[Batch, Reduction], TargetValues]
 Result = TypeVar("Result")
@@ -61,7 +60,8 @@ class Engine:
         When memory runs out, the requests that are left are planned again in smaller batches.
         """
         for request in requests:
-            check_ids(request.ids, self.facts)
+            check_ids(request.ids, self.facts.input_vocab_size)
+            check_ids(request.targets, self.facts.vocab_size, first_index=len(request.ids) - request.target_count + 1)
         waiting = [number for number, request in enumerate(requests) if request.target_count]
         while waiting:
             layout = self.layout
@@ -86,11 +86,11 @@ class Engine:
         self.layout = dataclasses.replace(layout, batch_tokens=batch_tokens, row_tokens=row_tokens)
 
 
-def check_ids(ids: np.ndarray, facts: ModelFacts) -> None:
-    if len(ids) and ids.max() >= facts.input_vocab_size:
+def check_ids(ids: np.ndarray, vocab_size: int, first_index: int = 0) -> None:
+    if len(ids) and ids.max() >= vocab_size:
         raise OnnxLossError(
-            f"The tokenizer gave id {ids.max()} at token {ids.argmax()}, and the model's "
-            f"vocabulary has {facts.input_vocab_size} entries. Use the model's own tokenizer."
+            f"The tokenizer gave id {ids.max()} at token {first_index + ids.argmax()}, and the model's "
+            f"vocabulary has {vocab_size} entries. Use the model's own tokenizer."
         )
 
 

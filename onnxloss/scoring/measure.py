@@ -11,7 +11,7 @@ from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import exp, warn_if_guessing
-from onnxloss.scoring.windowed_corpus import PerplexityOptions, WindowedCorpus
+from onnxloss.scoring.windowed_corpus import PerplexityOptions, TextObserver, WindowedCorpus
 
 LossObserver = Callable[[Request, np.ndarray], None]  # is shown each request and its losses, in order
 
@@ -55,9 +55,10 @@ def measure_perplexity(
     options: PerplexityOptions,
     show_progress: bool = False,
     observe: LossObserver | None = None,
+    observe_text: TextObserver | None = None,
 ) -> Perplexity:
     started = time.perf_counter()
-    corpus = WindowedCorpus(documents, tokenizer, engine.facts.context_length, options)
+    corpus = WindowedCorpus(documents, tokenizer, engine.facts.context_length, options, observe_text)
     aggregate = options.protocol.aggregation(corpus.windowing)
     with progress.bar("Scoring tokens", corpus.target_count, show_progress) as advance:
         for request, losses in engine.stream(corpus.requests, advance):
@@ -66,6 +67,7 @@ def measure_perplexity(
                 observe(request, losses)
     nll, token_count = aggregate.token_losses.sum, aggregate.token_losses.count
     warn_if_guessing(nll, token_count, engine.facts.vocab_size)
+    corpus.unread.warn(token_count)
 
     manifest = engine.runner.manifest
     return Perplexity(

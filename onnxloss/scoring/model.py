@@ -8,26 +8,39 @@ from typing import Any
 from onnxloss.errors import OnnxLossError
 from onnxloss.progress import bar
 from onnxloss.runtime.providers import RunOptions
-from onnxloss.runtime.runner import Runner, TargetValues
+from onnxloss.runtime.runner import Runner, TargetValues, another_model
 from onnxloss.scoring import protocols, tensors
+from onnxloss.scoring.arguments import as_pairs, as_texts
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.scores import LogLikelihood, Score, to_loglikelihood, to_score
 from onnxloss.scoring.texts import ContextAndText, PreparedText, ScoreOptions, answer, count_scored_tokens, prepare
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import warn_if_guessing
+from onnxloss.scoring.unread import Unread
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
-from onnxloss.store.manifest import TOKENIZER_FILE, read_manifest
+from onnxloss.store import cache
+from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, Manifest, read_manifest
+from onnxloss.version import VERSION
 
 
 class Model:
-    """An exported folder, ready to score. Safe to share between threads. Get one from `onnxloss.load`."""
+    """An exported folder, ready to score. Get one from `onnxloss.load`.
+
+    It is safe to share between threads, and to fork, pickle and copy. Each process opens the folder for itself.
+    """
 
     def __init__(self, folder: Path, options: RunOptions) -> None:
         options.ensure_usable()
         self.folder = folder.resolve()
         self.manifest = read_manifest(folder)
         self.engine = Engine(Runner(self.folder, self.manifest, options))
+        self._identity = _identity(self.folder, self.manifest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`datasets` names its cache by a pickle, so this holds all that can change a result, and nothing else."""
+        runner = self.engine.runner
+        return _reopen, (str(self.folder), runner.options, self._identity, runner.loaded_stamp, VERSION)
 
     def __repr__(self) -> str:
         return f"<onnxloss.Model {self.folder} ({self.manifest.options.precision}, {self.path})>"
@@ -39,7 +52,8 @@ class Model:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        self.engine.runner.ensure_same_model()
+        if _identity(self.folder, read_manifest(self.folder)) != self._identity:
+            raise another_model(self.folder)
         return Tokenizer(self.folder / TOKENIZER_FILE, self.manifest.model)
 
     def perplexity(
@@ -56,13 +70,13 @@ class Model:
     ) -> Perplexity:
         """One figure for a text, or for several documents."""
         options = PerplexityOptions(protocols.by_name(protocol), window, stride, bos, max_windows, wikitext)
-        return measure_perplexity(self.engine, self.tokenizer, as_documents(text), options, progress)
+        return measure_perplexity(self.engine, self.tokenizer, as_texts(text), options, progress)
 
     def score(
         self,
         texts: str | Iterable[str],
         *,
-        contexts: Sequence[str] | None = None,
+        contexts: Iterable[str] | None = None,
         bos: bool = False,
         window: int | None = None,
         stride: int | None = None,
@@ -74,26 +88,29 @@ class Model:
     ) -> list[Score]:
         """A result for each text. With `contexts`, each text is scored as the continuation of its own."""
         options = ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy)
-        texts = list(as_documents(texts))
+        texts = list(as_texts(texts))
         items: list[ContextAndText]
         if contexts is None:
             items = [(None, text) for text in texts]
-        elif isinstance(contexts, str) or len(contexts) != len(texts):
-            raise OnnxLossError(f"contexts must be a list with one text for each of the {len(texts)} texts.")
         else:
-            items = list(zip(contexts, texts, strict=True))
+            checked_contexts = list(as_texts(contexts, "contexts"))
+            if isinstance(contexts, str) or len(checked_contexts) != len(texts):
+                raise OnnxLossError(f"contexts must be a list with one text for each of the {len(texts)} texts.")
+            items = list(zip(checked_contexts, texts, strict=True))
         answered = self._answer(items, options, progress)
         return [to_score(self.tokenizer, prepared, values, options) for prepared, values in answered]
 
     def loglikelihood(
         self, pairs: Iterable[tuple[str, str]], *, window: int | None = None, progress: bool = False
     ) -> list[LogLikelihood]:
-        """A result for each (context, continuation), as lm-eval defines it."""
-        pairs = list(as_documents(pairs))
-        for pair in pairs:
-            if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[0] is None:
-                raise OnnxLossError(f"Expected a list of (context, continuation) pairs, and found {pair!r:.60}.")
-        answered = self._answer(pairs, ScoreOptions(window=window), progress)
+        """A result for each (context, continuation). scoring/continuations.py says where the two are split."""
+        answered = self._answer(as_pairs(pairs), ScoreOptions(window=window), progress)
+        for index, (prepared, _) in enumerate(answered):
+            if prepared.text and not prepared.target_count:  # its probability would be 1
+                raise OnnxLossError(
+                    f"The tokenizer gives no token to score for the continuation at index {index}, "
+                    f"{prepared.text!r:.60}. Leave that pair out, or use `.score`, which gives None for it."
+                )
         return [to_loglikelihood(values) for _, values in answered]
 
     def loss(self, input_ids: Any = None, **batch: Any) -> tensors.Loss:
@@ -119,13 +136,18 @@ class Model:
             answers = answer(self.engine, prepared, options.reduction, advance)
         nll = sum(float(values["loss"].sum()) for values in answers)
         warn_if_guessing(nll, token_count, facts.vocab_size)
+        sum((text.unread for text in prepared), Unread()).warn(token_count)
         return list(zip(prepared, answers, strict=True))
 
 
-def as_documents(text: Any) -> Iterable[Any]:
-    """One text as a list of one; any other collection as it is."""
-    if isinstance(text, str):
-        return [text]
-    if isinstance(text, bytes | Mapping) or not isinstance(text, Iterable):
-        raise OnnxLossError(f"Expected a text or a list of texts, and got {type(text).__name__}.")
-    return text
+def _identity(folder: Path, manifest: Manifest) -> str:
+    """The same for a copy of the folder, and another for any other model or tokenizer."""
+    files = [folder / name for name in (CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG_FILE)]
+    return cache.digest(manifest.essentials, [cache.file_digest(file) for file in files if file.exists()])
+
+
+def _reopen(folder: str, options: RunOptions, identity: str, *_: str) -> Model:
+    model = Model(Path(folder), options)
+    if model._identity != identity:
+        raise another_model(model.folder)
+    return model

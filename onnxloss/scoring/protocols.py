@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-import numpy as np
-
 from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
 from onnxloss.scoring.aggregation import MeanOfPerplexities, TokenMean, WeightedWindowMean
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.scoring.windows import Windowing, disjoint_windows, prepend, rolling, sliding
+from onnxloss.scoring.tokens import Tokens, join
+from onnxloss.scoring.windows import Windowing, disjoint, rolling, sliding
 
 _RUN_CLM_DOCUMENTS = 1000  # the batch size of `datasets.map`, which run_clm.py concatenates within
 
@@ -25,7 +24,8 @@ class WindowedText:
     """A text as the protocol sees it, perhaps several documents joined, and the requests that score it."""
 
     text: str
-    requests: list[Request]
+    tokens: Tokens
+    requests: list[Request]  # windows of `tokens`
 
 
 class WikiTextForm(Enum):
@@ -88,67 +88,69 @@ class Protocol:
         return Windowing(int(window), int(stride), bos)
 
 
+def encode_as_lm_eval(tokenizer: Tokenizer, text: str, prefix_id: int) -> Tokens:
+    """It adds nothing, at either end, to a text that begins with its prefix token."""
+    tokens = tokenizer.split(text)
+    if text.startswith(tokenizer.decode([prefix_id])):
+        return tokens
+    return tokens.after(tokenizer.ids_before).before(tokenizer.ids_after, len(text))
+
+
 def _sliding(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
+    repeated_bos_id = None if windowing.bos is False else tokenizer.added_bos_id
     for text in documents:
-        tokens = tokenizer.encode(text)
-        if windowing.bos:
-            tokens = tokens.starting_with(tokenizer.prefix_id)
-        requests = sliding(tokens.ids, windowing.window, windowing.stride, tokenizer.added_bos_id)
-        yield WindowedText(text, list(requests))
+        tokens = tokenizer.encode(text, windowing.bos)
+        yield WindowedText(text, tokens, list(sliding(tokens.ids, windowing.window, windowing.stride, repeated_bos_id)))
 
 
 def _hf(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     text = "\n\n".join(documents)
-    ids, window = tokenizer.encode(text).ids, windowing.window
+    tokens, window = tokenizer.encode(text), windowing.window
     if windowing.stride < window:
-        requests = list(sliding(ids, window, windowing.stride))
+        requests = list(sliding(tokens.ids, window, windowing.stride))
     else:  # the windows do not overlap, so the first token of each goes unscored
-        requests = [Request.next_tokens(ids[start : start + window]) for start in range(0, len(ids), window)]
-    yield WindowedText(text, requests)
+        starts = range(0, len(tokens), window)
+        requests = [Request.next_tokens(tokens.ids[start : start + window], start=start) for start in starts]
+    yield WindowedText(text, tokens, requests)
 
 
 def _gptq(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     text = "\n\n".join(documents)
-    windows = disjoint_windows(tokenizer.encode(text).ids, windowing.window)
-    yield WindowedText(text, [Request.next_tokens(window_ids) for window_ids in windows])
+    tokens = tokenizer.encode(text)
+    yield WindowedText(text, tokens, list(disjoint(tokens.ids, windowing.window)))
 
 
 def _llama_cpp(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     text = "\n".join(documents).removesuffix("\n")  # it drops a file's last line end
-    windows = disjoint_windows(tokenizer.encode(text).ids, windowing.window)
-    if tokenizer.added_bos_id is not None:
-        windows = [prepend(tokenizer.added_bos_id, window_ids[1:]) for window_ids in windows]
-    second_half = windowing.window // 2 + 1
-    yield WindowedText(text, [Request.next_tokens(window_ids, first=second_half) for window_ids in windows])
+    tokens, second_half = tokenizer.encode(text), windowing.window // 2 + 1
+    yield WindowedText(text, tokens, list(disjoint(tokens.ids, windowing.window, second_half, tokenizer.added_bos_id)))
 
 
 def _lm_eval(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     for text in documents:
-        ids = prepend(tokenizer.prefix_id, tokenizer.encode(text).ids)
-        yield WindowedText(text, list(rolling(ids, first=1, window=windowing.window)))
+        tokens = encode_as_lm_eval(tokenizer, text, tokenizer.prefix_id).after([tokenizer.prefix_id])
+        yield WindowedText(text, tokens, list(rolling(tokens.ids, first=1, window=windowing.window)))
 
 
 def _evaluate(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     for number, text in enumerate(documents, start=1):
-        ids = tokenizer.encode(text, add_special_tokens=False).ids
-        if windowing.bos is not False:
-            ids = prepend(tokenizer.prefix_id, ids)
-        if len(ids) > windowing.window:
+        tokens = tokenizer.split(text).after([] if windowing.bos is False else [tokenizer.prefix_id])
+        if len(tokens) > windowing.window:
             raise OnnxLossError(
-                f"Text {number} has {len(ids):,} tokens, and `evaluate` scores each text in one window of "
+                f"Text {number} has {len(tokens):,} tokens, and `evaluate` scores each text in one window of "
                 f"{windowing.window:,}. Use --protocol sliding, or shorter texts (--unit line)."
             )
-        if len(ids) < 2:
+        if len(tokens) < 2:
             warn("Texts with nothing to score have no perplexity, and are left out of the mean.")
-        yield WindowedText(text, [Request.next_tokens(ids)])
+        yield WindowedText(text, tokens, [Request.next_tokens(tokens.ids)])
 
 
 def _run_clm(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     remaining = iter(documents)
     while texts := list(itertools.islice(remaining, _RUN_CLM_DOCUMENTS)):
-        ids = np.concatenate([tokenizer.encode(text).ids for text in texts])
-        windows = disjoint_windows(ids, windowing.window)
-        yield WindowedText("".join(texts), [Request.next_tokens(window_ids) for window_ids in windows])
+        text_starts = itertools.accumulate(map(len, texts), initial=0)
+        tokens = join([tokenizer.encode(text).shifted(start) for text, start in zip(texts, text_starts, strict=False)])
+        yield WindowedText("".join(texts), tokens, list(disjoint(tokens.ids, windowing.window)))
 
 
 SLIDING = Protocol("sliding", _sliding, takes_stride=True, takes_bos=True, takes_detokenizing=True)

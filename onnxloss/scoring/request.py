@@ -17,11 +17,13 @@ class Request:
     positions: np.ndarray  # [targets]: ascending indices into `ids`
     targets: np.ndarray  # [targets]
     position_ids: np.ndarray | None = None  # [tokens]: what to tell the model in place of 0, 1, 2, ...
+    start: int = 0  # for a window, the index of its first id among those of the whole text
 
     @classmethod
-    def next_tokens(cls, ids: np.ndarray, first: int = 1) -> "Request":
+    def next_tokens(cls, ids: np.ndarray, first: int = 1, start: int = 0) -> "Request":
         """Score each of ids[first:], given the ids before it."""
-        return cls(ids, positions=np.arange(first - 1, len(ids) - 1, dtype=np.int32), targets=ids[first:])
+        positions = np.arange(first - 1, len(ids) - 1, dtype=np.int32)
+        return cls(ids, positions, targets=ids[first:], start=start)
 
     @property
     def target_count(self) -> int:
@@ -31,3 +33,9 @@ class Request:
     def lead_in(self) -> np.ndarray:
         """The ids that come before the first target."""
         return self.ids[: self.positions[0] + 1]
+
+    @property
+    def target_range(self) -> tuple[int, int]:
+        """For a window, where its targets start and stop among the whole text's tokens."""
+        first = self.start + len(self.lead_in)
+        return first, first + self.target_count

@@ -1,9 +1,10 @@
 """The results of `.score` and `.loglikelihood`, made from the values of each target."""
 
+import dataclasses
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +13,14 @@ from onnxloss.scoring.texts import PreparedText, ScoreOptions
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import exp
 
+_WORD = re.compile(r"\S+")
+
 
 @dataclass(frozen=True)
 class TokenScore:
-    token: str
+    token: str  # its part of the text, so that the tokens join to it; the name of one that the tokenizer adds
     id: int
-    start: int  # characters of the text
+    start: int  # characters of the text; the tokens of one character all span it
     end: int
     loss: float | None  # None for a first token with nothing before it
     rank: int | None = None  # 1 is the model's first choice
@@ -29,7 +32,7 @@ class WordScore:
     word: str
     start: int
     end: int
-    loss: float | None  # nats; None where one of its tokens was not scored
+    loss: float | None  # nats; None where one of its tokens was not scored, or it has none of its own
     surprisal: float | None  # the same in bits
 
 
@@ -59,57 +62,57 @@ def to_loglikelihood(values: TargetValues) -> LogLikelihood:
 
 
 def to_score(tokenizer: Tokenizer, text: PreparedText, values: TargetValues, options: ScoreOptions) -> Score:
-    per_token = per_word = None
-    if options.per_token or options.rank or options.entropy:
-        per_token = _token_scores(tokenizer, text, values, options)
-    if options.per_word:
-        per_word = _word_scores(text, values["loss"])
+    return dataclasses.replace(
+        total(values),
+        per_token=list(token_scores(tokenizer, text, values, options)) if options.lists_tokens else None,
+        per_word=list(word_scores(text, values["loss"])) if options.per_word else None,
+    )
+
+
+def total(values: TargetValues) -> Score:
+    """A text's figures without its lists."""
     target_count = len(values["loss"])
     if not target_count:
-        return Score(None, 0, None, None, per_token, per_word)
+        return Score(None, 0, None, None)
     nll = float(values["loss"].sum(dtype=np.float64))
     loss = nll / target_count
-    return Score(nll, target_count, loss, exp(loss), per_token, per_word)
+    return Score(nll, target_count, loss, exp(loss))
 
 
-def _token_scores(
+def token_scores(
     tokenizer: Tokenizer, text: PreparedText, values: TargetValues, options: ScoreOptions
-) -> list[TokenScore]:
-    def for_each_token(name: str, wanted: bool) -> list[Any]:
-        """None for a token that was not scored."""
-        column = np.full(len(text.tokens.ids), None)
-        if wanted:
-            column[text.scored_tokens] = values[name].tolist()
-        return column.tolist()
-
-    losses = for_each_token("loss", wanted=True)
-    ranks = for_each_token("rank", options.rank)
-    entropies = for_each_token("entropy", options.entropy)
-    offsets = text.tokens.offsets.tolist()
-    scores = []
-    for index, token_id in enumerate(text.tokens.ids.tolist()):
-        start, end = offsets[index]
-        spelling = text.text[start:end] or tokenizer.decode([token_id])  # an added token spans no character
-        scores.append(TokenScore(spelling, token_id, start, end, losses[index], ranks[index], entropies[index]))
-    return scores
+) -> Iterator[TokenScore]:
+    """One at a time, since a long text's list takes many times the memory of the text."""
+    first_scored = len(text.tokens) - text.target_count
+    for index, spelling in enumerate(tokenizer.spell(text.text, text.tokens)):
+        token_id, (start, end) = text.tokens.ids.item(index), text.tokens.offsets[index].tolist()
+        target = index - first_scored
+        if target < 0:
+            yield TokenScore(spelling, token_id, start, end, loss=None)
+            continue
+        rank = values["rank"].item(target) if options.rank else None
+        entropy = values["entropy"].item(target) if options.entropy else None
+        yield TokenScore(spelling, token_id, start, end, values["loss"].item(target), rank, entropy)
 
 
-def _word_scores(text: PreparedText, losses: np.ndarray) -> list[WordScore]:
-    """A token belongs to the first word that ends after its start, so spaces go with the word that follows."""
-    words = list(re.finditer(r"\S+", text.text))
-    if not words:
-        return []
-    token_starts = text.tokens.offsets[:, 0]
-    word_of_token = np.searchsorted([word.end() for word in words], token_starts, side="right")
-    word_of_token = np.minimum(word_of_token, len(words) - 1)  # trailing spaces go with the last word
-    token_losses = np.full(len(token_starts), np.nan)  # an unscored token makes its word's sum NaN
-    token_losses[text.scored_tokens] = losses
-    word_losses = np.bincount(word_of_token, weights=token_losses, minlength=len(words))
+def word_scores(text: PreparedText, losses: np.ndarray) -> Iterator[WordScore]:
+    """A token belongs to the first word that ends after its start, so spaces go with the word that follows.
 
-    scores = []
-    for word, loss in zip(words, word_losses.tolist(), strict=True):
+    A token that the tokenizer adds, such as a final EOS, belongs to no word.
+    """
+    word_ends = np.fromiter((word.end() for word in _WORD.finditer(text.text)), np.int64)
+    if not len(word_ends):
+        return
+    token_losses = np.full(len(text.tokens), np.nan)  # an unscored token makes its word's sum NaN
+    token_losses[len(text.tokens) - text.target_count :] = losses
+    is_own = ~text.tokens.is_added
+    word_of_token = np.searchsorted(word_ends, text.tokens.offsets[is_own, 0], side="right")
+    word_of_token = np.minimum(word_of_token, len(word_ends) - 1)  # trailing spaces go with the last word
+    sums = np.bincount(word_of_token, weights=token_losses[is_own], minlength=len(word_ends))
+    has_tokens = np.bincount(word_of_token, minlength=len(word_ends)) > 0
+
+    for word, loss in zip(_WORD.finditer(text.text), map(float, np.where(has_tokens, sums, np.nan)), strict=True):
         if math.isnan(loss):
-            scores.append(WordScore(word[0], word.start(), word.end(), None, None))
+            yield WordScore(word[0], word.start(), word.end(), None, None)
         else:
-            scores.append(WordScore(word[0], word.start(), word.end(), loss, loss / math.log(2)))
-    return scores
+            yield WordScore(word[0], word.start(), word.end(), loss, loss / math.log(2))

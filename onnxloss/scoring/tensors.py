@@ -1,6 +1,7 @@
 """What a tokenizer or a collator gives, as checked int64 matrices, and the loss of those."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ class Tensors:
     mask: np.ndarray
     labels: np.ndarray
     position_ids: np.ndarray | None = None
+    holds_documents: bool = False  # a row is several, and a new one starts wherever its positions do not rise by 1
 
     @property
     def is_real(self) -> np.ndarray:
@@ -80,29 +82,23 @@ def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_other_keys: bool = 
     labels = shaped_like_ids("labels", IGNORE) if "labels" in given else np.where(mask != 0, ids, IGNORE)
     position_ids = shaped_like_ids("position_ids", 0) if "position_ids" in given else None
     _check_range("attention_mask", mask, is_given, 2, "it holds only 0 and 1")
-    tensors = Tensors(ids, mask, labels, position_ids)
+    # So transformers reads the rows of a collator that packs them.
+    holds_documents = position_ids is not None and "attention_mask" not in given
+    tensors = Tensors(ids, mask, labels, position_ids, holds_documents)
     _check_against_model(tensors, facts)
     return tensors
 
 
 def loss(engine: Engine, tensors: Tensors) -> Loss:
     """What model.onnx would give, from the runner."""
-    counted, is_real = tensors.counted, tensors.is_real
-    takes_position_ids = engine.runner.manifest.capabilities.positions
-    requests = []
-    for row, real in enumerate(is_real):
-        position_ids = None if tensors.position_ids is None else tensors.position_ids[row, real]
-        if position_ids is not None and np.array_equal(position_ids, np.arange(len(position_ids))):
-            position_ids = None  # the usual ones, with which the row can be packed
-        if position_ids is not None and not takes_position_ids:
-            raise OnnxLossError("This model makes its own positions. Leave out position_ids.")
-        label_indices = np.flatnonzero(counted[row, real])  # among the row's real tokens
-        targets = tensors.labels[row, counted[row]]
-        requests.append(Request(tensors.ids[row, real], label_indices - 1, targets, position_ids))
+    counted = tensors.counted
+    requests = [request for row in range(len(counted)) for request in _requests_of_row(tensors, row, counted[row])]
+    has_own_positions = any(request.position_ids is not None for request in requests)
+    if (has_own_positions or len(requests) > len(counted)) and not engine.runner.manifest.capabilities.positions:
+        raise OnnxLossError("This model makes its own positions. Leave out position_ids, and give each text a row.")
 
     token_loss = np.zeros(counted.shape, np.float32)
-    for row, answer in enumerate(engine.answer(requests)):
-        token_loss[row, counted[row]] = answer["loss"]
+    token_loss[counted] = np.concatenate([answer["loss"] for answer in engine.answer(requests)])
     row_sums = token_loss.sum(axis=1, dtype=np.float64)
     row_counts = counted.sum(axis=1)
     return Loss(
@@ -112,6 +108,20 @@ def loss(engine: Engine, tensors: Tensors) -> Loss:
         sequence_loss=(row_sums / np.maximum(row_counts, 1)).astype(np.float32),
         sequence_count=row_counts,
     )
+
+
+def _requests_of_row(tensors: Tensors, row: int, counted: np.ndarray) -> Iterator[Request]:
+    """One for each document. Its last token predicts the next one's first label, unless that is IGNORE."""
+    is_real = tensors.mask[row] != 0
+    ids, labels = tensors.ids[row, is_real], tensors.labels[row, is_real]
+    position_ids = np.arange(len(ids)) if tensors.position_ids is None else tensors.position_ids[row, is_real]
+    predicting = np.flatnonzero(counted[is_real]) - 1  # the index of the token before each counted label
+    later_starts = np.flatnonzero((np.diff(position_ids) != 1) & tensors.holds_documents) + 1
+    for start, stop in itertools.pairwise([0, *later_starts, len(ids)]):
+        own = predicting[(start <= predicting) & (predicting < stop)]
+        own_position_ids = position_ids[start:stop]
+        are_usual = np.array_equal(own_position_ids, np.arange(stop - start))  # only then can it be packed
+        yield Request(ids[start:stop], own - start, labels[own + 1], None if are_usual else own_position_ids)
 
 
 def _refuse_other_keys(given: Mapping[str, Any]) -> None:
@@ -162,7 +172,8 @@ def _check_against_model(tensors: Tensors, facts: ModelFacts) -> None:
     _check_range("labels", tensors.labels, tensors.labels != IGNORE, facts.vocab_size, rule)
     position_limit = facts.context_length or np.iinfo(np.int64).max
     rule = f"the model has {facts.context_length} positions; use .perplexity or .score to window longer text"
-    _check_range("the position", tensors.mask.cumsum(axis=1) - 1, is_real, position_limit, rule)
+    if not tensors.holds_documents:
+        _check_range("the position", tensors.mask.cumsum(axis=1) - 1, is_real, position_limit, rule)
     if tensors.position_ids is not None:
         _check_range("position_ids", tensors.position_ids, is_real, position_limit, rule)
 

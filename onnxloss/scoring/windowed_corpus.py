@@ -1,20 +1,26 @@
 """The requests that one protocol makes of some documents, and the size of the text that they score."""
 
+import dataclasses
 import itertools
 import math
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxloss.errors import OnnxLossError, check_count
-from onnxloss.scoring import protocols
+from onnxloss.scoring import protocols, unread
 from onnxloss.scoring.detokenize import detokenize_wikitext
 from onnxloss.scoring.engine import count_targets, in_groups
+from onnxloss.scoring.protocols import WindowedText
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.tokenizer import Tokenizer, as_text
+from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windows import Windowing
 
 _LOOK_AHEAD_TOKENS = 2**21  # tokenised before the start, so that most progress bars know their end
+_WORD_START = re.compile(r"(?<!\S)\S")
+
+TextObserver = Callable[[WindowedText], None]  # is shown each text before its requests are read, with just those
 
 
 @dataclass(frozen=True)
@@ -38,17 +44,23 @@ class PerplexityOptions:
 
 
 class WindowedCorpus:
-    """`requests` can be read once. `bytes` and `words` grow as it is read, and are final at its end."""
+    """`requests` can be read once. `bytes`, `words` and `unread` grow as it is read, and are final at its end."""
 
     def __init__(
-        self, documents: Iterable[str], tokenizer: Tokenizer, context_length: int | None, options: PerplexityOptions
+        self,
+        documents: Iterable[str],
+        tokenizer: Tokenizer,
+        context_length: int | None,
+        options: PerplexityOptions,
+        observe: TextObserver | None = None,
     ) -> None:
         self.windowing = options.windowing(context_length)
         self.bytes = 0
         self.words = 0
-        self._tokenizer, self._options = tokenizer, options
+        self.unread = unread.Unread()
+        self._tokenizer, self._options, self._observe = tokenizer, options, observe
 
-        requests = itertools.islice(self._make_requests(map(as_text, documents)), options.max_windows)
+        requests = itertools.islice(self._make_requests(documents), options.max_windows)
         first_requests = next(in_groups(requests, _LOOK_AHEAD_TOKENS), [])
         saw_them_all = sum(len(request.ids) for request in first_requests) < _LOOK_AHEAD_TOKENS
         self.target_count = count_targets(first_requests) if saw_them_all else None
@@ -75,17 +87,33 @@ class WindowedCorpus:
             all_requests = [request for request in windowed.requests if request.target_count]
             requests = all_requests[:windows_left]
             if not protocol.scores_all_text or len(requests) < len(all_requests):
-                for request in requests:
-                    self._count(self._tokenizer.decode(request.targets))
+                self._count_scored_parts(windowed, requests)
             elif requests:
-                self._count(text)
+                self.bytes += len(text.encode())
+                self.words += protocol.count_words(text)
+                self.unread += unread.count(self._tokenizer, windowed.text, windowed.tokens)
             if windows_left is not None:
                 windows_left -= len(requests)
+            if self._observe is not None and requests:
+                self._observe(dataclasses.replace(windowed, requests=requests))
             yield from requests
 
-    def _count(self, text: str) -> None:
-        self.bytes += len(text.encode())
-        self.words += self._options.protocol.count_words(text)
+    def _count_scored_parts(self, windowed: WindowedText, requests: Sequence[Request]) -> None:
+        """The bytes that the targets stand for, and the words that begin among them."""
+        text, tokens = windowed.text, windowed.tokens
+        cuts = tokens.cuts(len(text))
+
+        def bytes_in_earlier_tokens(index: int) -> int:
+            """Of the character at cuts[index], which may be spread over several tokens."""
+            in_later_tokens = self._tokenizer.bytes_of_cut_character(tokens.ids[index:])
+            character = text[cuts[index] : cuts[index] + 1]
+            return max(len(character.encode()) - in_later_tokens, 0) if in_later_tokens else 0
+
+        for start, stop in (request.target_range for request in requests):
+            self.bytes += len(text[cuts[start] : cuts[stop]].encode())
+            self.bytes += bytes_in_earlier_tokens(stop) - bytes_in_earlier_tokens(start)
+            self.words += len(_WORD_START.findall(text, cuts[start], cuts[stop]))
+            self.unread += unread.count(self._tokenizer, text, tokens, start, stop)
 
     def _nothing_to_score(self) -> OnnxLossError:
         protocol = self._options.protocol

@@ -1,5 +1,6 @@
 """Cut a text that is longer than the model's context length into requests."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -27,24 +28,32 @@ def sliding(ids: np.ndarray, window: int, stride: int, bos_id: int | None = None
         window_ids = ids[start : start + window]
         if bos_id is not None and start > 0:
             window_ids = prepend(bos_id, window_ids[1:])
-        yield Request.next_tokens(window_ids, first=first_unscored - start)
+        yield Request.next_tokens(window_ids, first=first_unscored - start, start=start)
         first_unscored = start + len(window_ids)
 
 
 def rolling(ids: np.ndarray, first: int, window: int) -> Iterator[Request]:
     """Score ids[first:], up to `window` at a time, each time feeding the model as many ids as it takes.
 
-    A request has up to window + 1 ids, since its last is only a target.
+    As in lm-eval, the last target is not fed. That matters to a model whose rotary scaling follows a row's length.
     """
     for first_target in range(first, len(ids), window):
         stop = min(first_target + window, len(ids))
         start = max(stop - window - 1, 0)
-        yield Request.next_tokens(ids[start:stop], first=first_target - start)
+        request = Request.next_tokens(ids[start:stop], first=first_target - start, start=start)
+        yield dataclasses.replace(request, ids=request.ids[:-1])
 
 
-def disjoint_windows(ids: np.ndarray, size: int) -> list[np.ndarray]:
-    """Disjoint pieces of exactly `size` ids. The rest is dropped."""
-    return [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
+def disjoint(ids: np.ndarray, window: int, first: int = 1, bos_id: int | None = None) -> Iterator[Request]:
+    """Windows of exactly this size, each scored from its id `first` on. The rest of `ids` is dropped.
+
+    With `bos_id`, it replaces each window's first id.
+    """
+    for start in range(0, len(ids) - window + 1, window):
+        window_ids = ids[start : start + window]
+        if bos_id is not None:
+            window_ids = prepend(bos_id, window_ids[1:])
+        yield Request.next_tokens(window_ids, first, start)
 
 
 def prepend(token_id: int, ids: np.ndarray) -> np.ndarray:

@@ -22,6 +22,11 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def stamp(files: Iterable[Path]) -> str:
     """A digest that changes when any of the files does, without reading them."""
     facts = []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.progress import is_verbose
-from onnxloss.store.manifest import CONFIG_FILE
+from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # gpt2, or owner/model
 
@@ -41,6 +41,16 @@ def fetch(name: str, file: str, revision: str | None = None, repo_type: str | No
         ) from error
 
 
+def already_here(name: str, file: str, revision: str | None = None) -> Path | None:
+    """`fetch` for a file that needs no download."""
+    if Path(name).exists():
+        return fetch(name, file)
+    import huggingface_hub
+
+    path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision) if _HUB_NAME.fullmatch(name) else None
+    return Path(path) if isinstance(path, str) else None
+
+
 def out_of_reach(name: str) -> bool:
     """Whether `name` is on a Hub that does not answer. transformers would retry each file for half a minute."""
     if Path(name).exists():
@@ -63,6 +73,12 @@ def config_file(name: str, revision: str | None = None) -> Path:
             f"{name} has no {CONFIG_FILE}. Give an exported folder, an ONNX file, or a transformers model."
         )
     return path
+
+
+def tokenizer_commit(name: str) -> str | None:
+    """`commit` for a repository that may hold only a tokenizer. None if it has no config, or cannot be reached."""
+    path = already_here(name, TOKENIZER_CONFIG_FILE) if out_of_reach(name) else fetch(name, TOKENIZER_CONFIG_FILE)
+    return None if path is None else path.parent.name
 
 
 def commit(name: str, revision: str | None = None) -> str | None:

@@ -7,8 +7,10 @@ from onnxloss.store.manifest import CORE_FILE, MANIFEST_FILE, MODEL_FILE
 
 _OPTIMUM_DECODERS = ("decoder_model.onnx", "decoder_model_merged.onnx")  # those that take a whole text, best first
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin")
-_MODEL_SUFFIXES = (*_CHECKPOINT_SUFFIXES, ".onnx", ".data", ".onnx_data", ".model", ".py")
-_SETTINGS_PREFIXES = ("config", "tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "genai_config")
+_MODEL_SUFFIXES = (*_CHECKPOINT_SUFFIXES, ".onnx", ".data", ".onnx_data", ".py")
+_SETTINGS_PREFIXES = ("config", "genai_config", "adapter_config")
+_TOKENIZER_PREFIXES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "tekken")
+_TOKENIZER_SUFFIXES = (".model", ".tiktoken")
 
 
 def our_folder(path: Path) -> Path | None:
@@ -45,8 +47,13 @@ def folders_beside(file: Path) -> list[Path]:
 
 def model_files(folder: Path) -> list[Path]:
     """The files that a model is made of, as against results saved beside it."""
-    return [
-        entry
-        for entry in folder.iterdir()
-        if entry.is_file() and (entry.suffix in _MODEL_SUFFIXES or entry.name.startswith(_SETTINGS_PREFIXES))
-    ]
+    return _files(folder, _SETTINGS_PREFIXES + _TOKENIZER_PREFIXES, _MODEL_SUFFIXES + _TOKENIZER_SUFFIXES)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return _files(folder, _TOKENIZER_PREFIXES, _TOKENIZER_SUFFIXES)
+
+
+def _files(folder: Path, prefixes: tuple[str, ...], suffixes: tuple[str, ...]) -> list[Path]:
+    files = (entry for entry in folder.iterdir() if entry.is_file())
+    return [file for file in files if file.name.startswith(prefixes) or file.suffix in suffixes]

@@ -21,7 +21,9 @@ MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
 CORE_FILE = "onnxloss.graph"
 TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CONFIG_FILE = "config.json"
+GENERATION_CONFIG_FILE = "generation_config.json"
 PRECISIONS = ("fp32", "fp16", "int8")
 OPSETS = range(18, 24)
 _NEWEST_TRAINING_OPSET = 21
@@ -57,6 +59,9 @@ class Source:
     fingerprint: str | None = None  # a digest of the PyTorch weights
     revision: str | None = None
     attached: bool = False  # the source is somebody else's ONNX file
+    live: bool = False  # it was a model in memory, which need not equal the checkpoint that `name` stands for
+    state: str | None = None  # a digest of the PyTorch buffers, or of the sizes and times of `files`
+    files: list[str] = field(default_factory=list)  # an ONNX model's own, and those of its weights
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ class ModelFacts:
     attention_window: int | None = None  # of sliding or chunked attention
     length_switch: int | None = None  # rotary scaling changes for rows longer than this
     embedded_ids: int | None = None  # read it as `input_vocab_size`
+    why_no_tokenizer: str | None = None  # with the fix, where the source's own could not be stored
 
     @property
     def context_length(self) -> int | None:
@@ -108,10 +114,16 @@ class Manifest:
     capabilities: Capabilities
     parity: dict[str, Any] = field(default_factory=dict)  # the outcome of the self-check
     notes: list[str] = field(default_factory=list)  # why a faster path is not taken
+    warnings: list[str] = field(default_factory=list)  # from loading the source; repeated each time this is loaded
     trainable: list[str] = field(default_factory=list)  # the parameters that the training files train
     drift: dict[str, Any] | None = None  # how far fp16 or int8 moved the losses
     versions: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)  # those that we wrote, and so may replace
+
+    @property
+    def essentials(self) -> tuple[Source, ExportOptions, ModelFacts, Capabilities]:
+        """Which model this is, as against how its export went."""
+        return self.source, self.options, self.model, self.capabilities
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

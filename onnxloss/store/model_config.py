@@ -6,10 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.store.manifest import CONFIG_FILE
+from onnxloss.store.manifest import CONFIG_FILE, GENERATION_CONFIG_FILE
 
 Config = Mapping[str, Any]
 CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+GREEDY_DEFAULTS: dict[str, Any] = {  # the settings of transformers' `generate` that can change a greedy text
+    "eos_token_id": None,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "sequence_bias": [],
+}
 
 
 def read_json(path: Path | None) -> dict[str, Any]:
@@ -69,7 +83,23 @@ def has_experts(config: Config) -> bool:
     return False
 
 
-def token_id(value: Any, vocab_size: int) -> int | None:
+def special_ids(of_tokenizer: Config, config: Config, vocab_size: int) -> tuple[int | None, int | None]:
+    """BOS and EOS. The tokenizer's count, as they do in lm-eval. The model's config serves only if it names neither."""
+    for source in (of_tokenizer, config):
+        bos_id, eos_id = (_token_id(source.get(name), vocab_size) for name in ("bos_token_id", "eos_token_id"))
+        if bos_id is not None or eos_id is not None:
+            break
+    return bos_id, eos_id
+
+
+def generation_settings(folders: Sequence[Path]) -> dict[str, Any]:
+    """Those that can change a greedy text. generation_config.json has them, or else config.json."""
+    files = (folder / GENERATION_CONFIG_FILE for folder in folders)
+    settings = next(filter(None, map(read_json, files)), None) or read(folders)
+    return {name: settings[name] for name in GREEDY_DEFAULTS if settings.get(name) not in (None, GREEDY_DEFAULTS[name])}
+
+
+def _token_id(value: Any, vocab_size: int) -> int | None:
     """A config's `bos_token_id` or `eos_token_id`, if it is in the vocabulary. Of a list, the first."""
     if isinstance(value, list) and value:
         value = value[0]

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, check_choice, check_count
+from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
 
 _SMALLEST_COUNTS = {"steps": 1, "batch_size": 1, "block": 2, "accumulate": 1, "warmup": 0, "save_every": 1, "seed": 0}
 _UPPER_LIMITS = {"lr": math.inf, "weight_decay": math.inf, "clip": math.inf, "held_out": 1}
@@ -46,6 +46,12 @@ class TrainSettings:
         if unknown:
             raise OnnxLossError(f"Training has no setting {unknown[0]!r}. It has: {', '.join(known)}.")
         return cls(**keywords)
+
+    def warn_of_unused(self, names: Sequence[str], where: str) -> None:
+        """For each of these settings that is not at its default."""
+        for name in names:
+            if getattr(self, name) != getattr(TrainSettings, name):
+                warn(f"--{name.replace('_', '-')} has no effect {where}.")
 
     def learning_rate(self, step: int) -> float:
         """For a step counted from 0. It rises to `lr` over the warm-up, and then stays or falls towards 0.

@@ -30,6 +30,7 @@ def test_every_figure_matches_pytorch(gpt2, exported):
         "probability_change_mean": (np.exp(-b) - np.exp(-a)).mean(),
     }
     found = vars(onnxloss.compare(gpt2.folder, mistral.folder, TEXTS))
+    assert "the other's ['<s>'" in found["failures"][0]  # its own tokenizer would add BOS
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     quantised = onnxloss.compare(gpt2.folder, other.folder, TEXTS)
     assert 0 < quantised.kl_mean < 0.01 and quantised.other_bytes < quantised.base_bytes

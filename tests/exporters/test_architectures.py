@@ -12,7 +12,6 @@ import onnxloss
 from support import signatures, tiny, truth
 
 PACKED, FUSED, PLAIN = "fused, packed", "fused", "plain"
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
 MODELS = {
     "gpt_neox": ({"vocab_size": 5000}, PACKED),  # an untied head of three tiles
     "phi": ({"vocab_size": 4100}, PACKED),  # an output bias across tiles
@@ -23,7 +22,6 @@ MODELS = {
     "deepseek_v3": ({}, PACKED),  # latent attention
     "dbrx": ({}, PACKED),  # its own adapter
     "phimoe": ({}, PACKED),  # a token of the first draw sits on its router's threshold
-    "phi3": ({"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}, FUSED),
     "llama4_text": ({}, FUSED),  # chunked attention, complex rotary
     "roberta": ({}, FUSED),  # its own positions
     "qwen3_next": ({}, FUSED),  # linear attention
@@ -40,6 +38,12 @@ def test_it_matches_pytorch_on_the_expected_path(model_type, tmp_path):
     assert loaded.path == path, loaded.manifest.notes
     assert truth.worst_error(model, loaded) < 1e-4
     onnx.checker.check_model(tmp_path / "out" / "model.onnx", full_check=True)
+
+
+def test_longrope_switches_for_each_row(longrope):
+    assert longrope.model.path == FUSED
+    assert truth.worst_error(longrope.torch, longrope.model) < 1e-4
+    onnx.checker.check_model(longrope.folder / "model.onnx", full_check=True)
 
 
 def test_dynamic_rotary_scaling_follows_each_row(tmp_path):

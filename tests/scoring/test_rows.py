@@ -1,14 +1,11 @@
-"""`.score`, `.loglikelihood` and the tokenizer."""
+"""`.score` and `.loglikelihood`."""
 
 import math
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import onnxloss
-from onnxloss.scoring import tokenizer
 from support import tiny, truth
 
 TEXT = "the cat é sat"
@@ -75,23 +72,3 @@ def test_is_greedy(gpt2):
     expected = [best[context] == continuation for context, continuation in pairs]
     assert any(expected)
     assert [result.is_greedy for result in gpt2.model.loglikelihood(pairs)] == expected
-
-
-@given(
-    st.lists(
-        st.tuples(
-            st.sampled_from(["the", " cat", " ", "\n", "é", "🙂", "12", "</s>", "aa", " on the mat."]),
-            st.integers(1, 60),
-        ),
-        max_size=80,
-    )
-)
-def test_long_text_is_tokenised_in_pieces_with_the_same_result(mistral, runs):
-    text = "".join(piece * count for piece, count in runs)
-    expected = mistral.words(text, return_offsets_mapping=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tokenizer, "_SECTION_CHARACTERS", 400)
-        patch.setattr(tokenizer, "_OVERLAP_CHARACTERS", 200)
-        found = mistral.model.tokenizer.encode(text)
-    assert found.ids.tolist() == expected.input_ids
-    assert list(map(tuple, found.offsets.tolist())) == expected.offset_mapping

@@ -1,5 +1,6 @@
 """Ways to break an exported folder."""
 
+import itertools
 import json
 
 import onnx
@@ -38,3 +39,15 @@ def edit_json(path, change):
     document = json.loads(path.read_text())
     change(document)
     path.write_text(json.dumps(document))
+
+
+def interrupt_after(monkeypatch, owner, name, calls):
+    """As if the user pressed Ctrl-C once that method has been called so often."""
+    method, count = getattr(owner, name), itertools.count(1)
+
+    def interrupted(*arguments):
+        if next(count) > calls:
+            raise KeyboardInterrupt
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupted)

@@ -1,0 +1,52 @@
+"""Find the rows in a JSON file that is one object, and not a list of rows. The forms are:
+
+{"data": [{"text": "a"}, {"text": "b"}]}         a list of rows under any name; pandas' orient="table"
+{"text": {"0": "a", "1": "b"}}                   columns; pandas' default
+{"text": ["a", "b"]}                             columns as lists
+{"columns": ["text"], "data": [["a"], ["b"]]}    pandas' orient="split"
+{"0": {"text": "a"}, "1": {"text": "b"}}         pandas' orient="index"
+"""
+
+from typing import Any
+
+from onnxloss.corpus import fields
+from onnxloss.corpus.formats import Fault
+
+
+def rows_of(document: dict[str, Any], text_field: str) -> list[Any] | Fault | None:
+    """None if it has none of these forms, or is itself a row."""
+
+    def is_row(value: Any) -> bool:
+        return isinstance(value, dict) and isinstance(fields.find(value, text_field), str)
+
+    if is_row(document):
+        return None
+    lists = [name for name, value in document.items() if isinstance(value, list) and any(map(is_row, value))]
+    if len(lists) > 1:
+        names = ", ".join(map(repr, lists))
+        return Fault(f"it holds several lists of rows: {names}. Save the one that you mean in its own file", fatal=True)
+    if lists:
+        return document[lists[0]]
+    if len(document) > 1 and all(map(is_row, document.values())):
+        return list(document.values())
+    if text_field in document or text_field.partition(".")[0] in document:
+        return _from_columns(document)
+    return _from_split_table(document, text_field)
+
+
+def _from_columns(columns: dict[str, Any]) -> list[Any] | None:
+    first = next(iter(columns.values()))
+    if all(isinstance(column, list) and len(column) == len(first) for column in columns.values()):
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if all(isinstance(column, dict) and column.keys() == first.keys() for column in columns.values()):
+        return [{name: column[label] for name, column in columns.items()} for label in first]
+    return None
+
+
+def _from_split_table(document: dict[str, Any], text_field: str) -> list[Any] | None:
+    names, rows = document.get("columns"), document.get("data")
+    if not isinstance(names, list) or not isinstance(rows, list) or text_field not in names:
+        return None
+    if not all(isinstance(row, list) and len(row) == len(names) for row in rows):
+        return None
+    return [dict(zip(map(str, names), row, strict=True)) for row in rows]

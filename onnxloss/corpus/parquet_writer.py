@@ -1,0 +1,140 @@
+"""Write scored records as Parquet, in the input's schema plus our columns.
+
+The columns of a Parquet or Arrow input are copied as they are. Those of any other input get types from their values.
+"""
+
+import io
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow
+import pyarrow.json
+import pyarrow.parquet
+
+from onnxloss.corpus import fields, figures
+from onnxloss.corpus.arrow_format import ArrowRow, Columns
+from onnxloss.corpus.fields import Fields
+from onnxloss.corpus.figures import ScoredRecord
+from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.scoring.texts import ScoreOptions
+
+Item = TypeVar("Item")
+
+_PYTHON_GROUP_BYTES = 2**22  # of records that are converted together
+_ROW_GROUP_BYTES = 2**24
+_TEXT_FIGURES = ("token", "word")
+_WHOLE_FIGURES = ("tokens", "id", "start", "end", "rank")
+
+
+def input_schema(records: Iterable[Fields]) -> Any:
+    """One schema that holds every record. Fails where a field changes its type."""
+    schemas: list[Any] = []
+    try:
+        for columns, run in itertools.groupby(records, key=_arrow_columns):
+            if columns is not None:
+                found = [columns.batch.schema]
+            else:
+                found = [
+                    _inferred_schema(group) for group in _in_groups(run, fields.size_in_memory, _PYTHON_GROUP_BYTES)
+                ]
+            schemas += [schema for schema in found if schema not in schemas[-1:]]
+        if len(schemas) == 1:
+            return schemas[0]
+        unified = pyarrow.unify_schemas(schemas or [pyarrow.schema([])], promote_options="permissive")
+        return pyarrow.schema([field.with_nullable(True) for field in unified])  # some records may lack it
+    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
+        raise OnnxLossError(
+            f"The input's fields do not fit one Parquet schema ({first_line(error)}). Write .jsonl instead."
+        ) from error
+
+
+def write(path: Path, records: Iterable[ScoredRecord], theirs: Any, options: ScoreOptions) -> None:
+    """`theirs` is the `input_schema` of all the records, those that were filtered out included."""
+    ours = _our_schema(options)
+    names = fields.output_names(theirs.names, ours.names)
+    renamed = [field.with_name(name) for field, name in zip(theirs, names, strict=True)]
+    # pandas and `datasets` keep notes on the columns there, by name.
+    schema = pyarrow.schema([*renamed, *ours], theirs.metadata if names == theirs.names else None)
+    try:
+        with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+            tables = (
+                pyarrow.Table.from_arrays([*_their_columns(group, theirs), *_our_columns(group, ours)], schema=schema)
+                for group in _record_groups(records)
+            )
+            for row_group in _in_groups(tables, lambda table: table.nbytes, _ROW_GROUP_BYTES):
+                writer.write_table(pyarrow.concat_tables(row_group))
+    except pyarrow.ArrowException as error:
+        raise OnnxLossError(f"Parquet cannot hold these rows ({first_line(error)}). Write .jsonl.") from error
+
+
+def _our_schema(options: ScoreOptions) -> Any:
+    def typed(names: Iterable[str]) -> list[tuple[str, str]]:
+        types = dict.fromkeys(_TEXT_FIGURES, "string") | dict.fromkeys(_WHOLE_FIGURES, "int64")
+        return [(name, pyarrow.type_for_alias(types.get(name, "float64"))) for name in names]
+
+    lists = [(name, pyarrow.list_(pyarrow.struct(typed(own)))) for name, own in figures.item_fields(options).items()]
+    return pyarrow.schema(typed(figures.TOTALS) + lists)
+
+
+def _inferred_schema(records: Sequence[Fields]) -> Any:
+    names = dict.fromkeys(name for record in records for name in record)
+    return pyarrow.table({name: [record.get(name) for record in records] for name in names}).schema
+
+
+def _record_groups(records: Iterable[ScoredRecord]) -> Iterator[list[ScoredRecord]]:
+    """Each is part of one Arrow batch, or holds only Python values."""
+
+    def size(record: ScoredRecord) -> int:
+        return fields.size_in_memory(record.fields) + fields.size_in_memory(record.figures)
+
+    for _, run in itertools.groupby(records, key=lambda record: _arrow_columns(record.fields)):
+        yield from _in_groups(run, size, _PYTHON_GROUP_BYTES)
+
+
+def _their_columns(records: Sequence[ScoredRecord], schema: Any) -> list[Any]:
+    arrow_rows = [record.fields for record in records if isinstance(record.fields, ArrowRow)]
+    if not arrow_rows:
+        return pyarrow.Table.from_pylist([record.fields for record in records], schema).columns
+    # `take` lacks some types. This copies too, so the rows that were filtered out are not held.
+    batch = pyarrow.concat_batches([row.columns.batch.slice(row.index, 1) for row in arrow_rows])
+    present = arrow_rows[0].columns.names
+    return [
+        batch.column(field.name).cast(field.type) if field.name in present else pyarrow.nulls(len(batch), field.type)
+        for field in schema
+    ]
+
+
+def _our_columns(records: Sequence[ScoredRecord], schema: Any) -> list[Any]:
+    columns = []
+    for field in schema:
+        values = [record.figures[field.name] for record in records]
+        columns.append(
+            _parse_lists(values, field) if field.name in figures.LISTS else pyarrow.array(values, field.type)
+        )
+    return columns
+
+
+def _parse_lists(json_texts: Sequence[str], field: Any) -> Any:
+    lines = "".join(f'{{"{field.name}": {text}}}\n' for text in json_texts).encode()
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
+    parsing = pyarrow.json.ParseOptions(explicit_schema=pyarrow.schema([field]))
+    return pyarrow.json.read_json(io.BytesIO(lines), reading, parsing).column(0)
+
+
+def _arrow_columns(record: Fields) -> Columns | None:
+    return record.columns if isinstance(record, ArrowRow) else None
+
+
+def _in_groups(items: Iterable[Item], size_of: Callable[[Item], int], group_bytes: int) -> Iterator[list[Item]]:
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += size_of(item)
+        if size >= group_bytes:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

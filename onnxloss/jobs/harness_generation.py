@@ -1,0 +1,48 @@
+"""Greedy generation for lm-eval, which stops as its `hf` backend does. Each new token runs the whole text again."""
+
+from typing import Any
+
+import numpy as np
+
+from onnxloss.errors import OnnxLossError, warn
+from onnxloss.runtime.runner import Reduction
+from onnxloss.scoring.model import Model
+from onnxloss.scoring.request import Request
+from onnxloss.store import model_config
+from onnxloss.store.model_config import GREEDY_DEFAULTS
+
+
+def stop_ids(model: Model, task_settings: dict[str, Any]) -> list[int]:
+    """The ids that end a text. Refuses what the task asks for beyond greedy decoding, and warns if the model does."""
+    if task_settings["do_sample"]:
+        raise OnnxLossError("The onnxloss backend generates greedily. Set do_sample=False, or use `hf`.")
+    settings = model_config.generation_settings([model.folder]) | task_settings
+    for name, default in GREEDY_DEFAULTS.items():
+        if name == "eos_token_id" or settings.get(name) in (None, default):
+            continue
+        message = f"The onnxloss backend generates greedily, and cannot apply {name}={settings[name]}"
+        if name in task_settings:
+            raise OnnxLossError(f"{message}. Leave it out, or use `hf`.")
+        warn(f"{message} from the model's generation config, so its texts may differ from those of `hf`.")
+    ids = settings.get("eos_token_id")
+    if ids is None:
+        return []
+    return [ids] if isinstance(ids, int) else list(ids)
+
+
+def generate(model: Model, prompt_ids: list[int], count: int, stop_ids: list[int], stop_texts: list[str]) -> list[int]:
+    """Up to `count` ids. The one that stops the text is among them."""
+    generated: list[int] = []
+    while len(generated) < count:
+        generated.append(_likeliest_next_id(model, prompt_ids + generated))
+        text = model.tokenizer.decode(generated)
+        if generated[-1] in stop_ids or any(stop in text for stop in stop_texts):
+            break
+    return generated
+
+
+def _likeliest_next_id(model: Model, ids: list[int]) -> int:
+    any_target = np.array([0])
+    request = Request(np.array(ids), positions=np.array([len(ids) - 1]), targets=any_target)
+    (answer,) = model.engine.answer([request], Reduction.DETAILS)
+    return int(answer["argmax"][0])

@@ -1,0 +1,89 @@
+"""What the cache of exports is keyed by. Each source has a name, and a state that changes when any result could.
+
+A source that an earlier release could key rightly keeps its key, so that its entry and its unfinished runs stay.
+"""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from onnxloss.errors import require_torch
+from onnxloss.store import cache, hub, layouts, model_config
+from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, Source
+
+NameAndState = tuple[str, object]
+
+
+def of_named_model(model: str | Path, revision: str | None, trust_remote_code: bool) -> NameAndState:
+    """A Hub name or a checkpoint's folder."""
+    state: object
+    if Path(model).is_dir():
+        name = str(Path(model).resolve())
+        hub.config_file(name)  # refuses a folder that holds no model
+        state = _stamp_of_folders([Path(name)])
+    else:
+        name = str(model) if revision is None else f"{model}@{revision}"
+        state = hub.commit(str(model), revision)
+    # A repository's own code can compute otherwise than the class that transformers has for it.
+    if trust_remote_code and _has_own_code(str(model), revision):
+        name += "+code"
+    return name, state
+
+
+def of_live_model(model: Any, with_own_tokenizer: bool) -> NameAndState:
+    """Its state is in its name too, or two of one class would evict each other."""
+    require_torch("Exporting")
+    from onnxloss.exporters import behaviour, inspection, loading
+    from onnxloss.exporters.origin import Origin
+
+    origin = Origin(model)
+    module = loading.load(origin)
+    digests = (inspection.fingerprint, inspection.buffers_digest, inspection.settings_digest, behaviour.probe_digest)
+    state: list[object] = [digest(module) for digest in digests]
+    if with_own_tokenizer and origin.name is not None and Path(origin.name).is_dir():
+        state.append(cache.stamp(layouts.tokenizer_files(Path(origin.name))))
+    state.append(origin.name)
+    return f"{type(module).__name__}-{cache.digest(state)[:8]}", state
+
+
+def of_onnx_file(file: Path) -> object:
+    """Where transformers is installed, it builds the tokenizer."""
+    return _stamp_of_folders(layouts.folders_beside(file)), importlib.util.find_spec("transformers") is not None
+
+
+def has_changed(source: Source) -> bool:
+    """Only its graph says which files hold an ONNX model's weights, so those are listed when it is attached."""
+    files = list(map(Path, source.files))
+    return bool(files) and (not all(map(Path.exists, files)) or cache.stamp(files) != source.state)
+
+
+def of_tokenizer(tokenizer: Any) -> NameAndState:
+    """The one that the user chose, if any."""
+    if tokenizer is None:
+        return str(None), None
+    if not isinstance(tokenizer, str | Path):
+        from onnxloss.exporters import hf_tokenizer
+        from onnxloss.exporters.origin import Origin
+
+        return hf_tokenizer.digest(hf_tokenizer.load(Origin(None), tokenizer).tokenizer), None
+    path = Path(tokenizer)
+    if path.is_dir():
+        return str(tokenizer), cache.stamp(layouts.model_files(path))
+    if path.is_file():
+        configs = [*layouts.tokenizer_files(path.parent), *path.parent.glob(CONFIG_FILE)]
+        return str(tokenizer), cache.stamp([path, *configs])
+    return str(tokenizer), hub.tokenizer_commit(str(tokenizer))
+
+
+def _stamp_of_folders(folders: list[Path]) -> object:
+    """generation_config.json counts only for what it says beyond config.json."""
+    stamp = cache.stamp(file for folder in folders for file in layouts.model_files(folder))
+    config = model_config.read(folders)
+    settings = model_config.generation_settings(folders)
+    beyond_config = {name: value for name, value in settings.items() if value != config.get(name)}
+    return (stamp, beyond_config) if beyond_config else stamp
+
+
+def _has_own_code(name: str, revision: str | None) -> bool:
+    configs = (hub.already_here(name, file, revision) for file in (CONFIG_FILE, TOKENIZER_CONFIG_FILE))
+    return any("auto_map" in model_config.read_json(config) for config in configs)

@@ -1,0 +1,65 @@
+"""Tokenise a context and its continuation, so that the scored tokens spell all of the continuation and no more.
+
+1. The context's trailing whitespace moves to the continuation, since tokenizers put a space with the next word.
+2. The two are tokenised together, and split where the context ends.
+3. If one token spans that place, as " Paris" does for (" Par", "is"), the continuation is tokenised apart.
+
+The context gets what the tokenizer adds in front. Nothing is added at the end: the text may go on.
+"""
+
+import numpy as np
+
+from onnxloss.errors import warn
+from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.tokens import Tokens
+
+# Many tokenizers begin a text with a space of their own, which would turn "is" into " is". So a continuation is
+# tokenised behind a short lead, which is then dropped. Some lead will not merge with it. WordPiece needs a letter.
+_LEADS = ("", "\n", "0", "q", "z", "x", "Q", ".", "|")
+
+
+def split(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[np.ndarray, Tokens]:
+    """The context's ids, of which there is at least one, and the continuation's tokens, with offsets into it."""
+    stripped = context.rstrip()
+    context_tokens = tokenizer.split(stripped)
+    together = tokenizer.split(context + continuation)
+    if not context_tokens:  # the opening ids stand in for it, also where the continuation spells them
+        opened, opening_length = tokenizer.opened(together, bos=True), len(tokenizer.opening_ids)
+        return opened.ids[:opening_length], opened[opening_length:].shifted(-len(context))
+
+    count = _count_tokens_of_start(tokenizer, together, context_tokens, len(stripped))
+    if count is not None:
+        return tokenizer.opened(together[:count]).ids, together[count:].shifted(-len(context))
+    whitespace = context[len(stripped) :]
+    apart = _tokenise_apart(tokenizer, context_tokens, whitespace + continuation, tokenizer.decode(together.ids))
+    return tokenizer.opened(context_tokens).ids, apart.shifted(-len(whitespace))
+
+
+def _count_tokens_of_start(tokenizer: Tokenizer, whole: Tokens, start: Tokens, start_length: int) -> int | None:
+    """How many of a text's tokens spell its first characters, which alone give `start`. None if no number does."""
+    count = len(start)
+    if not count:
+        return 0
+    if not whole.starts_with(start.ids.tolist()):  # what follows can change how the start is split
+        count = int(np.searchsorted(whole.offsets[:, 1], start_length, side="right"))
+        if not count or tokenizer.decode(whole.ids[:count]) != tokenizer.decode(start.ids):
+            return None
+    return count if whole.offsets[count - 1, 1] <= start_length else None
+
+
+def _tokenise_apart(tokenizer: Tokenizer, context: Tokens, continuation: str, wanted: str) -> Tokens:
+    """Tokens for `continuation` that, after those of `context`, decode to `wanted`."""
+    candidates = []
+    for lead in _LEADS:
+        whole = tokenizer.split(lead + continuation)
+        count = _count_tokens_of_start(tokenizer, whole, tokenizer.split(lead), len(lead))
+        if count is None:
+            continue
+        tokens = whole[count:].shifted(-len(lead))
+        decoded = tokenizer.decode(np.concatenate([context.ids, tokens.ids]))
+        if decoded == wanted:
+            return tokens
+        candidates.append((abs(len(decoded) - len(wanted)), tokens))
+    # As when a context ends in half of a word that is unknown, or in a letter that takes the continuation's accent.
+    warn("A context and its continuation join into something that their separate tokens do not spell exactly.")
+    return min(candidates, key=lambda candidate: candidate[0])[1]

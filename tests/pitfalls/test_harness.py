@@ -1,0 +1,111 @@
+"""The model arguments of lm-eval's `hf` backend, and its corner cases, against that backend."""
+
+import shutil
+
+import pytest
+import tokenizers
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+import onnxloss
+from onnxloss.lm_eval import OnnxLossLM
+from support import damage, tiny, truth
+
+PAIRS = [("the cat", " sat down"), ("", "the cat"), ("<s>the", " dog "), ("ends in space ", "x")]
+TEXTS = [("the cat sat on the mat",), ("<s>the dog",)]
+
+
+def ask(backend, kind, arguments):
+    return getattr(backend, kind)([Instance(kind, {}, each, 0) for each in arguments], disable_tqdm=True)
+
+
+def assert_same_scores(ours, theirs, tolerance=1e-3):
+    expected = [logprob for logprob, _ in ask(theirs, "loglikelihood", PAIRS)]
+    assert [logprob for logprob, _ in ask(ours, "loglikelihood", PAIRS)] == pytest.approx(expected, abs=tolerance)
+    expected = ask(theirs, "loglikelihood_rolling", TEXTS)
+    assert ask(ours, "loglikelihood_rolling", TEXTS) == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.fixture
+def twins(mistral, tmp_path):
+    """Copies of the tiny Mistral's checkpoint and of its exported folder, to change alike."""
+    return [shutil.copytree(folder, tmp_path / folder.name) for folder in (mistral.source, mistral.folder)]
+
+
+@pytest.mark.parametrize("template", ["$A", "<s> $A", "<s> $A </s>"])
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"add_bos_token": True}, {"add_bos_token": False}, {"prefix_token_id": 2, "max_length": 12}],
+    ids=str,
+)
+def test_the_arguments_that_change_the_tokens(twins, template, arguments):
+    for folder in twins:
+        stored = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        special_tokens = [("<s>", 1), ("</s>", 2)]
+        stored.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=special_tokens)
+        stored.save(str(folder / "tokenizer.json"))
+    source, folder = map(str, twins)
+    assert_same_scores(OnnxLossLM(folder, **arguments), HFLM(source, device="cpu", **arguments))
+
+
+def test_the_usual_arguments_and_the_default_device(gpt2, exported):
+    usual = {
+        "revision": "main",
+        "device": "cuda:0",
+        "batch_size": "auto",
+        "parallelize": False,
+        "trust_remote_code": True,
+    }
+    theirs = HFLM(str(gpt2.source), device="cpu")
+    with pytest.warns(onnxloss.OnnxLossWarning, match="Running on the CPU"):
+        assert_same_scores(OnnxLossLM(str(gpt2.folder), dtype=torch.float32, **usual), theirs)
+    half = exported("gpt2", precision="fp16").folder
+    assert_same_scores(OnnxLossLM(str(half.parent), subfolder=half.name, dtype="float16"), theirs, tolerance=0.05)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dtype": "float16"}, "stored in fp32"),
+        ({"revision": 143000}, "not from there"),
+        ({"peft": "adapter"}, "merge_and_unload"),
+        ({"rope_theta": 5}, "no model argument 'rope_theta'"),
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_refused(gpt2, arguments, message):
+    with pytest.raises(onnxloss.OnnxLossError, match=message):
+        OnnxLossLM(str(gpt2.folder), **arguments)
+
+
+def test_a_continuation_that_merges_with_its_context_fails_as_in_hf(gpt2):
+    with pytest.raises(AssertionError):
+        ask(HFLM(str(gpt2.source), device="cpu"), "loglikelihood", [("the ca", "t")])
+    with pytest.raises(onnxloss.OnnxLossError, match="a continuation of 0"):
+        ask(OnnxLossLM(str(gpt2.folder)), "loglikelihood", [("the ca", "t")])
+
+
+def test_generation_stops_at_each_eos_id(mistral, twins):
+    ids = mistral.words("the cat").input_ids
+    for _ in range(3):
+        ids.append(truth.logits(mistral.torch, ids)[-1].argmax().item())
+    for folder in twins:
+        (folder / "generation_config.json").write_text(f'{{"eos_token_id": [2, {ids[-1]}]}}')
+    source, folder = map(str, twins)
+    request = [("the cat", {"until": [], "max_gen_toks": 12})]
+    (expected,) = ask(HFLM(source, device="cpu"), "generate_until", request)
+    assert ask(OnnxLossLM(folder), "generate_until", request) == [expected]
+    assert mistral.words.decode(ids[-3:]).startswith(expected)
+
+    damage.edit_json(twins[1] / "generation_config.json", lambda config: config.update(repetition_penalty=1.1))
+    with pytest.warns(onnxloss.OnnxLossWarning, match="repetition_penalty"):
+        ask(OnnxLossLM(folder), "generate_until", request)
+
+
+def test_a_window_as_long_as_longropes_switch(longrope):
+    text = "0123456789" * 4
+    theirs = HFLM(longrope.torch, tokenizer=tiny.tokenizer(), max_length=16)
+    (expected,) = ask(theirs, "loglikelihood_rolling", [(text,)])
+    assert longrope.model.perplexity(text, protocol="lm-eval", window=16).nll == pytest.approx(-expected, abs=1e-3)
+    ((expected, _),) = ask(theirs, "loglikelihood", [(text[:12], text[:5])])
+    assert longrope.model.loglikelihood([(text[:12], text[:5])])[0].logprob == pytest.approx(expected, abs=1e-3)
