@@ -17,8 +17,8 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 # $(call environment,FOLDER,PACKAGES)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
-.PHONY: demo test lint test-train test-cuda test-makers test-install test-docs test-large example-js \
-	lint-workflow bench bench-memory bench-int8 bench-train architectures reproduce
+.PHONY: demo test lint test-train test-cuda test-makers test-install test-docs test-tokenizers test-large example-js \
+	lint-workflow bench bench-memory bench-files bench-int8 bench-train architectures reproduce
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss export gpt2
@@ -26,7 +26,7 @@ demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss check gpt2-onnx
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal
 
 # mypy finds packages by their folders, so it gets the tree as it is installed.
 lint: $(VENV)/.dev
@@ -51,6 +51,9 @@ test-install: $(VENV)/.dev
 test-docs: $(VENV)/.dev $(TRAIN)/.ready
 	TRAIN_PYTHON=$(abspath $(TRAIN))/bin/python $(VENV)/bin/pytest -q -m docs tests/test_docs.py
 
+test-tokenizers: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --hypothesis-profile long tests/pitfalls/test_tokenizers.py
+
 test-large: $(VENV)/.dev
 	$(BENCH).large
 
@@ -66,12 +69,16 @@ lint-workflow:
 
 bench: $(VENV)/.bench $(OPTIMUM)/.ready
 	$(BENCH).memory
+	$(BENCH).files
 	$(BENCH).footprint
 	$(BENCH).speed gpt2
 	$(BENCH).speed HuggingFaceTB/SmolLM2-135M
 
 bench-memory: $(VENV)/.dev
 	$(BENCH).memory
+
+bench-files: $(VENV)/.dev
+	$(BENCH).files
 
 bench-int8: $(VENV)/.dev
 	$(BENCH).int8

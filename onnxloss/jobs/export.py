@@ -10,6 +10,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from onnxloss.checks import cases
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, check_count, require_torch
 from onnxloss.graph.trainable import AdamW
@@ -103,12 +104,14 @@ def _write_proved_fp32(job: ExportJob, folder: Path) -> tuple[Manifest, Referenc
     """Returns the folder's manifest, and the reference that it matched."""
     loaded = None
     notes: list[str] = []
+    doubtful_lengths: list[int] = []
     for fused in (True, False):
         if loaded is None:
             loaded = export_stages.load(job)
         model_type = loaded.manifest.source.model_type
         try:
             traced = export_stages.trace(loaded, fused, notes)
+            doubtful_lengths = traced.doubtful_lengths
             manifest, references = export_stages.write(folder, loaded, traced, job.options.precision)
             # PyTorch's copy of the weights goes before ONNX Runtime loads its own.
             loaded = None
@@ -119,7 +122,7 @@ def _write_proved_fp32(job: ExportJob, folder: Path) -> tuple[Manifest, Referenc
             reason = str(failure)
         log.info("No %s path: %s", "fused" if fused else "plain", reason)
         notes = [f"Not fused: {reason}"]
-    raise OnnxLossError(
-        f"This {model_type} model cannot be exported right: {reason.rstrip('.')}. "
-        "docs/architectures.md says how to adapt a model."
-    )
+    fix = "docs/architectures.md says how to adapt a model."
+    if doubtful_lengths and cases.OFF_THE_TRACED_PATH in reason:
+        fix = f"Its code takes another path on longer rows. To avoid them, pass --context {doubtful_lengths[0] - 1}."
+    raise OnnxLossError(f"This {model_type} model cannot be exported right: {reason.rstrip('.')}. {fix}")

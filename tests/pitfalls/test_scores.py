@@ -33,8 +33,8 @@ def test_a_packed_row_may_be_longer_than_the_context(gpt2):
 
 @pytest.mark.parametrize(
     "is_odd",
-    [lambda length: 300 < length < 500, lambda length: length > 350, lambda length: length > 100 and length == 333],
-    ids=["a range", "a threshold", "behind another test"],
+    [lambda length: 300 < length < 500, lambda length: length > 100 and length == 333],
+    ids=["a range", "behind another test"],
 )
 def test_a_branch_on_any_length_is_refused(is_odd, tmp_path):
     class Branching(torch.nn.Embedding):
@@ -43,6 +43,17 @@ def test_a_branch_on_any_length_is_refused(is_odd, tmp_path):
 
     with pytest.raises(onnxloss.OnnxLossError, match=r"length 3\d\d, off the traced path"):
         onnxloss.export(Branching(50, 50), tmp_path / "out", context=1024)
+
+
+def test_the_context_that_such_a_refusal_advises_works(tmp_path):
+    class Branching(family.Model):
+        def forward(self, ids):
+            return super().forward(ids) * (2 if ids.shape[1] > 40 else 1)
+
+    with pytest.raises(onnxloss.OnnxLossError, match="pass --context 40"):
+        onnxloss.export(model := Branching(50), tmp_path / "out")
+    found = onnxloss.load(onnxloss.export(model, tmp_path / "out", context=40)).loss(range(40))
+    assert found.loss == pytest.approx(model.losses(range(40)).mean(), abs=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16])

@@ -68,11 +68,24 @@ def test_an_unfinished_score_run_resumes_and_repeats_no_batch(source, cli, tmp_p
     assert rows[0]["text"].split()[1] in page and f'title="loss {losses[0][0]:.2f},' in page
 
 
+def test_an_unfinished_run_of_continuations_scores_its_wrong_rows_again(source, cli, tmp_path, monkeypatch):
+    """It was stopped after its first chunk, in which "t" had merged with "the ca" and got no token."""
+    monkeypatch.chdir(shutil.copytree(FORMAT_1 / "continuation-run", tmp_path / "run"))
+    result = cli("score", FORMAT_1 / "fp32", "corpus.jsonl", "--context-field", "q", "-o", "scores.jsonl")
+    assert "Scoring those rows again" in result.err
+    rows, words = [json.loads(line) for line in Path("scores.jsonl").read_text().splitlines()], tiny.tokenizer()
+    expected = [truth.losses(source, [1, *words(row["q"]).input_ids, *words("t").input_ids])[-1] for row in rows]
+    assert len(rows) == 60 and [row["nll"] for row in rows] == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.train
 def test_an_unfinished_train_run_resumes(cli, tmp_path, monkeypatch):
     """It was stopped after four of its eight steps."""
     monkeypatch.chdir(shutil.copytree(FORMAT_1 / "train-run", tmp_path / "run"))
     options = ["--steps", 8, "--lr", 1e-3, "--block", 32, "--trainable", "*.mlp.*", "--save-every", 4, "--json"]
+    tiny.tokenizer().save_pretrained("no-bos")
+    arguments = ("train", FORMAT_1 / "fp32", "corpus.jsonl", "-o", "tuned", "--tokenizer", "no-bos", *options)
+    assert "another tokenizer" in cli(*arguments, status=2).err
     resumed, straight = (
         cli("train", FORMAT_1 / "fp32", "corpus.jsonl", "-o", name, *options).json() for name in ("tuned", "straight")
     )
@@ -82,3 +95,4 @@ def test_an_unfinished_train_run_resumes(cli, tmp_path, monkeypatch):
     first, second = (transformers.AutoModelForCausalLM.from_pretrained(name) for name in ("tuned", "straight"))
     torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=1e-5, rtol=0)
     assert onnxloss.check("tuned").passed
+    assert onnxloss.check(onnxloss.export("tuned", "again"), first).passed  # a fine-tuned folder is its own source

@@ -1,0 +1,55 @@
+"""Time and peak memory of `score` on files of awkward shapes, with a model too small to matter. Writes the docs' table."""
+
+import sys
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+
+import onnxloss
+from benchmarks import peers, timing
+from benchmarks.tables import markdown, write_section
+from support import corpora, tiny
+
+WORK = peers.WORK / "files"
+
+
+def write_heavy_parquet(row_count):
+    random, path = np.random.default_rng(0), WORK / f"{row_count}.parquet"
+    schema = pyarrow.schema([("text", "string"), ("image", "binary")])
+    with pyarrow.parquet.ParquetWriter(path, schema) as writer:  # one row group, with pyarrow's usual pages
+        images = [random.bytes(100_000) for _ in range(row_count)]
+        writer.write_table(pyarrow.table([[f"the cat {number}" for number in range(row_count)], images], schema=schema))
+    return path
+
+
+def inputs():
+    """Each is (what it is, the file, the output's name, more flags)."""
+    (short := WORK / "short.txt").write_text("the cat sat")
+    yield "One short line, for scale", short, "out.jsonl", []
+    for row_count in (500, 5000, 15_000):
+        yield f"Parquet, {row_count:,} rows of 100 KB", write_heavy_parquet(row_count), "out.parquet", []
+    (line := WORK / "line.txt").write_text(" ".join(corpora.texts(20_000))[:1_000_000])
+    yield "One line of 1,000,000 characters, `--per-token --per-word`", line, "out.jsonl", ["--per-token", "--per-word"]
+    for column_count in (20_000, 200_000):
+        names = ",".join(f"column{number}" for number in range(column_count))
+        (wide := WORK / "wide.csv").write_text(f"text,{names}\nthe cat{',' * column_count}\n")
+        yield f"CSV, {column_count:,} columns", wide, "out.jsonl", []
+
+
+def main():
+    WORK.mkdir(parents=True, exist_ok=True)
+    model = onnxloss.export(tiny.model("gpt2"), WORK / "model", tokenizer=tiny.tokenizer())
+    cells = []
+    for title, path, name, flags in inputs():
+        command = [sys.executable, "-m", "onnxloss", "score", model, path, "-o", WORK / name, "--overwrite", *flags]
+        timing.process(command)  # the first run of all fills the cache
+        seconds, peak = timing.process(command)
+        cells.append([title, f"{(WORK / name).stat().st_size / 2**20:,.0f}", f"{seconds:.1f}", f"{peak:,.0f}"])
+        print(cells[-1], flush=True)
+    table = markdown(["Input", "Output MB", "Seconds", "Peak MB"], cells)
+    write_section("performance.md", "files", f"{timing.machine()}.\n\n{table}")
+
+
+if __name__ == "__main__":
+    main()
