@@ -1,4 +1,4 @@
-"""Time and peak memory of `score` on files of awkward shapes, with a model too small to matter. Writes the docs' table."""
+"""Time and peak memory of `score` on files of awkward shapes, with a tiny model. Writes the docs' table."""
 
 import sys
 

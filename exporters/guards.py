@@ -14,10 +14,12 @@ from typing import Any
 import sympy
 import torch
 
+from onnxloss.errors import warn
+
 Trace = Callable[[int], torch.export.ExportedProgram]  # on an example of that length
 
 _LONGEST = 2**17  # examined where the model sets no limit
-_LONGEST_TRACED = 2049  # the self-check tries no longer row, so such a model is refused anyway
+_LONGEST_TRACED = 2049  # a model that branches past this is refused anyway
 _MOST_TRACES = 4
 
 
@@ -26,8 +28,10 @@ def doubtful_lengths(program: torch.export.ExportedProgram, context_length: int 
     limit = context_length or _LONGEST
     doubtful = set(_failing_lengths(program, limit))
     traced: set[int] = set()
-    while len(traced) < _MOST_TRACES and (length := min(doubtful - traced, default=limit + 1)) <= limit:
-        if length > _LONGEST_TRACED:
+    while doubtful > traced and max(doubtful) <= _LONGEST_TRACED:
+        length = min(doubtful - traced)
+        if len(traced) == _MOST_TRACES:
+            warn(f"This model's code has many branches on the length. Those past {length:,} tokens were not all tried.")
             break
         traced.add(length)
         doubtful.update(_failing_lengths(trace(length), limit))

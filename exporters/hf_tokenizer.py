@@ -16,7 +16,7 @@ from onnxloss.store import cache, hub, layouts, tokenizer_files
 from onnxloss.store.manifest import TOKENIZER_FILE
 
 _ORDINARY_TEXT = "The ferry left at 6, and Zoë didn't mind. It costs $14.50 a day!\nIs it ready? Not yet."
-_FEWEST_TOKENS = 8  # besides the special ones
+_MADE_UP_TOKENS = 2  # given only configs, transformers makes up a tokenizer with its special tokens and so many more
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,10 @@ def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any
         if stored.rebuilt_by is not None:
             warn(f"{stored.rebuilt_by} does not load, so {file} is used as it is. The reason: {_reason(error)}")
         return _as_stored(stored)
-    if len(tokenizer) - len(tokenizer.all_special_ids) < _FEWEST_TOKENS:  # given only configs, it makes one up
+    file = hub.already_here(name, TOKENIZER_FILE, revision)
+    if file is None and len(tokenizer) - len(tokenizer.all_special_ids) <= _MADE_UP_TOKENS:
         return None
-    _warn_if_rebuilt_otherwise(tokenizer, hub.already_here(name, TOKENIZER_FILE, revision))
+    _warn_if_rebuilt_otherwise(tokenizer, file)
     return tokenizer
 
 

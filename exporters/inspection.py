@@ -45,7 +45,7 @@ def buffers_digest(model: torch.nn.Module) -> str:
     """`fingerprint` for the buffers, such as rotary frequencies."""
     digest = hashlib.sha256()
     for _, buffer in sorted(model.named_buffers(), key=lambda item: item[0]):
-        digest.update(buffer.detach().contiguous().numpy().tobytes())
+        digest.update((buffer.float() if buffer.is_floating_point() else buffer).detach().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -53,9 +53,17 @@ def settings_digest(model: torch.nn.Module) -> str:
     """Of what a model computes with besides its tensors: its config, its modules, and their plain attributes."""
     modules = []
     for name, module in model.named_modules():
-        plain = {key: value for key, value in vars(module).items() if isinstance(value, bool | int | float | str)}
+        plain = {key: value for key, value in vars(module).items() if _is_plain(value)}
         modules.append((name, type(module).__qualname__, sorted(plain.items())))
     return cache.digest(config_document(model), generation_document(model), modules)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict):
+        return _is_plain(list(value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str | None)
 
 
 def generation_document(model: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ _HARMLESS_MESSAGE = re.compile(
     "LOAD REPORT"  # exporters/loading.py reads the same facts, and leaves out the harmless ones
     "|deprecated"
     "|generation flags|[Gg]eneration config"  # a loss does not generate
-    "|fast path is not available|[Ff]alling back to"  # slower kernels with the same results
+    "|fast path is not available|[Ff]alling back to .*implementation"  # slower kernels with the same results
     "|_token_id must be `None` or an integer within"  # we take special ids from the tokenizer
     "|unauthenticated requests"
 )

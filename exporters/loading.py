@@ -75,6 +75,9 @@ def _unwrapped(module: Any) -> torch.nn.Module:
             raise OnnxLossError("This adapter puts learnt tokens before the text, which a graph of ids cannot hold.")
         return _unwrapped(module.get_base_model())
     module._compiled_call_impl = None  # what `module.compile()` sets
+    compiled_forward = getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None)
+    if getattr(compiled_forward, "__func__", None) is type(module).forward:  # it is bound to the user's own module
+        del module.forward
     for name, child in module.named_children():
         setattr(module, name, _unwrapped(child))
     return module

@@ -41,13 +41,15 @@ class Case:
 def for_self_check(facts: ModelFacts, doubtful_lengths: Sequence[int] = (), seed: int = 0) -> list[Case]:
     """The short set that every export must pass. exporters/guards.py finds the `doubtful_lengths`."""
     make = _CaseMaker(facts, seed)
+    # A branch may change only the positions past its threshold, and a row's last position is not scored.
+    well_past = [length + max(length // 4, 8) for length in doubtful_lengths]
     return [
         *(make.one_row(length) for length in (1, 2, 7, 133)),
         make.random_batch("padding on both sides", lengths=(17, 8, 12, 1), left_padded=[1]),
         make.ignored_labels(),
         make.shared_prefixes(),
         *make.past_thresholds(_SELF_CHECK_MAX_LENGTH),
-        *(make.one_row(length, f", {OFF_THE_TRACED_PATH}") for length in doubtful_lengths),
+        *(make.one_row(length, f", {OFF_THE_TRACED_PATH}") for length in (*doubtful_lengths, *well_past)),
     ]
 
 

@@ -91,8 +91,8 @@ def by_token(
     observe: PairObserver | None,
 ) -> Comparison:
     """Both models score the base tokenizer's ids. The comparison fails if the other's own would differ."""
-    watch = TokenizerWatch(base.tokenizer, other.tokenizer, options)
-    corpus = WindowedCorpus(watch.over(documents), base.tokenizer, base.manifest.model.context_length, options)
+    watch = TokenizerWatch(base.tokenizer, other.tokenizer, options.protocol)
+    corpus = WindowedCorpus(documents, base.tokenizer, base.manifest.model.context_length, options, watch.observe)
     engines = (base.open().engine, other.open().engine)
     tally = _Tally()
     timed_targets, seconds = 0, np.zeros(2)

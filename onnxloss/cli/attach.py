@@ -12,6 +12,7 @@ def command(
     tokenizer: options.Tokenizer = None,
     provider: options.Provider = "cpu",
     threads: options.Threads = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -19,5 +20,7 @@ def command(
     from onnxloss.jobs.attach import attach
 
     with terminal.spinner(f"Attaching to {model}"):
-        folder = attach(model, output, tokenizer=tokenizer, provider=provider, threads=threads)
+        folder = attach(
+            model, output, tokenizer=tokenizer, provider=provider, threads=threads, trust_remote_code=trust_remote_code
+        )
     terminal.print_folder(folder, json)

@@ -39,6 +39,7 @@ def command(
     unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
+    skip_bad_rows: options.SkipBadRows = False,
     provider: Annotated[
         list[str] | None,
         Option(
@@ -67,9 +68,10 @@ def command(
         staging.ensure_writable(junit)
     if markdown is not None and not markdown.is_file():  # appending needs no right to the folder
         staging.ensure_writable(markdown)
-    texts = list(
-        inputs.documents(text_files, ReadOptions(field, unit=unit and unit.value, format=format, encoding=encoding))
+    reading = ReadOptions(
+        field, unit=unit and unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows
     )
+    texts = list(inputs.documents(text_files, reading))
     if text_files and not texts:
         raise OnnxLossError(f"{', '.join(text_files)} holds no text to check.")
 

@@ -88,13 +88,13 @@ class CorpusRun:
     show_progress: bool = True
 
     def score(
-        self, chunks: Iterable[Chunk], advance: progress.Advance, run_batch: RunBatch | None = None
+        self, waiting: Iterable[Chunk], advance: progress.Advance, run_batch: RunBatch | None = None
     ) -> ScoredChunks:
         if self.ray_address is None:
-            return chunk_scoring.in_this_process(self.model, self.task, chunks, advance, run_batch)
+            return chunk_scoring.in_this_process(self.model, self.task, waiting, advance, run_batch)
         from onnxloss.corpus import cluster
 
-        return cluster.score(self.ray_address, self.model, self.task, chunks, advance)
+        return cluster.score(self.ray_address, self.model, self.task, waiting, advance)
 
     def kept_records(
         self, scored: Iterable[tuple[Record, Figures]], summary: Summary, observe: LossObserver | None

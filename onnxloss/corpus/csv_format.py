@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from onnxloss.corpus.formats import BAD_CHARACTER, NOT_TEXT, ROW_LIMIT, TOO_LONG, Entries, Fault
+from onnxloss.errors import warn
 
 PLAIN_TSV = "plain-tsv"  # each line is a row, and a quote is just text
 _IF_PLAIN = f"If quotes are just text in this file, pass --format {PLAIN_TSV}"
@@ -40,9 +41,11 @@ def read(stream: IO[str], text_field: str, file_format: str) -> Entries:
     for number, cells in rows:
         if isinstance(cells, Fault):
             yield number, cells
-        elif file_format == "tsv" and _are_whole_rows(lines.of_row, len(names)):
+        elif file_format == "tsv" and _may_be_several_rows(lines.of_row, len(names)):
             yield number, _quote_across_rows(lines.number)
         elif any(cell.strip() for cell in cells):
+            if file_format == "tsv" and len(names) == 1 and len(lines.of_row) > 1:  # no tabs show where rows are
+                warn(f"Quotes join several lines of a TSV into one row. {_IF_PLAIN}.")
             yield number, _name_cells(names, cells, separator)
 
 
@@ -91,15 +94,15 @@ def _split_at_tabs(line: str) -> list[str]:
     return line.removesuffix("\n").split("\t")
 
 
-def _are_whole_rows(row_lines: list[str], column_count: int) -> bool:
+def _may_be_several_rows(row_lines: list[str], column_count: int) -> bool:
     """Whether what quotes made into one row could as well be a row on each line. Many TSV files quote nothing."""
-    filled = [line for line in row_lines if line.strip()]
-    return len(filled) > 1 and all(line.count("\t") == column_count - 1 for line in filled)
+    fewest_tabs = min(row_lines[0].count("\t"), row_lines[-1].count("\t"))
+    return len(row_lines) > 1 and fewest_tabs >= max(column_count - 1, 1)
 
 
 def _quote_across_rows(last_line: int) -> Fault:
     return Fault(
-        f"a quote opens here and closes on line {last_line}, but each of these lines looks like a row of its own. "
+        f"a quote opens here and closes on line {last_line}, but both lines look like rows of their own. "
         f"{_IF_PLAIN}. If they are one cell, pass --format csv",
         fatal=True,
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 from onnxloss.corpus import fields
 from onnxloss.corpus.formats import Fault
+from onnxloss.errors import warn
 
 
 def rows_of(document: dict[str, Any], text_field: str) -> list[Any] | Fault | None:
@@ -26,9 +27,12 @@ def rows_of(document: dict[str, Any], text_field: str) -> list[Any] | Fault | No
         names = ", ".join(map(repr, lists))
         return Fault(f"it holds several lists of rows: {names}. Save the one that you mean in its own file", fatal=True)
     if lists:
+        if lists[0] not in ("data", "rows"):
+            warn(f"A JSON object has no field {text_field!r}, so the items of its {lists[0]!r} are taken as the rows.")
         return document[lists[0]]
-    if len(document) > 1 and all(map(is_row, document.values())):
-        return list(document.values())
+    values = list(document.values())
+    if len(values) > 1 and all(isinstance(value, dict) for value in values) and any(map(is_row, values)):
+        return _with_labels(values, list(document))
     if text_field in document or text_field.partition(".")[0] in document:
         return _from_columns(document)
     return _from_split_table(document, text_field)
@@ -39,7 +43,7 @@ def _from_columns(columns: dict[str, Any]) -> list[Any] | None:
     if all(isinstance(column, list) and len(column) == len(first) for column in columns.values()):
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if all(isinstance(column, dict) and column.keys() == first.keys() for column in columns.values()):
-        return [{name: column[label] for name, column in columns.items()} for label in first]
+        return _with_labels([{name: column[label] for name, column in columns.items()} for label in first], list(first))
     return None
 
 
@@ -49,4 +53,13 @@ def _from_split_table(document: dict[str, Any], text_field: str) -> list[Any] | 
         return None
     if not all(isinstance(row, list) and len(row) == len(names) for row in rows):
         return None
-    return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+    return _with_labels([dict(zip(map(str, names), row, strict=True)) for row in rows], document.get("index"))
+
+
+def _with_labels(rows: list[dict[str, Any]], labels: Any) -> list[dict[str, Any]]:
+    """Each row's label becomes its field `index`, unless the labels just count from 0."""
+    if not isinstance(labels, list) or len(labels) != len(rows):
+        return rows
+    if all(str(label) == str(number) for number, label in enumerate(labels)):
+        return rows
+    return [{"index": label, **row} for label, row in zip(labels, rows, strict=True)]

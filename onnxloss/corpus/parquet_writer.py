@@ -29,7 +29,7 @@ _WHOLE_FIGURES = ("tokens", "id", "start", "end", "rank")
 
 
 def input_schema(records: Iterable[Fields]) -> Any:
-    """One schema that holds every record. Fails where a field changes its type."""
+    """One schema that holds every record. Numbers of two types get the wider; any other change of type fails."""
     schemas: list[Any] = []
     try:
         for columns, run in itertools.groupby(records, key=_arrow_columns):
@@ -50,7 +50,7 @@ def input_schema(records: Iterable[Fields]) -> Any:
         ) from error
 
 
-def write(path: Path, records: Iterable[ScoredRecord], theirs: Any, options: ScoreOptions) -> None:
+def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], theirs: Any, options: ScoreOptions) -> None:
     """`theirs` is the `input_schema` of all the records, those that were filtered out included."""
     ours = _our_schema(options)
     names = fields.output_names(theirs.names, ours.names)

@@ -1,5 +1,6 @@
 """Records from any supported input. A bad one stops the run, with its place, or is counted."""
 
+import dataclasses
 import itertools
 import json
 import re
@@ -20,7 +21,7 @@ _GUESSED_FROM_BYTES = 256
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Each field but the last is a flag. Unfinished runs store them by name."""
+    """Each field but the last is a flag. corpus/run_identity.py stores them."""
 
     field: str = "text"
     context_field: str | None = None
@@ -28,7 +29,7 @@ class ReadOptions:
     format: str | None = None
     encoding: str | None = None
     skip_bad_rows: bool = False
-    limit_files: bool = False  # for `score`, which holds even a whole text file to `formats.ROW_LIMIT`
+    for_score: bool = False  # it reads text by the line, and holds even a whole file to `formats.ROW_LIMIT`
 
     def __post_init__(self) -> None:
         check_choice("unit", self.text_unit, ("line", "file"))
@@ -40,7 +41,7 @@ class ReadOptions:
     @property
     def text_unit(self) -> str:
         """What one record is in a text file. Unless the user says, a line for `score`, and otherwise the file."""
-        return self.unit or ("line" if self.limit_files else "file")
+        return self.unit or ("line" if self.for_score else "file")
 
     def warn_if_unused(self, reason: str) -> None:
         """For a command that reads no file with these options."""
@@ -81,7 +82,11 @@ class Reader:
 
     def texts(self) -> Iterator[str]:
         """One pass, which ends by reporting what it skipped."""
+        has_warned = False
         for record in self:
+            if self.skipped_count and not has_warned:  # --max-windows may stop reading before the end
+                status.warning("Skipping bad rows. The first: %s", self._first_fault)
+                has_warned = True
             yield record.text
         self.report_skipped()
 
@@ -103,18 +108,20 @@ class Reader:
 def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any]]:
     """Each value or `Fault` of one file, behind its place in words."""
     with streams.open_bytes(file) as stream:
-        file_format = options.format or file.format or _guess_format(stream.peek(_GUESSED_FROM_BYTES))
+        first_bytes = stream.peek(_GUESSED_FROM_BYTES)[:_GUESSED_FROM_BYTES]
+        named_format = options.format or file.format
+        file_format = named_format or _guess_format(first_bytes)
         _warn_of_unused_options(file_format, options)
         if file_format in ("parquet", "arrow"):
             for number, value in arrow_format.read(stream, is_parquet=file_format == "parquet"):
                 yield f"row {number}", value
             return
         with streams.decoded(stream, file.name, options.encoding) as text:
-            if file_format in ("json", "jsonl"):
-                yield from _json_values(text, file_format, options)
+            entries = _parse(text, file_format, file.name, options)
+            if file_format in ("json", "jsonl") and named_format != "jsonl" and _opening(first_bytes).startswith(b"{"):
+                yield from _whole_table(entries, options)
             else:
-                for number, value in _parse(text, file_format, file.name, options):
-                    yield f"line {number}", value
+                yield from ((f"line {number}", value) for number, value in entries)
 
 
 def _warn_of_unused_options(file_format: str, options: ReadOptions) -> None:
@@ -126,32 +133,32 @@ def _warn_of_unused_options(file_format: str, options: ReadOptions) -> None:
         warn(f"--encoding has no effect on {file_format}.")
 
 
-def _json_values(text: IO[str], file_format: str, options: ReadOptions) -> Iterator[tuple[str, Any]]:
-    """A file's only value may be a whole table."""
-    entries = formats.json_lines(text) if file_format == "jsonl" else json_format.read(text)
-    first_entries = list(itertools.islice(entries, 1))
-    rows = None
-    if first_entries and isinstance(first_entries[0][1], dict):
-        rows = json_tables.rows_of(first_entries[0][1], options.field)
-    if rows is not None:
-        first_entries += itertools.islice(entries, 1)
-    if rows is None or len(first_entries) > 1:
-        for number, value in itertools.chain(first_entries, entries):
-            yield f"line {number}", value
-    elif isinstance(rows, Fault):
-        yield "line 1", rows
+def _whole_table(entries: Entries, options: ReadOptions) -> Iterator[tuple[str, Any]]:
+    """For JSON that opens with an object. If that is its only value, it may hold the rows."""
+    first_two = list(itertools.islice(entries, 2))
+    rows: Any = None
+    if len(first_two) == 1:
+        _, value = first_two[0]
+        rows = json_tables.rows_of(value, options.field) if isinstance(value, dict) else value
+    if isinstance(rows, Fault):  # to skip it could lose any number of rows
+        yield f"line {first_two[0][0]}", dataclasses.replace(rows, fatal=True)
+    elif rows is not None:
+        yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
     else:
-        for number, row in enumerate(rows, start=1):
-            yield f"row {number}", row
+        yield from ((f"line {number}", value) for number, value in itertools.chain(first_two, entries))
 
 
 def _parse(text: IO[str], file_format: str, file_name: str, options: ReadOptions) -> Entries:
-    if file_format != "text":
+    if file_format == "jsonl":
+        yield from formats.json_lines(text)
+    elif file_format == "json":
+        yield from json_format.read(text)
+    elif file_format != "text":
         yield from csv_format.read(text, options.field, file_format)
     elif options.text_unit == "line":
         yield from formats.lines(text)
     else:
-        for number, value in formats.whole_text(text, options.limit_files):
+        for number, value in formats.whole_text(text, options.for_score):
             yield number, value if isinstance(value, Fault) else {"file": file_name, options.field: value}
 
 
@@ -159,12 +166,12 @@ def _to_record(value: Any, options: ReadOptions) -> Record | Fault:
     record_fields = {options.field: value} if isinstance(value, str) else value
     if not isinstance(record_fields, Mapping):
         return Fault(f"it is {json.dumps(value)[:40]}, not an object or a text")
-    text = _text_in(record_fields, options.field, "--field", options.limit_files)
+    text = _text_in(record_fields, options.field, "--field", options.for_score)
     if isinstance(text, Fault):
         return text
     if options.context_field is None:
         return Record(record_fields, text, None)
-    context = _text_in(record_fields, options.context_field, "--context-field", options.limit_files)
+    context = _text_in(record_fields, options.context_field, "--context-field", options.for_score)
     return context if isinstance(context, Fault) else Record(record_fields, text, context)
 
 
@@ -188,10 +195,14 @@ def _guess_format(first_bytes: bytes) -> str:
         return "parquet"
     if first_bytes.startswith((arrow_format.ARROW_FILE_START, arrow_format.ARROW_STREAM_START)):
         return "arrow"
-    # Without its NULs and its byte-order mark, the ASCII of UTF-16 and UTF-32 reads as that of UTF-8.
-    opening = first_bytes[:_GUESSED_FROM_BYTES].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    opening = _opening(first_bytes)
     if re.match(rb'\{ *"[^"\n]*" *:', opening):  # {"name":
         return "jsonl"
     if re.match(rb'\[\s*(\{\s*)?"|\{\s*"[^"\n]*" *:', opening):  # [{" or [" or an object that is indented
         return "json"
     return "text"
+
+
+def _opening(first_bytes: bytes) -> bytes:
+    """Without its NULs and its byte-order mark, the ASCII of UTF-16 and UTF-32 reads as that of UTF-8."""
+    return first_bytes.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")

@@ -9,6 +9,7 @@ The figures go into the journal as they come, and the output is written from the
 """
 
 import dataclasses
+import io
 import itertools
 import shutil
 import sys
@@ -25,7 +26,7 @@ from onnxloss.corpus.journal import Journal
 from onnxloss.corpus.reader import Reader, Record
 from onnxloss.corpus.run_identity import Identity
 from onnxloss.corpus.sources import InputFile
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import OnnxLossError, warn
 from onnxloss.scoring.measure import LossObserver
 from onnxloss.store import cache, staging
 
@@ -40,7 +41,7 @@ def to_file(run: CorpusRun, output: Path, overwrite: bool) -> Summary:
     with journal.opened(output, start_again=overwrite) as saved, tempfile.TemporaryDirectory() as scratch:
         run = dataclasses.replace(run, reader=_with_pipes_copied(run.reader, Path(scratch)))
         identity = run_identity.of(run)
-        _upgrade_format_1(saved, run, identity)
+        _upgrade_format_1(saved, run, identity, output)
         earlier_summary = _check_earlier_run(saved, identity, output)
         if earlier_summary is not None:
             return earlier_summary
@@ -58,14 +59,19 @@ def to_file(run: CorpusRun, output: Path, overwrite: bool) -> Summary:
         return _write_output(run, saved, output, write)
 
 
-def _upgrade_format_1(saved: Journal, run: CorpusRun, identity: Identity) -> None:
+def _upgrade_format_1(saved: Journal, run: CorpusRun, identity: Identity, output: Path) -> None:
     """An unfinished run goes on in that format, unless its figures so far may be wrong. Then it starts again."""
-    if saved.fact("format") != 1 or saved.fact("finished"):
+    if saved.fact("format") != 1:
         return
     changed = run_identity.changed_parts(identity, saved.fact("identity") or {})
+    may_be_wrong = not changed and run_identity.figures_differ_from_format_1(run)
+    if saved.fact("finished") and not saved.has_chunk(0):
+        if may_be_wrong and output.exists():
+            warn(f"An earlier release wrote {output}, and may have got some rows wrong. Pass --overwrite to mend them.")
+        return
     # The cache prepares a model again where an earlier release may have misread its tokenizer.
     was_prepared_again = changed == ["model"] and run.model.folder.is_relative_to(cache.root().resolve())
-    if was_prepared_again or (not changed and run_identity.figures_differ_from_format_1(run)):
+    if was_prepared_again or may_be_wrong:
         progress.status.info("An earlier release began this run, and its figures may differ. Scoring those rows again.")
         saved.clear(keep_facts=True)
         saved.save_fact("identity", identity)
@@ -107,6 +113,7 @@ def _choose_writer(run: CorpusRun, output: Path) -> Write:
     from onnxloss.corpus import parquet_writer
 
     schema = parquet_writer.input_schema(record.fields for record in run.reader)
+    parquet_writer.write(io.BytesIO(), [], schema, run.task.options)  # Parquet lacks a few of Arrow's types
     return lambda path, read_records: parquet_writer.write(path, read_records(), schema, run.task.options)
 
 

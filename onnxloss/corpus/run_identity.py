@@ -27,8 +27,9 @@ def of(run: CorpusRun) -> Identity:
         },
         "options": {
             **vars(run.task.options),
-            **vars(reading),
+            **{name: value for name, value in vars(reading).items() if name != "for_score"},
             "unit": reading.text_unit,
+            "limit_files": True,  # format 1 has this key
             **vars(run.filter),
             "html": run.task.keep_windows,
             "provider": runner.provider.name,

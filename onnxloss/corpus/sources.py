@@ -24,7 +24,6 @@ FORMAT_BY_SUFFIX = {
     ".feather": "arrow",
 }
 _COMPRESSION_BY_SUFFIX = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}  # as xopen calls them
-_DATASETS_NOTES = ("dataset_info.json", "dataset_dict.json", "state.json")  # `save_to_disk` writes them beside its data
 
 
 @dataclass(frozen=True)
@@ -87,11 +86,20 @@ def _files_in_folder(folder: Path) -> list[Path]:
     visible = []
     for file in sorted(folder.rglob("*")):
         is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        if file.is_file() and not is_hidden:
+        if is_hidden or _is_kept_by_datasets(file):
+            continue
+        if file.is_file():
             visible.append(file)
-    if any(format_of(file) == "arrow" for file in visible):
-        visible = [file for file in visible if file.name not in _DATASETS_NOTES]
+        elif file.is_symlink():
+            target = "a folder. Name it to read it" if file.exists() else "nothing"
+            warn(f"{file} is left out, since it is a link to {target}.")
     unknown = [file.name for file in visible if format_of(file) is None]
     if unknown:
         warn(f"{folder} holds {len(unknown)} file(s) of no known type, such as {unknown[0]}. Name them to read them.")
     return [file for file in visible if format_of(file)]
+
+
+def _is_kept_by_datasets(file: Path) -> bool:
+    """Beside the data of `save_to_disk` lie its notes, and the rows again for each `map` that has been run on it."""
+    is_note_or_cache = file.name in ("dataset_info.json", "state.json") or file.match("cache-*.arrow")
+    return file.name == "dataset_dict.json" or (is_note_or_cache and any(file.parent.glob("data-*-of-*.arrow")))

@@ -1,9 +1,11 @@
 """Open an input as bytes, with any compression undone, and then as text."""
 
+import bz2
 import codecs
 import contextlib
 import io
 import json
+import lzma
 import os
 import re
 import sys
@@ -12,11 +14,11 @@ from typing import IO, Any
 
 from onnxloss.corpus.formats import BAD_CHARACTER
 from onnxloss.corpus.sources import InputFile
-from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.errors import OnnxLossError, first_line, warn
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _SAMPLE_BYTES = 4096
-_CONTROL_CHARACTER = re.compile("[\0-\x08\x0e-\x1a]")
+_CONTROL_CHARACTER = re.compile("\0+|[\x01-\x08\x0e-\x1a]")  # a crash can leave one long run of NULs in a text
 _HEADER_CHARACTERS, _HEADER_CONTROLS = 128, 4  # an archive of text has its control characters in its header
 _CONTROL_SHARE = 0.01  # in random bytes it is 0.09
 _BINARY_THAT_OPENS_AS_TEXT = re.compile(rb"%PDF-|\x80[\x02-\x05]")  # PDF, and Python's pickles
@@ -33,8 +35,8 @@ def open_bytes(file: InputFile) -> Iterator[Any]:
             if file.path is not None:
                 # Opened with no name, so xopen goes by the content: a browser may unpack a .gz and keep its name.
                 stream = stack.enter_context(open(os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb"))
-            if not hasattr(stream, "peek"):
-                stream = io.BufferedReader(stream)
+            if not hasattr(stream, "peek") or not (stream.seekable() or stream.isatty()):
+                stream = io.BufferedReader(_FullReads(stream))
             unpacked = xopen(stream, "rb", threads=0)
             yield stream if unpacked is stream else io.BufferedReader(_Unpacked(unpacked, file.name))
     except UnicodeError as error:
@@ -43,14 +45,27 @@ def open_bytes(file: InputFile) -> Iterator[Any]:
         raise OnnxLossError(f"Cannot read {file.name}: {error.strerror or error}.") from error
 
 
-class _Unpacked(io.RawIOBase):
-    """Gives one error for those of the decompressors, which share no base class."""
+class _FullReads(io.RawIOBase):
+    """Waits until it can fill a buffer. On a pipe itself, `peek` would show only what has arrived so far."""
 
-    def __init__(self, stream: Any, file_name: str) -> None:
-        self._stream, self._file_name = stream, file_name
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
 
     def readable(self) -> bool:
         return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._stream.readinto(buffer)
+
+
+class _Unpacked(_FullReads):
+    """Gives one error for those of the decompressors, which share no base class."""
+
+    def __init__(self, stream: Any, file_name: str) -> None:
+        super().__init__(stream)
+        self._file_name = file_name
+        if isinstance(stream, bz2.BZ2File | lzma.LZMAFile):  # they take a damaged later part for the end of the file
+            stream._buffer.raw._trailing_error = ()  # type: ignore[union-attr]
 
     def readinto(self, buffer: Any) -> int:
         try:
@@ -70,6 +85,8 @@ def decoded(stream: Any, file_name: str, encoding: str | None) -> Iterator[IO[st
     """
     start = stream.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]
     if start.startswith(_BYTE_ORDER_MARKS):
+        if encoding is not None and not encoding.lower().startswith("utf"):
+            warn(f"--encoding has no effect on {file_name}, whose byte-order mark names another.")
         encoding = json.detect_encoding(start)
     try:
         text = io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape")
@@ -91,4 +108,4 @@ def _is_binary(start: bytes, encoding: str) -> bool:
     sample = codecs.getincrementaldecoder(encoding)("surrogateescape").decode(start)
     in_header, in_all = (len(_CONTROL_CHARACTER.findall(part)) for part in (sample[:_HEADER_CHARACTERS], sample))
     has_many_controls = in_header >= _HEADER_CONTROLS or in_all >= max(_HEADER_CONTROLS, _CONTROL_SHARE * len(sample))
-    return bool(_BINARY_THAT_OPENS_AS_TEXT.match(start) or (has_many_controls and BAD_CHARACTER.search(sample)))
+    return bool(BAD_CHARACTER.search(sample) and (has_many_controls or _BINARY_THAT_OPENS_AS_TEXT.match(start)))

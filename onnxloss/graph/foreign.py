@@ -19,7 +19,7 @@ _OLDEST_OPSET = 10
 _INPUTS_FED_ZERO = ("use_cache_branch", "num_logits_to_keep", "logits_to_keep")  # no cache, and all the logits
 _SCALES_BY_BATCH = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 _SMALL_TENSOR = 256  # entries; the type of a tensor this small says nothing about the model's precision
-_INDEX_TYPES = (ir.DataType.INT16, ir.DataType.UINT16)
+_REARRANGING = {"Slice", "Gather", "Reshape", "Transpose", "Unsqueeze", "Squeeze", "Expand", "Identity"}
 _PAST_AXES_BY_RANK = {
     4: ("batch", "kv_heads", "past", "head_size"),
     5: ("key or value", "batch", "kv_heads", "past", "head_size"),
@@ -97,7 +97,12 @@ def precision(model: ir.Model) -> str:
             bit_widths.append(node.attributes.get_int("bits", 4) or 4)
     for value in weights.initializers(model):
         data = value.const_value
-        if data is not None and data.dtype.bitwidth < min(bit_widths) and _is_weight_matrix(data):
+        if (
+            data is not None
+            and data.dtype.bitwidth < min(bit_widths)
+            and _is_weight_matrix(data)
+            and not _is_only_indices(value)
+        ):
             bit_widths.append(data.dtype.bitwidth)
     narrowest = min(bit_widths)
     if narrowest < 8:
@@ -106,14 +111,25 @@ def precision(model: ir.Model) -> str:
 
 
 def _is_weight_matrix(data: ir.TensorProtocol) -> bool:
-    """As against a mask, which holds just two values, or a table of indices."""
-    if len(data.shape) < 2 or data.size <= _SMALL_TENSOR or data.dtype in _INDEX_TYPES:
+    """As against a mask, which holds just two values."""
+    if len(data.shape) < 2 or data.size <= _SMALL_TENSOR:
         return False
     if data.dtype.bitwidth < 8:
         return True
     values = weights.to_array(data).ravel()
     others = values[values != values[0]]
     return bool((others != others[:1]).any())
+
+
+def _is_only_indices(value: ir.Value) -> bool:
+    """Whether each use widens it to whole numbers, as with a table of relative positions."""
+    for node in value.consumers():
+        if node.op_type in _REARRANGING:
+            if not _is_only_indices(node.outputs[0]):
+                return False
+        elif node.op_type != "Cast" or node.attributes.get_int("to") not in (ir.DataType.INT32, INT64):
+            return False
+    return True
 
 
 def _find_input_ids(inputs: list[ir.Value]) -> ir.Value:

@@ -39,6 +39,7 @@ def attach(
     tokenizer: str | Path | None = None,
     provider: str = "cpu",
     threads: int | None = None,
+    trust_remote_code: bool = False,
 ) -> Path:
     """Write a folder in which the ONNX file `model` has `labels` in and `loss` out. The original is only read."""
     if not Path(model).exists():
@@ -49,11 +50,11 @@ def attach(
     if file.absolute().parent.resolve() == Path(output).resolve():
         raise OnnxLossError(f"{output} holds the original, which is never touched. Choose another -o.")
     with staging.staged_folder(Path(output)) as folder:
-        write(file, folder, tokenizer, RunOptions(provider, threads))
+        write(file, folder, tokenizer, RunOptions(provider, threads), trust_remote_code)
     return Path(output)
 
 
-def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
+def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remote_code: bool) -> None:
     """Fill the empty `folder`."""
     run.ensure_usable()
     model = onnx_io.load(file)
@@ -70,7 +71,7 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions) -> None:
     scales_by_batch, has_fixed_batch = foreign.scales_by_batch(model), foreign.has_fixed_batch(model)
     core = foreign.to_core(model, model_config.attention_sizes(config))
     with recording_warnings() as load_warnings:
-        tokenizer_facts = attached_tokenizer.write(file, tokenizer, folder)
+        tokenizer_facts = attached_tokenizer.write(file, tokenizer, folder, trust_remote_code)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
     if generation := model_config.generation_settings(layouts.folders_beside(file)):
         (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2) + "\n")

@@ -21,13 +21,13 @@ class TokenizerFacts:
     special_ids: dict[str, Any]  # `bos_token_id` and `eos_token_id`
 
 
-def write(onnx_file: Path, chosen: Any, folder: Path) -> TokenizerFacts:
+def write(onnx_file: Path, chosen: Any, folder: Path, trust_remote_code: bool) -> TokenizerFacts:
     """`chosen` is what the user gave as the tokenizer, if anything."""
     if chosen is None:
         beside = [place for place in layouts.folders_beside(onnx_file) if layouts.tokenizer_files(place)]
         if not beside:
             raise OnnxLossError(f"There is no {TOKENIZER_FILE} beside {onnx_file}. Pass --tokenizer with its own.")
-        chosen = beside[0]
+        chosen = next((place for place in beside if (place / TOKENIZER_FILE).exists()), beside[0])
     if importlib.util.find_spec("transformers") is None:
         return _copy(chosen, folder)
 
@@ -36,7 +36,7 @@ def write(onnx_file: Path, chosen: Any, folder: Path) -> TokenizerFacts:
     from onnxloss.exporters.quiet import quiet
 
     with quiet():
-        found = hf_tokenizer.load(Origin(onnx_file), chosen)
+        found = hf_tokenizer.load(Origin(onnx_file, trust_remote_code=trust_remote_code), chosen)
         if not found.can_be_saved:
             raise OnnxLossError(found.problem)
         hf_tokenizer.save(found.tokenizer, folder)

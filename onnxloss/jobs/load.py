@@ -14,10 +14,11 @@ from onnxloss.scoring.model import Model
 from onnxloss.store import cache, layouts, staging
 from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, read_manifest
 
-# Part of each cached folder's name. Raise it only when earlier releases' exports may be wrong: every cached model is
-# then exported again, and an unfinished `score` run on one is refused, since its model has changed.
+# Part of each cached folder's name. Raise it only when earlier releases' exports of common models may be wrong: every
+# cached model is then exported again, and an unfinished `score` run on one loses its work.
 _CACHE_GENERATION = "0.1.1"
 _ATTACH_GENERATION = "0.3.0"  # the same, for ONNX files alone
+_RELEASES_WITH_FEWER_CHECKS = ("0.1.", "0.2.")
 NO_TF32 = "--tf32 has no effect on a CPU, which multiplies in full fp32."
 
 
@@ -119,10 +120,10 @@ def _attached(file: Path, options: LoadOptions) -> Path:
     def write(folder: Path) -> None:
         from onnxloss.jobs import attach
 
-        attach.write(file, folder, options.tokenizer, options.run)
+        attach.write(file, folder, options.tokenizer, options.run, options.trust_remote_code)
 
     tokenizer_name, tokenizer_state = source_state.of_tokenizer(options.tokenizer)
-    state = (source_state.of_onnx_file(file), tokenizer_state, _ATTACH_GENERATION)
+    state = (source_state.of_onnx_file(file), tokenizer_state, options.trust_remote_code, _ATTACH_GENERATION)
     return _cached(file.stem, (file.absolute(), tokenizer_name), state, write)
 
 
@@ -157,4 +158,9 @@ def _cached(label: str, identity: object, state: object, write: Callable[[Path],
                 write(staged)
             for stale in set(folder.parent.glob(f"{prefix}-*")) - {folder}:
                 cache.remove(stale)
+        elif str(read_manifest(folder).versions.get("onnxloss")).startswith(_RELEASES_WITH_FEWER_CHECKS):
+            warn(
+                f"An earlier release prepared {label}, with fewer checks of its checkpoint. Once no unfinished run "
+                "needs it, run `onnxloss cache clear` to have it prepared again."
+            )
     return folder

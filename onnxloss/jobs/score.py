@@ -55,9 +55,12 @@ def run(
         summary = corpus_run.to_stream(scoring, emit)
     else:
         summary = resume.to_file(scoring, job.output, job.overwrite)
-    if job.html is not None and summary.already_done and not job.html.exists():
-        raise OnnxLossError(f"{job.output} is finished, so {job.html} cannot be made. Pass --overwrite for both.")
-    if job.html is not None and not summary.already_done:
+    if job.html is not None and summary.already_done:
+        message = f"{job.output} was finished before, so {job.html} is not written now. Pass --overwrite for both."
+        if not job.html.exists():
+            raise OnnxLossError(message)
+        warn(message)
+    elif job.html is not None:
         page.write(job.html, f"Scores by {model}", [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}")])
     return summary
 
@@ -76,7 +79,7 @@ def _refuse_early(job: ScoreJob, loading: LoadOptions) -> None:
 
 
 def _reader(names: Sequence[str], job: ScoreJob) -> Reader:
-    reading = dataclasses.replace(job.reading, limit_files=True)
+    reading = dataclasses.replace(job.reading, for_score=True)
     if wikitext.is_chosen(names):
         return Reader([wikitext.fetch()], reading)
     # A folder or a pattern must not take in what an earlier run of this command wrote there.

@@ -21,8 +21,8 @@ from onnxloss.runtime.batch import Batch
 from onnxloss.runtime.embedding_reader import EmbeddingReader
 from onnxloss.runtime.providers import Provider, RunOptions
 from onnxloss.runtime.session import Session
-from onnxloss.store import cache
-from onnxloss.store.manifest import CORE_FILE, MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, Manifest, read_manifest
+from onnxloss.store import identity
+from onnxloss.store.manifest import MANIFEST_FILE, WEIGHTS_FILE, Manifest, read_manifest
 
 TargetValues = dict[str, np.ndarray]  # for each name in a `Reduction`, an array with one entry for each target
 
@@ -64,7 +64,8 @@ class Runner:
         self._lock = threading.Lock()
         self._sessions: Sessions | None = None
         self._was_forked_from_gpu = False
-        self.loaded_stamp = self._stamp()  # of the model's files
+        self.identity = identity.of_model(folder, manifest)
+        self.loaded_stamp = identity.of_files(folder)
         self._lowered = lowered.lower(folder, manifest, self.provider.lowering)  # refuses a damaged folder at once
         _runners.add(self)
 
@@ -78,7 +79,8 @@ class Runner:
         """Parts of the folder are read when first needed, and must be of the model that was loaded."""
         if not (self.folder / MANIFEST_FILE).exists():  # it is still being written
             return
-        if read_manifest(self.folder).essentials != self.manifest.essentials:
+        is_untouched = identity.of_files(self.folder) == self.loaded_stamp
+        if not is_untouched and identity.of_model(self.folder, read_manifest(self.folder)) != self.identity:
             raise another_model(self.folder)
 
     def forget_parents_sessions(self) -> None:
@@ -146,7 +148,9 @@ class Runner:
         if self._was_forked_from_gpu:
             raise OnnxLossError('A forked process cannot use its parent\'s GPU. Start workers with "spawn".')
         self.ensure_same_model()
-        if self._stamp() != self.loaded_stamp:  # the graphs hold offsets into the weights file as it was
+        if (
+            identity.of_files(self.folder) != self.loaded_stamp
+        ):  # the graphs hold offsets into the weights file as it was
             self._lowered = lowered.lower(self.folder, self.manifest, self.provider.lowering)
         signature = self._lowered.signature
         tables = signature.embedding_tables
@@ -172,10 +176,6 @@ class Runner:
         with ThreadPoolExecutor(max_workers=1) as pool:
             head = pool.submit(open_head)
             return open_body(), head.result()
-
-    def _stamp(self) -> str:
-        files = (self.folder / name for name in (MODEL_FILE, WEIGHTS_FILE, CORE_FILE))
-        return cache.stamp(file for file in files if file.exists())
 
 
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()

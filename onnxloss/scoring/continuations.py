@@ -1,4 +1,4 @@
-"""Tokenise a context and its continuation, so that the scored tokens spell all of the continuation and no more.
+"""Tokenise a context and its continuation, so that the scored tokens spell all of the continuation.
 
 1. The context's trailing whitespace moves to the continuation, since tokenizers put a space with the next word.
 2. The two are tokenised together, and split where the context ends.
@@ -27,24 +27,29 @@ def split(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[np.nda
         opened, opening_length = tokenizer.opened(together, bos=True), len(tokenizer.opening_ids)
         return opened.ids[:opening_length], opened[opening_length:].shifted(-len(context))
 
-    count = _count_tokens_of_start(tokenizer, together, context_tokens, len(stripped))
+    whitespace = context[len(stripped) :]
+    count = _find_split(tokenizer, together, context_tokens, len(stripped), whitespace + continuation)
     if count is not None:
         return tokenizer.opened(together[:count]).ids, together[count:].shifted(-len(context))
-    whitespace = context[len(stripped) :]
     apart = _tokenise_apart(tokenizer, context_tokens, whitespace + continuation, tokenizer.decode(together.ids))
     return tokenizer.opened(context_tokens).ids, apart.shifted(-len(whitespace))
 
 
-def _count_tokens_of_start(tokenizer: Tokenizer, whole: Tokens, start: Tokens, start_length: int) -> int | None:
-    """How many of a text's tokens spell its first characters, which alone give `start`. None if no number does."""
+def _find_split(tokenizer: Tokenizer, whole: Tokens, start: Tokens, start_length: int, rest: str) -> int | None:
+    """Where in `whole` the tokens of `rest` begin. None if a token spans that place.
+
+    `whole` is the tokens of a text: `start_length` characters, then `rest`. `start` is those of the first part alone.
+    """
     count = len(start)
     if not count:
         return 0
-    if not whole.starts_with(start.ids.tolist()):  # what follows can change how the start is split
-        count = int(np.searchsorted(whole.offsets[:, 1], start_length, side="right"))
-        if not count or tokenizer.decode(whole.ids[:count]) != tokenizer.decode(start.ids):
-            return None
-    return count if whole.offsets[count - 1, 1] <= start_length else None
+    if whole.starts_with(start.ids.tolist()):
+        # The same id can still stand for more text: an unknown token takes in further unknown characters. That spans
+        # the place. A special token that swallows the whitespace after it does not.
+        taken_from_rest = rest[: max(int(whole.offsets[count - 1, 1]) - start_length, 0)]
+        return None if taken_from_rest.strip() else count
+    count = int(np.searchsorted(whole.offsets[:, 1], start_length, side="right"))  # the rest changed the start's tokens
+    return count if count and tokenizer.decode(whole.ids[:count]) == tokenizer.decode(start.ids) else None
 
 
 def _tokenise_apart(tokenizer: Tokenizer, context: Tokens, continuation: str, wanted: str) -> Tokens:
@@ -52,7 +57,7 @@ def _tokenise_apart(tokenizer: Tokenizer, context: Tokens, continuation: str, wa
     candidates = []
     for lead in _LEADS:
         whole = tokenizer.split(lead + continuation)
-        count = _count_tokens_of_start(tokenizer, whole, tokenizer.split(lead), len(lead))
+        count = _find_split(tokenizer, whole, tokenizer.split(lead), len(lead), continuation)
         if count is None:
             continue
         tokens = whole[count:].shifted(-len(lead))
@@ -61,5 +66,5 @@ def _tokenise_apart(tokenizer: Tokenizer, context: Tokens, continuation: str, wa
             return tokens
         candidates.append((abs(len(decoded) - len(wanted)), tokens))
     # As when a context ends in half of a word that is unknown, or in a letter that takes the continuation's accent.
-    warn("A context and its continuation join into something that their separate tokens do not spell exactly.")
+    warn("Some continuation changes the end of its context, as an accent does. It is tokenised and scored apart.")
     return min(candidates, key=lambda candidate: candidate[0])[1]

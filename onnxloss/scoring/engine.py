@@ -59,10 +59,10 @@ class Engine:
 
         When memory runs out, the requests that are left are planned again in smaller batches.
         """
-        for request in requests:
-            check_ids(request.ids, self.facts.input_vocab_size)
-            check_ids(request.targets, self.facts.vocab_size, first_index=len(request.ids) - request.target_count + 1)
         waiting = [number for number, request in enumerate(requests) if request.target_count]
+        for request in (requests[number] for number in waiting):
+            check_ids(request.ids, self.facts.input_vocab_size)
+            check_ids(request.targets, self.facts.vocab_size, first_index=len(request.lead_in))
         while waiting:
             layout = self.layout
             answered: set[int] = set()

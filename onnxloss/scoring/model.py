@@ -19,8 +19,7 @@ from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import warn_if_guessing
 from onnxloss.scoring.unread import Unread
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
-from onnxloss.store import cache
-from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, Manifest, read_manifest
+from onnxloss.store.manifest import TOKENIZER_FILE, read_manifest
 from onnxloss.version import VERSION
 
 
@@ -35,12 +34,13 @@ class Model:
         self.folder = folder.resolve()
         self.manifest = read_manifest(folder)
         self.engine = Engine(Runner(self.folder, self.manifest, options))
-        self._identity = _identity(self.folder, self.manifest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """`datasets` names its cache by a pickle, so this holds all that can change a result, and nothing else."""
+        """`datasets` names its cache by a hash of the pickle. So that stays the same once the model has been used, and
+        changes with our version and with the files' times, though another machine's copy of the folder may be opened.
+        """
         runner = self.engine.runner
-        return _reopen, (str(self.folder), runner.options, self._identity, runner.loaded_stamp, VERSION)
+        return _reopen, (str(self.folder), runner.options, runner.identity, (runner.loaded_stamp, VERSION))
 
     def __repr__(self) -> str:
         return f"<onnxloss.Model {self.folder} ({self.manifest.options.precision}, {self.path})>"
@@ -52,8 +52,7 @@ class Model:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        if _identity(self.folder, read_manifest(self.folder)) != self._identity:
-            raise another_model(self.folder)
+        self.engine.runner.ensure_same_model()
         return Tokenizer(self.folder / TOKENIZER_FILE, self.manifest.model)
 
     def perplexity(
@@ -140,14 +139,8 @@ class Model:
         return list(zip(prepared, answers, strict=True))
 
 
-def _identity(folder: Path, manifest: Manifest) -> str:
-    """The same for a copy of the folder, and another for any other model or tokenizer."""
-    files = [folder / name for name in (CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG_FILE)]
-    return cache.digest(manifest.essentials, [cache.file_digest(file) for file in files if file.exists()])
-
-
-def _reopen(folder: str, options: RunOptions, identity: str, *_: str) -> Model:
+def _reopen(folder: str, options: RunOptions, identity: str, _only_for_hashing: object) -> Model:
     model = Model(Path(folder), options)
-    if model._identity != identity:
+    if model.engine.runner.identity != identity:
         raise another_model(model.folder)
     return model

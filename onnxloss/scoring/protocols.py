@@ -5,7 +5,7 @@ docs/protocols.md gives the same definitions in words.
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
@@ -26,6 +26,7 @@ class WindowedText:
     text: str
     tokens: Tokens
     requests: list[Request]  # windows of `tokens`
+    joins: Collection[int] = ()  # the characters at which a document follows another with nothing between them
 
 
 class WikiTextForm(Enum):
@@ -148,9 +149,9 @@ def _evaluate(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowi
 def _run_clm(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     remaining = iter(documents)
     while texts := list(itertools.islice(remaining, _RUN_CLM_DOCUMENTS)):
-        text_starts = itertools.accumulate(map(len, texts), initial=0)
+        text_starts = list(itertools.accumulate(map(len, texts), initial=0))
         tokens = join([tokenizer.encode(text).shifted(start) for text, start in zip(texts, text_starts, strict=False)])
-        yield WindowedText("".join(texts), tokens, list(disjoint(tokens.ids, windowing.window)))
+        yield WindowedText("".join(texts), tokens, list(disjoint(tokens.ids, windowing.window)), set(text_starts) - {0})
 
 
 SLIDING = Protocol("sliding", _sliding, takes_stride=True, takes_bos=True, takes_detokenizing=True)

@@ -32,7 +32,11 @@ def switch_off_training_settings(backend: tokenizers.Tokenizer) -> None:
 
 
 class Tokenizer:
-    """A folder's tokenizer.json. `ids_before` and `ids_after` are what it adds at the two ends of every text."""
+    """A folder's tokenizer.json.
+
+    `ids_before` and `ids_after` are what it adds at the two ends of every text, such as [<s>] and []. `prefix_id` is
+    the token that its configs call BOS, which need not be added. `opening_ids` is the first of these two that it has.
+    """
 
     def __init__(self, path: Path, facts: ModelFacts) -> None:
         try:
@@ -50,6 +54,7 @@ class Tokenizer:
         self.splits_special_tokens = bool(config.get("split_special_tokens"))  # tokenizer.json cannot hold this
         self._backend.encode_special_tokens = self.splits_special_tokens
         self._facts = facts
+        self._is_dropped: dict[str, bool] = {}
         self.ids_before, self.ids_after = _added_ids(self._backend)
 
     @property
@@ -105,6 +110,17 @@ class Tokenizer:
             return tokens
         front = self.opening_ids if bos else self.ids_before
         return tokens if tokens.starts_with(front) else tokens.after(front)
+
+    def drops(self, character: str) -> bool:
+        """Whether no token stands for this character, or for all its bytes. Whitespace does not count."""
+        if character not in self._is_dropped:
+            try:
+                left = self.decode(self.split(character).ids)
+            except OnnxLossError:  # it knows the character only inside words, and has no unknown token
+                left = character
+            is_lost = not left.strip() or ("\ufffd" in left and character != "\ufffd")
+            self._is_dropped[character] = is_lost and not character.isspace()
+        return self._is_dropped[character]
 
     def decode(self, ids: np.ndarray | Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._backend.decode(np.asarray(ids).tolist(), skip_special_tokens=skip_special_tokens)

@@ -19,6 +19,7 @@ from onnxloss.scoring.windows import Windowing
 
 _LOOK_AHEAD_TOKENS = 2**21  # tokenised before the start, so that most progress bars know their end
 _WORD_START = re.compile(r"(?<!\S)\S")
+_TWO_NON_SPACES = re.compile(r"\S\S")
 
 TextObserver = Callable[[WindowedText], None]  # is shown each text before its requests are read, with just those
 
@@ -84,9 +85,8 @@ class WindowedCorpus:
         windows_left = options.max_windows
         for windowed in protocol.make_requests(documents, self._tokenizer, self.windowing):
             text = originals.popleft() if options.wikitext else windowed.text
-            all_requests = [request for request in windowed.requests if request.target_count]
-            requests = all_requests[:windows_left]
-            if not protocol.scores_all_text or len(requests) < len(all_requests):
+            requests = [request for request in windowed.requests if request.target_count][:windows_left]
+            if not protocol.scores_all_text or count_targets(requests) < len(windowed.tokens) - 1:
                 self._count_scored_parts(windowed, requests)
             elif requests:
                 self.bytes += len(text.encode())
@@ -102,6 +102,7 @@ class WindowedCorpus:
         """The bytes that the targets stand for, and the words that begin among them."""
         text, tokens = windowed.text, windowed.tokens
         cuts = tokens.cuts(len(text))
+        joins_in_words = [join for join in windowed.joins if _TWO_NON_SPACES.match(text, join - 1)]
 
         def bytes_in_earlier_tokens(index: int) -> int:
             """Of the character at cuts[index], which may be spread over several tokens."""
@@ -113,7 +114,8 @@ class WindowedCorpus:
             self.bytes += len(text[cuts[start] : cuts[stop]].encode())
             self.bytes += bytes_in_earlier_tokens(stop) - bytes_in_earlier_tokens(start)
             self.words += len(_WORD_START.findall(text, cuts[start], cuts[stop]))
-            self.unread += unread.count(self._tokenizer, text, tokens, start, stop)
+            self.words += sum(cuts[start] <= join < cuts[stop] for join in joins_in_words)
+            self.unread += unread.count(self._tokenizer, text, tokens[start:stop], slice(cuts[start], cuts[stop]))
 
     def _nothing_to_score(self) -> OnnxLossError:
         protocol = self._options.protocol

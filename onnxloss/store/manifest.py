@@ -120,11 +120,6 @@ class Manifest:
     versions: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)  # those that we wrote, and so may replace
 
-    @property
-    def essentials(self) -> tuple[Source, ExportOptions, ModelFacts, Capabilities]:
-        """Which model this is, as against how its export went."""
-        return self.source, self.options, self.model, self.capabilities
-
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write it last: it lists the folder's files, and marks the folder as whole."""

@@ -99,8 +99,9 @@ def test_a_checkpoint_that_was_saved_inside_a_wrapper(mistral, source, prefix):
 def test_a_compiled_peft_model_is_exported_and_check_asks_for_it(gpt2, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(gpt2.source, n_layer=1)
     adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True)).eval()
-    folder = onnxloss.export(torch.compile(adapted), tmp_path / "out")
     expected = truth.losses(adapted, gpt2.words(TEXT).input_ids).mean()
+    base.forward = torch.compile(base.forward)
+    folder = onnxloss.export(torch.compile(adapted).train(), tmp_path / "out")
     assert onnxloss.load(folder).perplexity(TEXT).loss == pytest.approx(expected, abs=1e-5)
     with pytest.raises(onnxloss.OnnxLossError, match="Pass that model as the reference"):
         onnxloss.check(folder)
@@ -134,6 +135,15 @@ def test_a_folder_with_only_tiktoken_model_is_converted(tmp_path):
     file.with_name("tiktoken.model").write_text("".join(lines))
     ids = [257, *b" c", 258]
     assert onnxloss.load(file).perplexity("the cat").nll == pytest.approx(signatures.losses(ids).sum(), abs=1e-4)
+
+
+def test_a_tokenizer_of_four_letters_is_kept(tmp_path):
+    file = signatures.write("plain", tmp_path)
+    tokenizers.Tokenizer(tokenizers.models.BPE({"A": 0, "C": 1, "G": 2, "T": 3}, [])).save(
+        str(tmp_path / "tokenizer.json")
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    assert onnxloss.load(file).perplexity("GATC").nll == pytest.approx(signatures.losses([2, 0, 3, 1]).sum(), abs=1e-4)
 
 
 def test_a_tokenizer_that_transformers_rebuilds_otherwise_is_named(tmp_path):

@@ -1,6 +1,8 @@
 """Corpora as they are published, and outputs that other programs must read."""
 
+import array
 import bz2
+import fcntl
 import gzip
 import io
 import json
@@ -10,6 +12,8 @@ import pickle
 import pty
 import subprocess
 import sys
+import termios
+import time
 import tracemalloc
 import zipfile
 
@@ -50,8 +54,10 @@ def test_compressed_files_by_name_in_a_folder_and_through_a_pipe(gpt2, cli, tmp_
     cli("score", gpt2.folder, path, "-o", output := tmp_path / f"out.csv.{suffix}")
     assert_scored(gpt2, cli("score", gpt2.folder, output).rows())
     assert output.read_bytes()[:2] == content[:2]
-    path.write_bytes(content[:-9])
-    assert "truncated or damaged" in cli("score", gpt2.folder, path, "--skip-bad-rows", status=2).err
+    second_part = len(COMPRESS[suffix](LINES[:21]))
+    for damaged in (content[:-9], content[:second_part] + b"??" + content[second_part + 2 :]):
+        path.write_bytes(damaged)
+        assert "truncated or damaged" in cli("score", gpt2.folder, path, "--skip-bad-rows", status=2).err
     path.write_bytes(LINES)  # as a browser leaves it
     assert_scored(gpt2, cli("score", gpt2.folder, path).rows())
 
@@ -62,7 +68,30 @@ def test_arrow_files_and_a_saved_data_set(gpt2, cli, tmp_path):
     for path in (tmp_path / "in.arrow", *tmp_path.glob("saved/*.arrow")):
         assert_scored(gpt2, cli("score", gpt2.folder, path).rows())
         assert_scored(gpt2, cli("score", gpt2.folder, "-", input=gzip.compress(path.read_bytes())).rows())
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"more": 1})  # which leaves its cache there
     assert_scored(gpt2, cli("score", gpt2.folder, tmp_path / "saved").rows())
+
+
+def test_links_that_a_folder_leaves_out_are_named(gpt2, cli, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(LINES)
+    (tmp_path / "gone.jsonl").symlink_to("nowhere")
+    (tmp_path / "more").symlink_to(gpt2.folder)
+    said = cli("score", gpt2.folder, tmp_path).err
+    assert "gone.jsonl is left out" in said and "more is left out" in said
+
+
+def test_a_slow_pipe_is_read_in_the_same_format(gpt2):
+    process = subprocess.Popen([sys.executable, "-m", "onnxloss", "score", gpt2.folder, "-"], stdin=-1, stdout=-1)
+    os.write(process.stdin.fileno(), b"[\n")
+    while array.array("i", fcntl.ioctl(process.stdin, termios.FIONREAD, bytes(4)))[0] and process.poll() is None:
+        time.sleep(0.01)  # until it has taken that
+    printed, _ = process.communicate(json.dumps(TEXTS)[1:].encode())
+    assert_scored(gpt2, map(json.loads, printed.splitlines()))
+
+
+def test_skipped_rows_are_reported_when_reading_stops_early(gpt2, cli, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(b"\0" * 100 + b"\n" + LINES)
+    assert "line 1" in cli("perplexity", gpt2.folder, tmp_path, "--skip-bad-rows", "--max-windows", 1).err
 
 
 def zipped():
@@ -111,6 +140,16 @@ def test_json_that_is_not_a_list_of_objects(gpt2, cli, tmp_path, form):
     (tmp_path / "in.json").write_text(JSON_FORMS[form])
     for name in ("-", tmp_path / "in.json"):
         assert_scored(gpt2, cli("score", gpt2.folder, name, input=JSON_FORMS[form]).rows())
+
+
+def test_a_table_keeps_its_labels_and_a_row_is_not_taken_for_a_table(gpt2, cli, tmp_path):
+    for orient in ("columns", "split", "index"):
+        rows = cli("score", gpt2.folder, "-", input=TABLE.set_axis(["a", "b"]).to_json(orient=orient)).rows()
+        assert [(row["index"], row["id"]) for row in rows] == [("a", 7), ("b", 8)]
+    row = json.dumps({"body": "a post", "replies": [{"text": text} for text in TEXTS]})
+    for name, content in (("in.jsonl", row), ("in.json", f"[{row}]")):
+        (tmp_path / name).write_text(content)
+        assert "there is no field 'text'" in cli("score", gpt2.folder, tmp_path / name, status=2).err
 
 
 def test_a_nested_field_is_named_and_read(gpt2, cli, tmp_path):

@@ -86,6 +86,13 @@ def test_datasets_map_with_its_cache_and_a_data_loader(gpt2, mistral, copy, tmp_
     assert list(mapped(onnxloss.load(shutil.copytree(mistral.folder, copy)))["nll"]) == expected(mistral)
 
 
+def test_an_export_that_changes_only_the_config_is_noticed(copy):
+    model = onnxloss.load(copy)
+    damage.edit_json(copy / "config.json", lambda config: config.update(layer_norm_epsilon=1.0))
+    with pytest.raises(onnxloss.OnnxLossError, match="Load it again"):
+        model.loss([3, 4, 5])
+
+
 class Scaled(family.Model):
     def __init__(self):
         super().__init__(tiny.VOCABULARY)

@@ -48,7 +48,8 @@ def test_a_branch_on_any_length_is_refused(is_odd, tmp_path):
 def test_the_context_that_such_a_refusal_advises_works(tmp_path):
     class Branching(family.Model):
         def forward(self, ids):
-            return super().forward(ids) * (2 if ids.shape[1] > 40 else 1)
+            logits = super().forward(ids)  # only the positions past the threshold change
+            return logits * (1 + (torch.arange(ids.shape[1]) >= 40))[:, None] if ids.shape[1] > 40 else logits
 
     with pytest.raises(onnxloss.OnnxLossError, match="pass --context 40"):
         onnxloss.export(model := Branching(50), tmp_path / "out")
@@ -62,6 +63,9 @@ def test_a_narrow_mask_does_not_make_a_graph_quantised(dtype, tmp_path):
     (mask,) = (weight for weight in model.graph.initializer if weight.name == "triangle")
     mask.CopyFrom(onnx.numpy_helper.from_array(np.tril(np.ones((64, 64), dtype)), "narrow"))
     model.graph.node.insert(0, onnx.helper.make_node("Cast", ["narrow"], ["triangle"], to=onnx.TensorProto.FLOAT))
+    buckets = onnx.numpy_helper.from_array(np.arange(1024).reshape(32, 32).astype(np.uint8), "buckets")
+    model.graph.initializer.append(buckets)
+    model.graph.node.append(onnx.helper.make_node("Cast", ["buckets"], ["indices"], to=onnx.TensorProto.INT64))
     onnx.save(model, file)
     report = onnxloss.check(file, signatures.Model())
     assert (report.precision, report.passed) == ("fp32", True)
@@ -73,8 +77,25 @@ def test_compare_fails_on_a_tokenizer_that_drops_spaces(gpt2, copy, cli):
     stored.normalizer = tokenizers.normalizers.Replace(" ", "")
     stored.save(str(copy / "tokenizer.json"))
     result = cli("compare", gpt2.folder, copy, "-", "--max-ppl-increase", 1, "--json", input=TEXT, status=1)
-    assert not result.json()["passed"] and "The tokenizers differ: at token 1 of document 1" in result.err
+    assert not result.json()["passed"] and "The tokenizers differ: at token 1 of" in result.err
     assert cli("compare", gpt2.folder, copy, "-", "--json", input="0123").json()["passed"]  # the same tokens
+    stored.normalizer = tokenizers.normalizers.Replace("\n", "")
+    stored.save(str(copy / "tokenizer.json"))
+    assert not onnxloss.compare(gpt2.folder, copy, [TEXT] * 3, protocol="gptq", window=8).passed  # it joins by "\n\n"
+
+
+def test_bytes_and_words_where_windows_and_rows_meet(gpt2):
+    assert gpt2.model.perplexity("0123456789" * 4, protocol="hf", window=4, stride=4).bytes == 30
+    assert gpt2.model.perplexity(["1 2"] * 4, protocol="run-clm", window=12).words == 7
+
+
+def test_a_special_token_that_swallows_the_space_after_it(gpt2, copy):
+    stored = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json"))
+    stored.add_special_tokens([tokenizers.AddedToken("</s>", rstrip=True)])
+    stored.save(str(copy / "tokenizer.json"))
+    expected = truth.losses(gpt2.torch, stored.encode("a</s>\n1").ids)[-1]
+    (result,) = onnxloss.load(copy).loglikelihood([("a</s>\n", "1")])
+    assert (result.logprob, result.tokens) == (pytest.approx(-expected, abs=1e-4), 1)
 
 
 @pytest.mark.parametrize("call", ["score", "perplexity", "loglikelihood"])
@@ -102,7 +123,7 @@ def test_unknown_tokens_and_dropped_characters_are_counted(command, copy, cli):
     assert "unknown" not in said("the cat")
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
     letters.save(str(copy / "tokenizer.json"))
-    assert "dropped about 3 character(s)" in said("the cat 下雨了")
+    assert "dropped 3 character(s)" in said("the 下雨了 cat")
 
 
 @pytest.mark.parametrize("flags", [[], ["--window", 4, "--stride", 4], ["--protocol", "hf", "--window", 4]])
