@@ -8,6 +8,7 @@ is traced again where a guard fails, for the guards that lie behind it.
 """
 
 import bisect
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,7 +35,8 @@ def doubtful_lengths(program: torch.export.ExportedProgram, context_length: int 
             warn(f"This model's code has many branches on the length. Those past {length:,} tokens were not all tried.")
             break
         traced.add(length)
-        doubtful.update(_failing_lengths(trace(length), limit))
+        with contextlib.suppress(ValueError):  # torch.export refuses a path that only this one length takes
+            doubtful.update(_failing_lengths(trace(length), limit))
     return sorted(doubtful)
 
 

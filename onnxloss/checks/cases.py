@@ -23,7 +23,6 @@ PROSE = (
     "Zoë's café in São Paulo charges €4,50 — 東京 is dearer 🙂.",
 )
 SHARED_PREFIXES = "shared prefixes"
-OFF_THE_TRACED_PATH = "off the traced path"
 _SELF_CHECK_MAX_LENGTH = 600
 _SHORT_THRESHOLD = 100  # tokens; around a threshold this low, several rows cost little
 _NO_LIMIT = 2**62
@@ -49,7 +48,7 @@ def for_self_check(facts: ModelFacts, doubtful_lengths: Sequence[int] = (), seed
         make.ignored_labels(),
         make.shared_prefixes(),
         *make.past_thresholds(_SELF_CHECK_MAX_LENGTH),
-        *(make.one_row(length, f", {OFF_THE_TRACED_PATH}") for length in (*doubtful_lengths, *well_past)),
+        *(make.one_row(length, ", off the traced path") for length in (*doubtful_lengths, *well_past)),
     ]
 
 

@@ -10,7 +10,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from onnxloss.checks import cases
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, check_count, require_torch
 from onnxloss.graph.trainable import AdamW
@@ -123,6 +122,9 @@ def _write_proved_fp32(job: ExportJob, folder: Path) -> tuple[Manifest, Referenc
         log.info("No %s path: %s", "fused" if fused else "plain", reason)
         notes = [f"Not fused: {reason}"]
     fix = "docs/architectures.md says how to adapt a model."
-    if doubtful_lengths and cases.OFF_THE_TRACED_PATH in reason:
-        fix = f"Its code takes another path on longer rows. To avoid them, pass --context {doubtful_lengths[0] - 1}."
+    if doubtful_lengths:
+        longest = doubtful_lengths[0] - 1
+        fix = (
+            f"Its code takes another path on rows of over {longest:,} tokens. To avoid them, pass --context {longest}."
+        )
     raise OnnxLossError(f"This {model_type} model cannot be exported right: {reason.rstrip('.')}. {fix}")

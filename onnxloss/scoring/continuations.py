@@ -47,7 +47,8 @@ def _find_split(tokenizer: Tokenizer, whole: Tokens, start: Tokens, start_length
         # The same id can still stand for more text: an unknown token takes in further unknown characters. That spans
         # the place. A special token that swallows the whitespace after it does not.
         taken_from_rest = rest[: max(int(whole.offsets[count - 1, 1]) - start_length, 0)]
-        return None if taken_from_rest.strip() else count
+        is_unknown = start.ids[-1] == tokenizer.unknown_id
+        return None if taken_from_rest.strip() or (taken_from_rest and is_unknown) else count
     count = int(np.searchsorted(whole.offsets[:, 1], start_length, side="right"))  # the rest changed the start's tokens
     return count if count and tokenizer.decode(whole.ids[:count]) == tokenizer.decode(start.ids) else None
 

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import shutil
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -42,12 +44,12 @@ class Made(SimpleNamespace):
 
 @pytest.fixture(scope="module", params=[*family.MEMBERS, *REAL])
 def made(request, tmp_path_factory):
-    return make(request.param, tmp_path_factory)
+    return make(request.param, tmp_path_factory.getbasetemp())
 
 
 @functools.cache
-def make(name, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
+def make(name, parent):
+    folder = Path(tempfile.mkdtemp(dir=parent))
     source = name if name in REAL else family.write(name, folder / "tokenizer")
     words = transformers.AutoTokenizer.from_pretrained(source)
     if "dropout" in name:
@@ -98,7 +100,7 @@ def test_tokens_join_to_the_text_and_words_share_out_their_losses(made, text):
 @example(context="the Par", continuation="is")
 @example(context="the cat", continuation=" sat")
 @example(context="the c", continuation="at sat")
-def test_the_scored_tokens_spell_the_whole_continuation_and_no_more(made, context, continuation):
+def test_the_scored_tokens_spell_the_whole_continuation(made, context, continuation):
     assume(continuation.strip())
     (score,) = made.model.score([continuation], contexts=[context], per_token=True)
     scored, context_ids = [token.id for token in score.per_token], own_ids(made, context.rstrip())
@@ -111,6 +113,7 @@ def test_the_scored_tokens_spell_the_whole_continuation_and_no_more(made, contex
 
 
 @given(context=texts(), continuation=texts(fewest=1, most=3))
+@example(context="ř", continuation="\t")
 def test_no_continuation_is_free(made, context, continuation):
     with contextlib.suppress(onnxloss.OnnxLossError):  # for one that the tokenizer drops whole
         (result,) = made.model.loglikelihood([(context, continuation)])

@@ -9,7 +9,7 @@ import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<x>"]
-CONTEXT = 64
+CONTEXT = 128
 _WORDS = "the cat sat on the mat. The capital is Paris, and it was raining there; é 12"
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
