@@ -14,12 +14,11 @@ from support import corpora, tiny
 WORK = peers.WORK / "files"
 
 
-def write_heavy_parquet(row_count):
+def write_heavy_parquet(row_count, group_size):
     random, path = np.random.default_rng(0), WORK / f"{row_count}.parquet"
-    schema = pyarrow.schema([("text", "string"), ("image", "binary")])
-    with pyarrow.parquet.ParquetWriter(path, schema) as writer:  # one row group, with pyarrow's usual pages
-        images = [random.bytes(100_000) for _ in range(row_count)]
-        writer.write_table(pyarrow.table([[f"the cat {number}" for number in range(row_count)], images], schema=schema))
+    texts = [f"the cat {number}" for number in range(row_count)]
+    table = pyarrow.table({"text": texts, "image": [random.bytes(100_000) for _ in texts]})
+    pyarrow.parquet.write_table(table, path, row_group_size=group_size)
     return path
 
 
@@ -27,8 +26,9 @@ def inputs():
     """Each is (what it is, the file, the output's name, more flags)."""
     (short := WORK / "short.txt").write_text("the cat sat")
     yield "One short line, for scale", short, "out.jsonl", []
-    for row_count in (500, 5000, 15_000):
-        yield f"Parquet, {row_count:,} rows of 100 KB", write_heavy_parquet(row_count), "out.parquet", []
+    for row_count, group_size in ((500, 100), (5000, 100), (5000, 5000), (15_000, 15_000)):
+        title = f"Parquet, {row_count:,} rows of 100 KB, in groups of {group_size:,}"
+        yield title, write_heavy_parquet(row_count, group_size), "out.parquet", []
     (line := WORK / "line.txt").write_text(" ".join(corpora.texts(20_000))[:1_000_000])
     yield "One line of 1,000,000 characters, `--per-token --per-word`", line, "out.jsonl", ["--per-token", "--per-word"]
     for column_count in (20_000, 200_000):
@@ -40,10 +40,10 @@ def inputs():
 def main():
     WORK.mkdir(parents=True, exist_ok=True)
     model = onnxloss.export(tiny.model("gpt2"), WORK / "model", tokenizer=tiny.tokenizer())
+    onnxloss.load(model)  # fills the cache
     cells = []
     for title, path, name, flags in inputs():
         command = [sys.executable, "-m", "onnxloss", "score", model, path, "-o", WORK / name, "--overwrite", *flags]
-        timing.process(command)  # the first run of all fills the cache
         seconds, peak = timing.process(command)
         cells.append([title, f"{(WORK / name).stat().st_size / 2**20:,.0f}", f"{seconds:.1f}", f"{peak:,.0f}"])
         print(cells[-1], flush=True)

@@ -52,10 +52,7 @@ def to_file(run: CorpusRun, output: Path, overwrite: bool) -> Summary:
         write = _choose_writer(run, output)
         saved.save_fact("format", saved.fact("format") or journal.FORMAT_VERSION)
         saved.save_fact("identity", identity)
-        with progress.bar("Scoring rows", record_count, run.show_progress) as advance:
-            waiting = _unscored(chunks.split(run.reader, limit_bytes=saved.fact("format") > 1), saved, advance)
-            for chunk, figures in run.score(waiting, advance, saved.remembering(run.model.engine.runner.run)):
-                saved.save_chunk(chunk.index, figures)
+        _score_into_journal(run, saved, record_count)
         return _write_output(run, saved, output, write)
 
 
@@ -115,6 +112,13 @@ def _choose_writer(run: CorpusRun, output: Path) -> Write:
     schema = parquet_writer.input_schema(record.fields for record in run.reader)
     parquet_writer.write(io.BytesIO(), [], schema, run.task.options)  # Parquet lacks a few of Arrow's types
     return lambda path, read_records: parquet_writer.write(path, read_records(), schema, run.task.options)
+
+
+def _score_into_journal(run: CorpusRun, saved: Journal, record_count: int) -> None:
+    with progress.bar("Scoring rows", record_count, run.show_progress) as advance:
+        waiting = _unscored(chunks.split(run.reader, limit_bytes=saved.fact("format") > 1), saved, advance)
+        for chunk, figures in run.score(waiting, advance, saved.remembering(run.model.engine.runner.run)):
+            saved.save_chunk(chunk.index, figures)
 
 
 def _unscored(all_chunks: Iterable[Chunk], saved: Journal, advance: progress.Advance) -> Iterator[Chunk]:

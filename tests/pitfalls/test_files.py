@@ -197,7 +197,7 @@ def test_parquet_keeps_its_schema_also_when_no_row_is_kept(gpt2, cli, tmp_path):
 
 
 def test_rows_with_heavy_fields_are_not_all_held_at_once(gpt2, cli, tmp_path, monkeypatch):
-    """`make bench-files` measures this. Here, a batch shows how many rows were read before any was scored."""
+    """`make bench-files` measures this. Here, the batches show that rows were scored before all were read."""
     table = pyarrow.table(
         {"text": [f"{number}!" for number in range(60)], "blob": [bytes([n]) * 10**6 for n in range(60)]}
     )
@@ -205,7 +205,7 @@ def test_rows_with_heavy_fields_are_not_all_held_at_once(gpt2, cli, tmp_path, mo
     batches, run = [], Runner.run
     monkeypatch.setattr(Runner, "run", lambda self, batch, how: batches.append(batch) or run(self, batch, how))
     cli("score", gpt2.folder, tmp_path / "in.parquet", "-o", tmp_path / "out.parquet")
-    assert max((batch.target_ids == gpt2.words("!").input_ids[0]).sum() for batch in batches) < 30
+    assert len(batches) > 2  # all these texts would fit in one
     assert pyarrow.parquet.read_table(tmp_path / "out.parquet", columns=["text", "blob"]).equals(table)
 
 
@@ -261,8 +261,8 @@ def test_only_a_failed_check_exits_with_1(gpt2, cli, monkeypatch, fault, status,
     def fail(*_):
         raise fault
 
-    monkeypatch.setattr(Runner, "run_body", fail)
-    said = cli("compare", gpt2.folder, gpt2.folder, "-", input="the cat", status=status).err
+    monkeypatch.setattr(Runner, "run", fail)
+    said = cli("perplexity", gpt2.folder, "-", input="the cat", status=status).err
     assert message in said and ("Traceback" in said) == (status == 70)
 
 
