@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from onnxloss.cli import attach, cache, check, compare, doctor, evaluate, export, export_loss, perplexity, score, train
-from onnxloss.cli.repeated_flags import CommandWithoutRepeats
+from onnxloss.cli.repeated_flags import CommandThatNoticesRepeats
 from onnxloss.cli.terminal import as_text
 from onnxloss.errors import OnnxLossError, OnnxLossWarning
 from onnxloss.progress import status
@@ -131,7 +131,7 @@ def _set_up_messages(verbose: bool) -> None:
 
 
 for _name, _module in _COMMANDS.items():
-    app.command(_name, cls=CommandWithoutRepeats)(_guarded(_module.command))
+    app.command(_name, cls=CommandThatNoticesRepeats)(_guarded(_module.command))
 
 
 def main() -> None:
