@@ -55,6 +55,7 @@ test-tokenizers: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --hypothesis-profile long tests/pitfalls/test_tokenizers.py
 
 test-large: $(VENV)/.dev
+	$(VENV)/bin/pytest -q -m large tests/test_real_models.py
 	$(BENCH).large
 
 example-js: $(VENV)/.demo

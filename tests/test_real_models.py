@@ -24,7 +24,9 @@ def pytorch(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.large] if "SmolLM2" in name else []) for name in LOSSES]
+)
 def test_the_command_the_api_and_a_bare_session_give_pytorchs_loss(name, cli):
     model = onnxloss.load(name)
     ids = transformers.AutoTokenizer.from_pretrained(name)(SENTENCE, return_tensors="np").input_ids
