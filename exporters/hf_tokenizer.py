@@ -16,7 +16,8 @@ from onnxloss.store import cache, hub, layouts, tokenizer_files
 from onnxloss.store.manifest import TOKENIZER_FILE
 
 _ORDINARY_TEXT = "The ferry left at 6, and Zoë didn't mind. It costs $14.50 a day!\nIs it ready? Not yet."
-_MADE_UP_TOKENS = 2  # given only configs, transformers makes up a tokenizer with its special tokens and so many more
+# Given only configs, transformers makes up a tokenizer. It has at most this many tokens besides the special ones.
+_MADE_UP_TOKENS = 2
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,8 @@ def take_windows(figures: Figures) -> list[tuple[Request, np.ndarray]]:
     answered = []
     scored_count = 0
     for ids, first_target in windows:
-        start = windows[0][1] + scored_count - first_target  # each window's targets follow on from the last one's
+        _, first_target_of_text = windows[0]
+        start = first_target_of_text + scored_count - first_target  # each window's targets follow the last one's
         request = Request.next_tokens(np.array(ids), first_target, start)
         answered.append((request, np.array(losses[scored_count : scored_count + request.target_count])))
         scored_count += request.target_count

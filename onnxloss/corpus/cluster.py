@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss import progress
+from onnxloss import grouping, progress
 from onnxloss.corpus import chunk_scoring
 from onnxloss.corpus.chunk_scoring import ScoredChunks, Task
 from onnxloss.corpus.chunks import Chunk
@@ -79,13 +79,10 @@ def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advan
 
 
 def _next_chunks(remaining: Iterator[Chunk]) -> list[Chunk]:
-    chunks, size = [], 0
-    for chunk in itertools.islice(remaining, _CHUNKS_IN_MEMORY):
-        chunks.append(chunk)
-        size += sum(size_in_memory(record.fields) for record in chunk.records)
-        if size >= _BYTES_IN_MEMORY:
-            break
-    return chunks
+    def size(chunk: Chunk) -> int:
+        return sum(size_in_memory(record.fields) for record in chunk.records)
+
+    return next(grouping.by_size(itertools.islice(remaining, _CHUNKS_IN_MEMORY), size, _BYTES_IN_MEMORY), [])
 
 
 def _room_for_workers(resources: dict[str, float], threads: int, on_gpu: bool) -> int:

@@ -96,8 +96,10 @@ def _split_at_tabs(line: str) -> list[str]:
 
 def _may_be_several_rows(row_lines: list[str], column_count: int) -> bool:
     """Whether what quotes made into one row could as well be a row on each line. Many TSV files quote nothing."""
+    if len(row_lines) == 1:
+        return False
     fewest_tabs = min(row_lines[0].count("\t"), row_lines[-1].count("\t"))
-    return len(row_lines) > 1 and fewest_tabs >= max(column_count - 1, 1)
+    return fewest_tabs >= max(column_count - 1, 1)
 
 
 def _quote_across_rows(last_line: int) -> Fault:

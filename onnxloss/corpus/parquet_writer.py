@@ -5,22 +5,21 @@ The columns of a Parquet or Arrow input are copied as they are. Those of any oth
 
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow
 import pyarrow.json
 import pyarrow.parquet
 
+from onnxloss import grouping
 from onnxloss.corpus import fields, figures
 from onnxloss.corpus.arrow_format import ArrowRow, Columns
 from onnxloss.corpus.fields import Fields
 from onnxloss.corpus.figures import ScoredRecord
 from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.scoring.texts import ScoreOptions
-
-Item = TypeVar("Item")
 
 _PYTHON_GROUP_BYTES = 2**22  # of records that are converted together
 _ROW_GROUP_BYTES = 2**24
@@ -37,7 +36,8 @@ def input_schema(records: Iterable[Fields]) -> Any:
                 found = [columns.batch.schema]
             else:
                 found = [
-                    _inferred_schema(group) for group in _in_groups(run, fields.size_in_memory, _PYTHON_GROUP_BYTES)
+                    _inferred_schema(group)
+                    for group in grouping.by_size(run, fields.size_in_memory, _PYTHON_GROUP_BYTES)
                 ]
             schemas += [schema for schema in found if schema not in schemas[-1:]]
         if len(schemas) == 1:
@@ -63,7 +63,7 @@ def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], theirs: Any,
                 pyarrow.Table.from_arrays([*_their_columns(group, theirs), *_our_columns(group, ours)], schema=schema)
                 for group in _record_groups(records)
             )
-            for row_group in _in_groups(tables, lambda table: table.nbytes, _ROW_GROUP_BYTES):
+            for row_group in grouping.by_size(tables, lambda table: table.nbytes, _ROW_GROUP_BYTES):
                 writer.write_table(pyarrow.concat_tables(row_group))
     except pyarrow.ArrowException as error:
         raise OnnxLossError(f"Parquet cannot hold these rows ({first_line(error)}). Write .jsonl.") from error
@@ -90,7 +90,7 @@ def _record_groups(records: Iterable[ScoredRecord]) -> Iterator[list[ScoredRecor
         return fields.size_in_memory(record.fields) + fields.size_in_memory(record.figures)
 
     for _, run in itertools.groupby(records, key=lambda record: _arrow_columns(record.fields)):
-        yield from _in_groups(run, size, _PYTHON_GROUP_BYTES)
+        yield from grouping.by_size(run, size, _PYTHON_GROUP_BYTES)
 
 
 def _their_columns(records: Sequence[ScoredRecord], schema: Any) -> list[Any]:
@@ -125,16 +125,3 @@ def _parse_lists(json_texts: Sequence[str], field: Any) -> Any:
 
 def _arrow_columns(record: Fields) -> Columns | None:
     return record.columns if isinstance(record, ArrowRow) else None
-
-
-def _in_groups(items: Iterable[Item], size_of: Callable[[Item], int], group_bytes: int) -> Iterator[list[Item]]:
-    group: list[Item] = []
-    size = 0
-    for item in items:
-        group.append(item)
-        size += size_of(item)
-        if size >= group_bytes:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group

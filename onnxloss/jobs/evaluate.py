@@ -77,7 +77,7 @@ def run(model: Any, job: EvalJob, loading: LoadOptions) -> Evaluation:
 
 
 def _stands_alone(task: str) -> bool:
-    """Whether this is a file that names no other task. To find the harness's own takes several seconds."""
+    """Whether this is a file that names no other task. Then the slow search for the harness's own can be left out."""
     return Path(task).is_file() and b"group" not in Path(task).read_bytes()
 
 

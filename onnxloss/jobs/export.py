@@ -16,7 +16,7 @@ from onnxloss.graph.trainable import AdamW
 from onnxloss.jobs import export_stages, lower_precision
 from onnxloss.jobs.export_stages import ExportJob
 from onnxloss.runtime.providers import RunOptions
-from onnxloss.store import staging
+from onnxloss.store import hub, staging
 from onnxloss.store.manifest import MANIFEST_FILE, ExportOptions, Manifest, write_manifest
 from onnxloss.training import artifacts
 
@@ -91,7 +91,7 @@ def _refuse_early(job: ExportJob) -> None:
     is_exported = isinstance(job.model, str | Path) and (Path(job.model) / MANIFEST_FILE).exists()
     if is_exported and not any(Path(job.model).glob("*.safetensors")):  # a fine-tuned folder is its own source
         raise OnnxLossError(f"{job.model} is already exported. To export it another way, name its source.")
-    if job.revision is not None and (not isinstance(job.model, str) or Path(job.model).exists()):
+    if job.revision is not None and hub.is_local(job.model):
         raise OnnxLossError("--revision picks a commit on the Hub, and this model is not from there. Leave it out.")
     if job.options.for_training:
         artifacts.require_runtime()

@@ -7,6 +7,7 @@ from typing import Any
 from onnxloss.errors import OnnxLossError, warn
 from onnxloss.jobs.load import load
 from onnxloss.runtime.providers import CPU, CUDA
+from onnxloss.store import hub
 
 _HARNESS_DEFAULT_DEVICE = "cuda:0"  # its command line passes this unasked
 _PRECISION_BY_DTYPE = {"auto": None, "float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16"}
@@ -44,8 +45,7 @@ _FIXED = {
 def for_load(pretrained: Any, device: str | None, arguments: dict[str, Any]) -> dict[str, Any]:
     """The keywords for `onnxloss.load`, the model among them."""
     keywords = {name: value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
-    is_local = not isinstance(pretrained, str) or Path(pretrained).exists()
-    if is_local and isinstance(pretrained, str | Path):
+    if isinstance(pretrained, str | Path) and hub.is_local(pretrained):
         pretrained = Path(pretrained, keywords.pop("subfolder", None) or "")
     revision = keywords.pop("revision", None)
     if revision not in (None, "main"):

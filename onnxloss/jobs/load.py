@@ -11,7 +11,7 @@ from onnxloss.jobs import source_state
 from onnxloss.progress import status
 from onnxloss.runtime.providers import CUDA, RunOptions
 from onnxloss.scoring.model import Model
-from onnxloss.store import cache, layouts, staging
+from onnxloss.store import cache, hub, layouts, staging
 from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, read_manifest
 
 # Part of each cached folder's name. Raise it only when earlier releases' exports of common models may be wrong: every
@@ -91,7 +91,7 @@ def find_folder(model: Any, options: LoadOptions) -> Path:
         check_choice("precision", options.precision, PRECISIONS)
     if isinstance(model, Model):
         model = model.folder
-    if options.revision is not None and (not isinstance(model, str) or Path(model).exists()):
+    if options.revision is not None and hub.is_local(model):
         raise OnnxLossError("revision picks a commit on the Hub, and this model is not from there. Leave it out.")
     if not isinstance(model, str | Path):
         return _exported(model, options)
@@ -152,13 +152,14 @@ def _cached(label: str, identity: object, state: object, write: Callable[[Path],
     prefix = f"{safe_label}-{cache.digest(identity)[:8]}"
     folder = cache.root() / "exports" / f"{prefix}-{cache.digest(state, _CACHE_GENERATION)[:8]}"
     with staging.lock(folder.with_name(prefix)):
-        if not (folder / MANIFEST_FILE).exists() or source_state.has_changed(read_manifest(folder).source):
+        stored = read_manifest(folder) if (folder / MANIFEST_FILE).exists() else None
+        if stored is None or source_state.has_changed(stored.source):
             status.info("Preparing %s in the cache, once: %s", label, folder)
             with staging.staged_folder(folder) as staged:
                 write(staged)
             for stale in set(folder.parent.glob(f"{prefix}-*")) - {folder}:
                 cache.remove(stale)
-        elif str(read_manifest(folder).versions.get("onnxloss")).startswith(_RELEASES_WITH_FEWER_CHECKS):
+        elif str(stored.versions.get("onnxloss")).startswith(_RELEASES_WITH_FEWER_CHECKS):
             warn(
                 f"An earlier release prepared {label}, with fewer checks of its checkpoint. Once no unfinished run "
                 "needs it, run `onnxloss cache clear` to have it prepared again."

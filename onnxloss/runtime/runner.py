@@ -148,9 +148,8 @@ class Runner:
         if self._was_forked_from_gpu:
             raise OnnxLossError('A forked process cannot use its parent\'s GPU. Start workers with "spawn".')
         self.ensure_same_model()
-        if (
-            identity.of_files(self.folder) != self.loaded_stamp
-        ):  # the graphs hold offsets into the weights file as it was
+        # The lowered graphs hold offsets into the weights file as it was when they were made.
+        if identity.of_files(self.folder) != self.loaded_stamp:
             self._lowered = lowered.lower(self.folder, self.manifest, self.provider.lowering)
         signature = self._lowered.signature
         tables = signature.embedding_tables

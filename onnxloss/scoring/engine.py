@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from onnxloss import progress
+from onnxloss import grouping, progress
 from onnxloss.errors import OnnxLossError, warn
 from onnxloss.runtime.batch import Batch
 from onnxloss.runtime.runner import Reduction, Runner, TargetValues
@@ -96,16 +96,7 @@ def check_ids(ids: np.ndarray, vocab_size: int, first_index: int = 0) -> None:
 
 def in_groups(requests: Iterable[Request], group_tokens: int) -> Iterator[list[Request]]:
     """Consecutive requests. A group ends once it has `group_tokens` ids."""
-    group: list[Request] = []
-    size = 0
-    for request in requests:
-        group.append(request)
-        size += len(request.ids)
-        if size >= group_tokens:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+    return grouping.by_size(requests, lambda request: len(request.ids), group_tokens)
 
 
 def count_targets(requests: Iterable[Request]) -> int:

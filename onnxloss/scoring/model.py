@@ -36,8 +36,10 @@ class Model:
         self.engine = Engine(Runner(self.folder, self.manifest, options))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """`datasets` names its cache by a hash of the pickle. So that stays the same once the model has been used, and
-        changes with our version and with the files' times, though another machine's copy of the folder may be opened.
+        """A pickle holds the folder's path and the run options. Unpickling opens the folder again.
+
+        `datasets` names its cache by a hash of the pickle, so the files' times and our version are in it too. They
+        are not checked when it is read, since another machine's copy of the folder has other times.
         """
         runner = self.engine.runner
         return _reopen, (str(self.folder), runner.options, runner.identity, (runner.loaded_stamp, VERSION))

@@ -10,8 +10,8 @@ class Request:
     """For each k, score the id `targets[k]` with the prediction that the model makes at `ids[positions[k]]`.
 
     Any positions may be scored, and a target need not be the id that follows, nor be among `ids`.
-    Ids after the last scored position
-    cannot change a causal model's answer, so the batcher leaves them out where it can.
+    Ids after the last scored position cannot change a causal model's answer, so the batcher leaves them out where
+    it can.
     """
 
     ids: np.ndarray  # [tokens]

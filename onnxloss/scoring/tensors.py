@@ -82,7 +82,7 @@ def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_other_keys: bool = 
     labels = shaped_like_ids("labels", IGNORE) if "labels" in given else np.where(mask != 0, ids, IGNORE)
     position_ids = shaped_like_ids("position_ids", 0) if "position_ids" in given else None
     _check_range("attention_mask", mask, is_given, 2, "it holds only 0 and 1")
-    # So transformers reads the rows of a collator that packs them.
+    # A collator that packs documents gives position ids and no mask, and transformers knows such rows by that.
     holds_documents = position_ids is not None and "attention_mask" not in given
     tensors = Tensors(ids, mask, labels, position_ids, holds_documents)
     _check_against_model(tensors, facts)

@@ -41,6 +41,11 @@ def fetch(name: str, file: str, revision: str | None = None, repo_type: str | No
         ) from error
 
 
+def is_local(model: object) -> bool:
+    """Whether a model is in memory or on this machine, and so has no revisions."""
+    return not isinstance(model, str) or Path(model).exists()
+
+
 def already_here(name: str, file: str, revision: str | None = None) -> Path | None:
     """`fetch` for a file that needs no download."""
     if Path(name).exists():
