@@ -6,6 +6,7 @@ CUDA ?= .venv-cuda
 OPTIMUM ?= .venv-optimum
 GENAI ?= .venv-genai
 JOBS ?= 2
+STANDIN = build/standin
 comma = ,
 SENTENCE = here is an example of gpt2 model
 
@@ -17,7 +18,7 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 # $(call environment,FOLDER,PACKAGES)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
-.PHONY: demo test lint test-train test-cuda test-makers test-install test-docs test-tokenizers test-large example-js \
+.PHONY: demo test standin lint test-train test-cuda test-makers test-install test-docs test-tokenizers test-large example-js \
 	lint-workflow bench bench-memory bench-files bench-int8 bench-train architectures reproduce
 
 demo: $(VENV)/.demo
@@ -92,6 +93,18 @@ architectures: $(VENV)/.dev
 
 reproduce: $(VENV)/.dev
 	$(BENCH).reproduce
+
+standin: $(STANDIN)/.ready
+
+# Without its dependencies, since the real CUDA libraries would be loaded in place of the stand-in.
+$(STANDIN)/.wheels: constraints.txt | $(VENV)/.dev
+	rm -rf $(STANDIN)
+	$(VENV)/bin/pip install --quiet --no-deps --target $(STANDIN)/wheel "onnxruntime-gpu==1.32.*"
+	$(VENV)/bin/pip install --quiet --no-deps --target $(STANDIN)/headers "nvidia-cuda-runtime==13.*" "nvidia-cuda-crt==13.*"
+	touch $@
+
+$(STANDIN)/.ready: $(STANDIN)/.wheels tests/standin/standin.c tests/standin/build.py
+	$(VENV)/bin/python tests/standin/build.py $(STANDIN) && touch $@
 
 $(VENV)/.demo: pyproject.toml constraints.txt
 	$(call environment,$(VENV),-e ".[cpu]")

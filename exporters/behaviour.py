@@ -7,6 +7,7 @@ from enum import Enum
 import torch
 
 from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.exporters import memory
 from onnxloss.exporters.adapter import Adapter
 
 # Two rows that agree in their first three ids.
@@ -64,6 +65,7 @@ def _probe(adapter: Adapter) -> torch.Tensor:
     try:
         logits = adapter.logits(ids)
     except Exception as error:  # the model's own code
+        memory.raise_if_it_ran_out(error, "ran the model")
         raise OnnxLossError(f"{class_name} does not run on token ids alone: {first_line(error)}") from error
     if not isinstance(logits, torch.Tensor) or logits.ndim != 3 or logits.shape[:2] != ids.shape:
         raise OnnxLossError(f"{class_name} must return logits of shape [batch, sequence, vocabulary].")

@@ -52,6 +52,6 @@ def _sorted_experts(
     x = routing.spread(hidden_states)
     x = module._apply_gate(project(x, "gate_up_proj")) if module.has_gate else module.act_fn(project(x, "up_proj"))
     x = project(x, "down_proj")
-    if module.has_post_expert_norm:
+    if getattr(module, "has_post_expert_norm", False):  # transformers 5.17 has no such models
         x = module._apply_post_expert_norm(x, routing.expert_of_visit)
     return routing.collect(x, top_k_weights)

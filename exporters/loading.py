@@ -11,7 +11,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from onnxloss.errors import OnnxLossError, first_line, warn
-from onnxloss.exporters import load_warnings
+from onnxloss.exporters import load_warnings, memory
 from onnxloss.exporters.origin import Origin
 from onnxloss.store import hub
 
@@ -103,6 +103,7 @@ def _from_pretrained(origin: Origin) -> torch.nn.Module:
     except OnnxLossError:
         raise
     except Exception as error:  # transformers, safetensors and the model's own code raise all kinds
+        memory.raise_if_it_ran_out(error, f"loaded {name}")
         if "trust_remote_code" in str(error):
             raise OnnxLossError(
                 f"{name} needs code from its own repository. Read that code, then pass --trust-remote-code."

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import loading
+from onnxloss.exporters import loading, memory
 from onnxloss.exporters.adapter import Adapter
 from onnxloss.exporters.mark_modules import on_layer_outputs
 
@@ -91,6 +91,7 @@ def _logits(model: torch.nn.Module, ids: np.ndarray) -> torch.Tensor:
     try:
         return Adapter(model).logits(torch.from_numpy(ids)[None])[0]
     except Exception as error:  # the model's own code
+        memory.raise_if_it_ran_out(error, f"ran a row of {len(ids):,} tokens")
         raise OnnxLossError(
             f"PyTorch itself fails on a row of {len(ids):,} tokens ({first_line(error)}). If the model "
             "takes fewer, say so with --context N when you export."

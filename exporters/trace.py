@@ -18,7 +18,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import core_names, decompositions, families, guards, inspection, loading, rotary
+from onnxloss.exporters import core_names, decompositions, families, guards, inspection, loading, memory, rotary
 from onnxloss.exporters.adapter import Adapter
 from onnxloss.exporters.behaviour import Behaviour
 from onnxloss.exporters.experts import mark_experts
@@ -63,6 +63,7 @@ def trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fuse
     except NotMarkableError as error:
         raise OnnxLossError(str(error)) from None
     except Exception as error:  # the model's code, torch.export and onnxscript raise all kinds
+        memory.raise_if_it_ran_out(error, "traced the model")
         logging.getLogger("onnxloss").info("The trace failed:", exc_info=True)
         while isinstance(error, torch.onnx.OnnxExporterError) and isinstance(error.__cause__, Exception):
             error = error.__cause__

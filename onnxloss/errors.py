@@ -3,13 +3,29 @@
 import contextlib
 import importlib.util
 import operator
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from typing import SupportsIndex
 
+# As ONNX Runtime, CUDA's libraries, PyTorch and the system say it.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|(failed to|can't|cannot) allocate memory|not enough memory|smaller than requested bytes"
+    "|ALLOC(ATION)?_FAILED|bad_alloc",
+    re.IGNORECASE,
+)
+
 
 class OnnxLossError(Exception):
     """Bad input or set-up. The message names the cause and the fix."""
+
+
+class MachineError(OnnxLossError):
+    """This machine cannot do the work. That says nothing about the model, so no check may count it as a failure."""
+
+
+class OutOfMemoryError(MachineError):
+    """The memory of the machine, or of its GPU, ran out."""
 
 
 class OnnxLossWarning(UserWarning):
@@ -37,6 +53,15 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
+
+
+def raise_if_out_of_memory(error: BaseException, message: str) -> None:
+    """For a handler of another library's errors, before it blames the model."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
+            raise OutOfMemoryError(message) from error
+        cause = cause.__cause__
 
 
 def install_command(extra: str) -> str:

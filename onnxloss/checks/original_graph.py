@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import MachineError, OnnxLossError, warn
 from onnxloss.graph.contract import IGNORE
 from onnxloss.runtime import lowered
 from onnxloss.runtime.providers import RunOptions
@@ -83,6 +83,8 @@ class OriginalGraph:
     def _runs_on(self, length: int) -> bool:
         try:
             self._logits([[_PROBE[0]] * length])
+        except MachineError:
+            raise
         except OnnxLossError:
             return False
         return True

@@ -12,7 +12,7 @@ import numpy as np
 from onnxloss.checks.cases import SHARED_PREFIXES
 from onnxloss.checks.reference import Reference
 from onnxloss.checks.tolerances import Tolerance
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.runtime import bare
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner
@@ -61,6 +61,7 @@ def check_model_onnx(
     folder: Path, manifest: Manifest, options: RunOptions, reference: Reference, tolerance: Tolerance
 ) -> list[CaseResult]:
     """model.onnx in a bare session, as its users run it."""
+    options = where_model_onnx_runs(manifest, options)
     session = Session(folder / MODEL_FILE, options)
     judge = _Judge(reference, tolerance, MODEL_FILE, options.provider)
     run = functools.partial(_row_by_row if manifest.capabilities.one_row else _in_one_call, session)
@@ -74,6 +75,12 @@ def check_model_onnx(
             if 2 < width <= widest:
                 results.append(judge.case(index, run, ", past state", unscored_column=width // 2))
     return results
+
+
+def where_model_onnx_runs(manifest: Manifest, options: RunOptions) -> RunOptions:
+    """Our int8 model.onnx is made for the CPU. On other providers, only the runner has products that they take."""
+    is_our_int8 = manifest.options.precision == "int8" and not manifest.source.attached
+    return options.on_cpu() if is_our_int8 else options
 
 
 def check_runner(
@@ -128,6 +135,8 @@ class _Judge:
         )
         try:
             found = run(case.tensors)
+        except MachineError:
+            raise
         except OnnxLossError as failure:
             return result(error=math.inf, passed=False, detail=str(failure))
         differences = np.nan_to_num(np.abs(found - expected), nan=math.inf, posinf=math.inf)

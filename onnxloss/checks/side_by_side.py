@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxloss.runtime.runner import HiddenStates, Reduction, TargetValues, cut_into_slices
+from onnxloss.graph.contract import Reduction
+from onnxloss.runtime.runner import HiddenStates, TargetValues, cut_into_slices
 from onnxloss.scoring.engine import Engine, count_targets
 from onnxloss.scoring.request import Request
 

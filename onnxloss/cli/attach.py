@@ -11,6 +11,7 @@ def command(
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
     tokenizer: options.Tokenizer = None,
     provider: options.Provider = "cpu",
+    provider_option: options.ProviderOption = None,
     threads: options.Threads = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
@@ -21,6 +22,12 @@ def command(
 
     with terminal.spinner(f"Attaching to {model}"):
         folder = attach(
-            model, output, tokenizer=tokenizer, provider=provider, threads=threads, trust_remote_code=trust_remote_code
+            model,
+            output,
+            tokenizer=tokenizer,
+            provider=provider,
+            threads=threads,
+            trust_remote_code=trust_remote_code,
+            provider_options=options.keys_and_values(provider_option),
         )
     terminal.print_folder(folder, json)

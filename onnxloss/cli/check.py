@@ -43,10 +43,11 @@ def command(
     provider: Annotated[
         list[str] | None,
         Option(
-            help="Where to run: cpu (the default), cuda or cuda:N. Repeat it to check several.",
+            help=f"{options.PROVIDERS_HELP} Repeat it to check several. Default: cpu.",
             rich_help_panel=options.RUNNING,
         ),
     ] = None,
+    provider_option: options.ProviderOption = None,
     threads: options.Threads = None,
     batch_tokens: options.BatchTokens = None,
     tf32: options.Tf32 = False,
@@ -90,6 +91,7 @@ def command(
             batch_tokens=batch_tokens,
             tf32=tf32,
             trust_remote_code=trust_remote_code,
+            provider_options=options.keys_and_values(provider_option),
         )
 
     if junit is not None:

@@ -28,6 +28,7 @@ def command(
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
     provider: options.Provider = "cpu",
+    provider_option: options.ProviderOption = None,
     threads: options.Threads = None,
     batch_tokens: options.BatchTokens = None,
     tf32: options.Tf32 = False,
@@ -40,7 +41,7 @@ def command(
     from onnxloss.corpus.reader import ReadOptions
     from onnxloss.jobs import compare, inputs
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.runtime.providers import RunOptions
+    from onnxloss.runtime.providers import RunOptions, option_pairs
     from onnxloss.scoring import protocols
     from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
@@ -51,7 +52,7 @@ def command(
     documents = inputs.documents(files, reading, method.protocol)
     limits = compare.Limits(max_ppl_increase, max_kl)
     job = compare.CompareJob(inputs.options_for(files, method), limits, html, show_progress=True)
-    run = RunOptions(provider, threads, batch_tokens, tf32)
+    run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
     loading = LoadOptions(run, tokenizer=tokenizer, trust_remote_code=trust_remote_code)
 
     result = compare.run(base, other, documents, job, loading)

@@ -17,6 +17,7 @@ def command(
     ] = None,
     limit: Annotated[int | None, Option(help="Use only this many documents of each task.")] = None,
     provider: options.Provider = "cpu",
+    provider_option: options.ProviderOption = None,
     threads: options.Threads = None,
     batch_tokens: options.BatchTokens = None,
     tf32: options.Tf32 = False,
@@ -29,10 +30,10 @@ def command(
     """Run tasks of lm-evaluation-harness on a model."""
     from onnxloss.jobs import evaluate
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.runtime.providers import RunOptions
+    from onnxloss.runtime.providers import RunOptions, option_pairs
 
     job = evaluate.EvalJob(options.split_at_commas(tasks), include_path, num_fewshot, limit)
-    run = RunOptions(provider, threads, batch_tokens, tf32)
+    run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)
 
     evaluation = evaluate.run(model, job, loading)

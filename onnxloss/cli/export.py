@@ -49,6 +49,7 @@ def command(
     ] = None,
     tokenizer: options.Tokenizer = None,
     provider: options.Provider = "cpu",
+    provider_option: options.ProviderOption = None,
     threads: options.Threads = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
@@ -76,5 +77,6 @@ def command(
             context=context,
             provider=provider,
             threads=threads,
+            provider_options=options.keys_and_values(provider_option),
         )
     terminal.print_folder(folder, json)

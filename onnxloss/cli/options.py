@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from onnxloss.errors import OnnxLossError
+
 FILES_HELP = "Files, folders or patterns to read; - for standard input; or wikitext2 for that test set."
 RUNNING = "Running the model"
 READING = "Reading the text"
@@ -52,12 +54,22 @@ Trainable = Annotated[
     Option(help="Train only the parameters whose names match, such as '*.mlp.*'. Repeat it for several patterns."),
 ]
 
-Provider = Annotated[str, Option(help="Where to run: cpu, cuda, or cuda:N for GPU N.", rich_help_panel=RUNNING)]
+PROVIDERS_HELP = "Where to run: cpu, cuda, cuda:N for GPU N, or another installed provider, such as openvino."
+Provider = Annotated[str, Option(help=PROVIDERS_HELP, rich_help_panel=RUNNING)]
+ProviderOption = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY=VALUE",
+        help="An option of ONNX Runtime's for that provider. Repeat it for several.",
+        rich_help_panel=RUNNING,
+    ),
+]
 Threads = Annotated[int | None, Option(help="CPU threads to use. Default: one for each core.", rich_help_panel=RUNNING)]
 BatchTokens = Annotated[
     int | None,
     Option(
-        help="How many tokens to run together. Lower it to save memory. Default: 1,024 on a CPU, 16,384 on a GPU.",
+        help="How many tokens to run together. Lower it to save memory. Default: 1,024 on a CPU, 8,192 on CUDA, and "
+        "2,048 on other providers.",
         rich_help_panel=RUNNING,
     ),
 ]
@@ -107,6 +119,17 @@ SkipBadRows = Annotated[
     bool,
     Option("--skip-bad-rows", help="Leave out rows that cannot be read, and count them.", rich_help_panel=READING),
 ]
+
+
+def keys_and_values(provider_options: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for option in provider_options or []:
+        key, equals, value = option.partition("=")
+        if not key or not equals:
+            raise OnnxLossError(f"--provider-option takes KEY=VALUE, such as device_type=NPU, not {option!r}.")
+        if found.setdefault(key, value) != value:
+            raise OnnxLossError(f"--provider-option gives {key} two values. Keep one.")
+    return found
 
 
 def split_at_commas(values: list[str]) -> list[str]:

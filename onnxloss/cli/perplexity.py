@@ -36,6 +36,7 @@ def command(
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
     provider: options.Provider = "cpu",
+    provider_option: options.ProviderOption = None,
     threads: options.Threads = None,
     batch_tokens: options.BatchTokens = None,
     tf32: options.Tf32 = False,
@@ -49,7 +50,7 @@ def command(
     from onnxloss.corpus.reader import ReadOptions
     from onnxloss.jobs import inputs, perplexity
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.runtime.providers import RunOptions
+    from onnxloss.runtime.providers import RunOptions, option_pairs
     from onnxloss.scoring import protocols
     from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
@@ -62,7 +63,7 @@ def command(
         field, unit=unit and unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows
     )
     documents = itertools.chain(text or [], inputs.documents(files, reading, method.protocol))
-    run = RunOptions(provider, threads, batch_tokens, tf32)
+    run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)
     job = perplexity.PerplexityJob(inputs.options_for(files, method), per_token, html)
 

@@ -54,6 +54,7 @@ def command(
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
     provider: options.Provider = "cpu",
+    provider_option: options.ProviderOption = None,
     threads: options.Threads = None,
     batch_tokens: options.BatchTokens = None,
     tf32: options.Tf32 = False,
@@ -69,7 +70,7 @@ def command(
     from onnxloss.corpus.writers import write_json_line
     from onnxloss.jobs import score
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.runtime.providers import RunOptions
+    from onnxloss.runtime.providers import RunOptions, option_pairs
     from onnxloss.scoring.texts import ScoreOptions
 
     if str(output) in ("-", "/dev/stdout"):
@@ -85,7 +86,7 @@ def command(
         ray_address=ray,
         show_progress=not results_on_screen,
     )
-    run = RunOptions(provider, threads, batch_tokens, tf32)
+    run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)
 
     records: list[bytes] = []  # for --json, which prints them together

@@ -48,7 +48,9 @@ def command(
     format: options.Format = None,
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = False,
-    provider: options.Provider = "cpu",
+    provider: Annotated[
+        str, Option(help="Where to run. Training takes only cpu.", rich_help_panel=options.RUNNING)
+    ] = "cpu",
     threads: options.Threads = None,
     tokenizer: options.Tokenizer = None,
     trust_remote_code: options.TrustRemoteCode = False,

@@ -53,7 +53,7 @@ def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advan
     """Score chunks in order. Ray restarts a worker that dies, and runs its chunk again."""
     require("ray", "--ray", "ray", "pyarrow")
     runner = model.engine.runner
-    threads, on_gpu = runner.options.threads or 1, runner.provider.is_gpu
+    threads, on_gpu = runner.options.threads or 1, runner.provider.is_cuda
     worker_options = dataclasses.replace(runner.options, provider=runner.provider.name, threads=threads)  # Ray picks N
     remaining = iter(chunks)
     with _connected(address) as ray:
@@ -63,7 +63,7 @@ def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advan
             replies = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
                 _Worker,
                 fn_constructor_args=(model.folder, worker_options, task),
-                batch_size=None,
+                batch_size=1,  # one chunk; with GPUs, Ray insists on a number
                 compute=ray.data.ActorPoolStrategy(size=min(worker_count, len(items))),
                 num_cpus=threads,
                 num_gpus=int(on_gpu),

@@ -24,8 +24,9 @@ from filelock import Timeout
 
 from onnxloss.corpus.figures import Figures
 from onnxloss.errors import OnnxLossError
+from onnxloss.graph.contract import Reduction
 from onnxloss.runtime.batch import Batch
-from onnxloss.runtime.runner import Reduction, TargetValues
+from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.engine import RunBatch
 from onnxloss.store import staging
 

@@ -15,6 +15,7 @@ Identity = dict[str, Any]  # its keys are part of the journal's format, and name
 def of(run: CorpusRun) -> Identity:
     runner, reading = run.model.engine.runner, run.reader.options
     facts = runner.manifest.model
+    provider_options = dict(runner.options.provider_options)
     model_files = [runner.folder / name for name in (MODEL_FILE, WEIGHTS_FILE, CORE_FILE, TOKENIZER_FILE)]
     return {
         "model": [cache.file_digest(file) for file in model_files if file.exists()],
@@ -35,6 +36,8 @@ def of(run: CorpusRun) -> Identity:
             "provider": runner.provider.name,
             "tf32": runner.options.tf32,
             "batch_tokens": runner.options.batch_tokens,
+            # Only when there are some, so that a run which was begun without this key still resumes.
+            **({"provider_options": provider_options} if provider_options else {}),
         },
         "input": input_digests(run.reader),
         "input's format": [file.format for file in run.reader.inputs],

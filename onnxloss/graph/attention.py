@@ -1,6 +1,6 @@
-"""Three ways to compute the marked attention node: standard operators, one masked kernel, and blocks.
+"""The marked attention node in standard operators, and in blocks for a CPU. gpu_attention.py has it for a GPU.
 
-Each computes, for every head,
+Each form computes, for every head,
 
     softmax(softcap(scale * query @ key.T) + bias) @ value
 
@@ -14,10 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxloss.graph.contract import MASKED, Span
-from onnxloss.graph.ops import BOOL, FLOAT, HALF, INT64, Ops, input_of, tensor, tensor_sequence
+from onnxloss.graph.ops import BATCH_SEQUENCE, BOOL, FLOAT, INT64, Ops, input_of, tensor, tensor_sequence
 
-_SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
-_MASKED_IN_FP16 = -6e4  # MASKED itself would become -inf
+SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,33 @@ class Attention:
 
     @property
     def has_kernel(self) -> bool:
-        """Whether ONNX Runtime's MultiHeadAttention can compute this."""
+        """Whether MultiHeadAttention can compute the blocks of a CPU."""
         return self.sinks is None and not self.softcap and self.head_size == self.value_size
+
+    @property
+    def kv_head_of_each_head(self) -> np.ndarray:
+        return np.arange(self.heads, dtype=np.int64) // (self.heads // self.kv_heads)
+
+
+@dataclass(frozen=True)
+class Trees:
+    """The two body inputs that say which tokens of a packed row see one another. See runtime/batch.py."""
+
+    subtree_ends: ir.Value
+    depths: ir.Value
+    columns: ir.Value  # 0, 1, ... for a whole row
+
+    @classmethod
+    def add_to(cls, op: Ops) -> "Trees":
+        subtree_ends = op.input("subtree_ends", INT64, BATCH_SEQUENCE)
+        depths = op.input("depths", INT64, BATCH_SEQUENCE)
+        return cls(subtree_ends, depths, op.arange(op.sizes(depths, 1)))
+
+    def visible(self, op: Ops, query_columns: ir.Value, span: Span) -> ir.Value:
+        """[batch, queries, keys]: query i sees key j when j <= i < subtree_ends[j], and j is within `span`."""
+        before_end = op.Less(op.unsqueeze(query_columns, 0, 2), op.unsqueeze(self.subtree_ends, 1))
+        is_ancestor = op.And(causal_mask(op, query_columns, self.columns), before_end)
+        return _within_span(op, is_ancestor, span, op.Gather(self.depths, query_columns, axis=1), self.depths)
 
 
 @dataclass(frozen=True)
@@ -77,42 +101,35 @@ def mask_to_bias(op: Ops, visible: ir.Value, span: Span, query_depths: ir.Value,
     `visible` is [batch, queries, keys]. The depths, [batch, queries] and [batch, keys], count the tokens before
     each one in its own text. Any `batch` may be 1.
     """
+    return op.unsqueeze(to_bias(op, _within_span(op, visible, span, query_depths, key_depths)), 1)
+
+
+def to_bias(op: Ops, visible: ir.Value) -> ir.Value:
+    return op.Where(visible, 0.0, MASKED)
+
+
+def _within_span(op: Ops, visible: ir.Value, span: Span, query_depths: ir.Value, key_depths: ir.Value) -> ir.Value:
     query_depths = op.unsqueeze(query_depths, 2)
     key_depths = op.unsqueeze(key_depths, 1)
     if span.window:
-        in_window = op.Less(op.Sub(query_depths, key_depths), span.window)
+        in_window = op.Less(op.Sub(query_depths, span.window), key_depths)
         visible = op.And(visible, in_window)
     if span.chunk:
         in_chunk = op.Equal(op.Div(query_depths, span.chunk), op.Div(key_depths, span.chunk))
         visible = op.And(visible, in_chunk)
-    return op.unsqueeze(op.Where(visible, 0.0, MASKED), 1)
+    return visible
 
 
 def with_standard_operators(op: Ops, attention: Attention, bias: ir.Value) -> ir.Value:
     """Whole rows at once, in operators that every runtime has."""
     key, value = _key_and_value_for_every_head(op, attention)
-    return _softmax_attention(op, attention, attention.query, key, value, bias)
-
-
-def with_masked_kernel(op: Ops, attention: Attention, bias: ir.Value, in_fp16: bool) -> ir.Value:
-    """Whole rows at once, in one MultiHeadAttention, which suits a GPU."""
-    if not attention.has_kernel:
-        return with_standard_operators(op, attention, bias)
-    key, value = _key_and_value_for_every_head(op, attention)
-    query, key, value = (_merge_heads(op, x) for x in (attention.query, key, value))
-    if in_fp16:
-        query, key, value = (op.cast(x, HALF) for x in (query, key, value))
-        bias = op.cast(op.Max(bias, _MASKED_IN_FP16), HALF)
-    result = _kernel(op, attention, query, key, value, bias)
-    if in_fp16:
-        result = op.cast(result, FLOAT)
-    return _split_heads(op, attention, result)
+    return softmax_attention(op, attention, attention.query, key, value, bias)
 
 
 def in_blocks(op: Ops, attention: Attention, blocks: BlockInputs, use_kernel: bool) -> ir.Value:
     """A loop over blocks of queries, each against only the keys that it can see, which suits a CPU."""
     use_kernel = use_kernel and attention.has_kernel
-    all_queries = _merge_heads(op, attention.query) if use_kernel else attention.query
+    all_queries = merge_heads(op, attention.query) if use_kernel else attention.query
     all_keys, all_values = _key_and_value_for_every_head(op, attention)
 
     number = tensor("block", INT64, [])
@@ -124,17 +141,17 @@ def in_blocks(op: Ops, attention: Attention, blocks: BlockInputs, use_kernel: bo
     value = loop.Gather(all_values, key_columns, axis=2)
     if use_kernel:
         query = loop.Gather(all_queries, query_columns, axis=1)
-        result = _kernel(loop, attention, query, key, value, bias)
+        result = multi_head(loop, attention, query, key, value, bias)
     else:
         query = loop.Gather(all_queries, query_columns, axis=2)
-        result = _softmax_attention(loop, attention, query, key, value, bias)
+        result = softmax_attention(loop, attention, query, key, value, bias)
     with_this_result = loop.SequenceInsert(results_so_far, result)
     with_this_result.type = results_so_far.type
     loop.output(keep_going, "still_going", BOOL, [])
     loop.graph.outputs.append(with_this_result)
 
     results = op.Loop(op.SequenceLength(blocks.queries), True, op.SequenceEmpty(), body=loop.graph)
-    return _split_heads(op, attention, op.ConcatFromSequence(results, axis=1))
+    return split_heads(op, attention, op.ConcatFromSequence(results, axis=1))
 
 
 def _read_block(op: Ops, blocks: BlockInputs, number: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
@@ -150,14 +167,16 @@ def _read_block(op: Ops, blocks: BlockInputs, number: ir.Value) -> tuple[ir.Valu
     return op.SequenceAt(blocks.queries, number), key_columns, bias
 
 
-def _kernel(op: Ops, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value) -> ir.Value:
+def multi_head(
+    op: Ops, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value
+) -> ir.Value:
     """The query and the result are [batch, queries, heads * size]."""
     input_bias = padding_mask = None
     inputs = (query, key, value, input_bias, padding_mask, bias)
     return op.contrib("MultiHeadAttention", *inputs, num_heads=attention.heads, scale=attention.scale)
 
 
-def _softmax_attention(
+def softmax_attention(
     op: Ops, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value
 ) -> ir.Value:
     """The inputs are [batch, heads, queries or keys, size], and the result is [batch, queries, heads, size]."""
@@ -172,24 +191,23 @@ def _softmax_attention(
         sink_column = op.Add(zero_column, op.Reshape(attention.sinks, [1, -1, 1, 1]))
         shares_with_sink = op.Softmax(op.Concat(scores, sink_column, axis=3), axis=-1)
         shares = op.slice(shares_with_sink, 0, -1, axis=3)
-    return op.Transpose(op.MatMul(shares, value), perm=_SWAP_HEADS_AND_SEQUENCE)
+    return op.Transpose(op.MatMul(shares, value), perm=SWAP_HEADS_AND_SEQUENCE)
 
 
 def _key_and_value_for_every_head(op: Ops, attention: Attention) -> tuple[ir.Value, ir.Value]:
     """With grouped heads, repeat each key and value head for the query heads that share it."""
     if attention.heads == attention.kv_heads:
         return attention.key, attention.value
-    kv_head_of_each_head = np.arange(attention.heads, dtype=np.int64) // (attention.heads // attention.kv_heads)
-    key = op.Gather(attention.key, kv_head_of_each_head, axis=1)
-    value = op.Gather(attention.value, kv_head_of_each_head, axis=1)
+    key = op.Gather(attention.key, attention.kv_head_of_each_head, axis=1)
+    value = op.Gather(attention.value, attention.kv_head_of_each_head, axis=1)
     return key, value
 
 
-def _merge_heads(op: Ops, x: ir.Value) -> ir.Value:
+def merge_heads(op: Ops, x: ir.Value) -> ir.Value:
     """[batch, heads, sequence, size] to [batch, sequence, heads * size]."""
-    return op.Reshape(op.Transpose(x, perm=_SWAP_HEADS_AND_SEQUENCE), [0, 0, -1])
+    return op.Reshape(op.Transpose(x, perm=SWAP_HEADS_AND_SEQUENCE), [0, 0, -1])
 
 
-def _split_heads(op: Ops, attention: Attention, x: ir.Value) -> ir.Value:
+def split_heads(op: Ops, attention: Attention, x: ir.Value) -> ir.Value:
     """[batch, sequence, ...] to [batch, sequence, heads, value_size]."""
     return op.Reshape(x, [0, 0, attention.heads, attention.value_size])

@@ -4,8 +4,9 @@ Inputs, of which a body has those that it needs (runtime/batch.py gives their me
     input_ids, position_ids    int64 [batch, sequence]
     scored                     int64 [scored]: the positions whose prediction is needed, in the flattened batch
     subtree_ends, depths       int64 [batch, sequence], where attention runs over whole rows
+    one_text_a_row             bool [1], on a GPU; see graph/gpu_attention.py
     attention blocks           where it runs in blocks; see runtime/blocks.py
-    embeddings                 where they stay on disk; see `EmbeddingTable`
+    embeddings                 which stay on disk; see `EmbeddingTable`
 
 Output: `hidden`, the vectors that the output projection reads. It is [1, scored, width] for a model that can
 be packed, and [batch, sequence, width] otherwise.
@@ -15,10 +16,10 @@ import functools
 
 import onnx_ir as ir
 
-from onnxloss.graph import attention, cleanup, embeddings, head, marks, narrow
-from onnxloss.graph.attention import Attention, BlockInputs
+from onnxloss.graph import attention, cleanup, embeddings, gpu_attention, head, marks, narrow
+from onnxloss.graph.attention import Attention, BlockInputs, Trees
 from onnxloss.graph.contract import AttentionLowering, BodySignature, Lowering, Span
-from onnxloss.graph.ops import BATCH_SEQUENCE, INT64, Ops, describe
+from onnxloss.graph.ops import INT64, Ops, describe
 from onnxloss.graph.projection import Projection
 from onnxloss.store.manifest import Manifest
 
@@ -37,19 +38,35 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
         last_attention = marks.find(core.graph, "Attention")[-1]
         narrow.narrow_after(op, last_attention.outputs[0], op.input("scored", INT64, ["scored"]))
 
+    in_fp16 = manifest.options.precision == "fp16"
+    has_flash = in_fp16 and lowering.attention is AttentionLowering.GPU_KERNELS_WITH_FLASH
+    masks_lose_the_kernel = has_flash and gpu_attention.masks_lose_the_kernel(core.graph)
     block_spans: list[Span] = []
-    if lowering.attention is AttentionLowering.MASKED_KERNEL:
-        _attend_with_masked_kernel(op, in_fp16=manifest.options.precision == "fp16")
+    if marks.find(core.graph, "Attention"):
+        match lowering.attention:
+            case AttentionLowering.BLOCKS | AttentionLowering.BLOCKS_STANDARD:
+                block_spans = _attend_in_blocks(op, use_kernel=lowering.attention is AttentionLowering.BLOCKS)
+            case AttentionLowering.GPU_KERNELS | AttentionLowering.GPU_KERNELS_WITH_FLASH:
+                gpu_attention.lower(op, in_fp16, has_flash)
+            case AttentionLowering.WHOLE_ROWS:
+                _attend_over_whole_rows(op)
+    if lowering.standard_operators:
+        marks.lower_to_standard_operators(op)
     else:
-        block_spans = _attend_in_blocks(op, use_kernel=lowering.attention is AttentionLowering.BLOCKS)
-    marks.lower_to_kernels(op)
-    tables = embeddings.take_as_inputs(op) if lowering.embeddings_on_disk else []
+        marks.lower_to_kernels(op)
+    tables = embeddings.take_as_inputs(op)
 
     for value in core.graph.outputs:
         value.shape = None
     cleanup.forget_shapes(core.graph)  # those after the last attention have changed
     cleanup.finish(core)
-    return BodySignature(block_spans, tables, scored_only)
+    return BodySignature(block_spans, tables, scored_only, _widest_product(core.graph), masks_lose_the_kernel)
+
+
+def _widest_product(graph: ir.Graph) -> int:
+    factors = [value for node in graph if "MatMul" in node.op_type for value in node.inputs if value is not None]
+    weights = [value.const_value for value in factors if value.const_value is not None]
+    return max((size for weight in weights if len(weight.shape) == 2 for size in weight.shape.numpy()), default=1)
 
 
 def _attend_in_blocks(op: Ops, use_kernel: bool) -> list[Span]:
@@ -66,22 +83,15 @@ def _attend_in_blocks(op: Ops, use_kernel: bool) -> list[Span]:
     return list(inputs)
 
 
-def _attend_with_masked_kernel(op: Ops, in_fp16: bool) -> None:
-    """The mask is built on the device: query i sees key j when j <= i < subtree_ends[j]."""
-    if not marks.find(op.graph, "Attention"):
-        return
-    subtree_ends = op.input("subtree_ends", INT64, BATCH_SEQUENCE)
-    depths = op.input("depths", INT64, BATCH_SEQUENCE)
-    columns = op.arange(op.sizes(subtree_ends, 1))
-    before_end = op.Less(op.unsqueeze(columns, 0, 2), op.unsqueeze(subtree_ends, 1))
-    visible = op.And(attention.causal_mask(op, columns, columns), before_end)
+def _attend_over_whole_rows(op: Ops) -> None:
+    trees = Trees.add_to(op)
 
     @functools.cache
     def bias(span: Span) -> ir.Value:
-        return attention.mask_to_bias(op, visible, span, depths, depths)
+        return op.unsqueeze(attention.to_bias(op, trees.visible(op, trees.columns, span)), 1)
 
     def lower(op: Ops, node: ir.Node) -> ir.Value:
         layer = Attention.of(node)
-        return attention.with_masked_kernel(op, layer, bias(layer.span), in_fp16)
+        return attention.with_standard_operators(op, layer, bias(layer.span))
 
     marks.lower(op, "Attention", lower)

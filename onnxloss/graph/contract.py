@@ -7,14 +7,26 @@ IGNORE = -100  # a label that is not scored, as in transformers
 MASKED = -1e30  # added to the attention score of a hidden key: finite, so that no row of a softmax is all -inf
 LAYER_PREFIX = "onnxloss.layer."  # the hidden states after layer N are the value of this name, plus N
 EMBEDDING_INDEX = "embedding_index"  # a body input; see `EmbeddingTable`
+ONE_TEXT_A_ROW = "one_text_a_row"  # a body input on a GPU: attention needs no mask in this batch
+WIDTH_MULTIPLE = 16  # with a mask, a GPU's fused attention takes only rows whose width is a multiple of this
 
 
 class AttentionLowering(Enum):
-    """What a marked attention node becomes in the body. graph/attention.py builds each."""
+    """What a marked attention node becomes in the body. graph/body.py builds each."""
 
     BLOCKS = "a loop over blocks of queries, with MultiHeadAttention inside"
     BLOCKS_STANDARD = "the same loop, with standard operators inside"
-    MASKED_KERNEL = "one masked MultiHeadAttention"
+    GPU_KERNELS = "a causal kernel where each row holds one text, and else a masked one"
+    GPU_KERNELS_WITH_FLASH = "the same, with grouped heads, windows, soft caps and sinks inside fp16's causal kernel"
+    WHOLE_ROWS = "whole rows at once, in standard operators"
+
+
+class Reduction(Enum):
+    """What the head makes of the logits. Each value lists outputs that graph/head.py defines."""
+
+    LOSS = ("loss", "greedy")
+    DETAILS = ("loss", "greedy", "rank", "entropy", "argmax")
+    LOG_PROBS = ("loss", "log_probs")  # as wide as the vocabulary, so ask the runner for one slice at a time
 
 
 @dataclass(frozen=True)
@@ -23,7 +35,8 @@ class Lowering:
 
     attention: AttentionLowering
     tile_width: int  # how many logits of a position the head computes at a time
-    embeddings_on_disk: bool  # the runner reads each batch's embeddings from the weights file
+    standard_operators: bool = False  # Gelu and RMSNorm are spelt out, and no head has an If
+    portable_int8: bool = False  # see graph/portable_int8.py
 
 
 @dataclass(frozen=True)
@@ -59,3 +72,5 @@ class BodySignature:
     block_spans: list[Span]  # it takes attention blocks for each of these
     embedding_tables: list[EmbeddingTable]
     scored_only: bool  # it gives hidden states for the scored positions, and not for every position
+    widest_product: int  # the most numbers that a product with a weight takes or gives for one token
+    masks_lose_the_kernel: bool  # its attention is fused only while each row holds one text

@@ -1,7 +1,8 @@
 """Leave embedding tables on disk, and take each batch's embeddings as an input.
 
 A mapped table comes into memory in large pages, so a few hundred tokens load all of it: a fifth of GPT-2's
-footprint. The runner reads just the embeddings that it needs instead.
+footprint. On a GPU, a table that is the output projection too would be held by both the body and the head. The runner
+reads just the embeddings that it needs instead.
 """
 
 from pathlib import Path

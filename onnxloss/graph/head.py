@@ -24,6 +24,9 @@ Outputs:
     log_probs       float32 [positions, vocabulary]
 
 `rank`, `entropy` and `argmax` are empty without `want_details`, and `log_probs` without `want_log_probs`.
+
+Many providers cannot take an If. They get one head for each reduction, with only its outputs and without the last three
+inputs.
 """
 
 import functools
@@ -33,6 +36,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxloss.graph import cleanup, tiled_softmax
+from onnxloss.graph.contract import Reduction
 from onnxloss.graph.ops import BOOL, END, FLOAT, INT64, Ops, describe
 from onnxloss.graph.projection import Copier, Projection
 
@@ -45,13 +49,15 @@ _NO_DETAILS: dict[str, np.ndarray] = {
 _NO_LOG_PROBS = {"log_probs": np.zeros((0, 0), np.float32)}
 
 
-def build(core: ir.Model, projection: Projection, vocab_size: int, preferred_tile_width: int) -> ir.Model:
+def build(
+    core: ir.Model, projection: Projection, vocab_size: int, preferred_tile_width: int, only: Reduction | None = None
+) -> ir.Model:
     """The nodes are written tile by tile, and the head's session runs them in that order."""
     op = Ops.new_graph("head", core.opset_imports[""])
     copier = Copier(op, _take_from_body(op, projection))
     slice_indices = op.input("slice_indices", INT64, ["targets"])
     target_ids = op.input("target_ids", INT64, ["targets"])
-    kept_positions = op.input("kept_positions", INT64, [1])
+    kept_positions = op.input("kept_positions", INT64, [1]) if only is None else None
 
     tile_width = projection.tile_width(preferred_tile_width, vocab_size)
     target_tiles = op.Div(target_ids, tile_width)
@@ -73,7 +79,7 @@ def build(core: ir.Model, projection: Projection, vocab_size: int, preferred_til
         summaries.append(tiled_softmax.summarise_tile(op, tile))
         # Every tile offers the logit in the target's column. The target's own tile is chosen below.
         candidates.append(op.Gather(op.Reshape(tile, [-1]), target_offsets(stop - start)))
-        kept_tiles.append(op.Slice(tile, [0], kept_positions, [0]))
+        kept_tiles.append(tile if kept_positions is None else op.Slice(tile, [0], kept_positions, [0]))
     target_logits = op.take_along_rows(op.Concat(*candidates, axis=1), op.unsqueeze(target_tiles, 1))
     denominator = tiled_softmax.combine(op, summaries)
     _add_loss(op, denominator, slice_indices, target_logits)
@@ -87,8 +93,13 @@ def build(core: ir.Model, projection: Projection, vocab_size: int, preferred_til
     def log_probs(branch: Ops) -> list[ir.Value]:
         return [branch.LogSoftmax(branch.Concat(*kept_tiles, axis=1), axis=1)]
 
-    _add_optional_outputs(op, "want_details", _NO_DETAILS, details)
-    _add_optional_outputs(op, "want_log_probs", _NO_LOG_PROBS, log_probs)
+    if only is None:
+        _add_optional_outputs(op, "want_details", _NO_DETAILS, details)
+        _add_optional_outputs(op, "want_log_probs", _NO_LOG_PROBS, log_probs)
+    elif only is Reduction.DETAILS:
+        _add_outputs(op, _NO_DETAILS, details(op))
+    elif only is Reduction.LOG_PROBS:
+        _add_outputs(op, _NO_LOG_PROBS, log_probs(op))
     return cleanup.finish(ir.Model(op.graph, ir_version=core.ir_version))
 
 
@@ -105,6 +116,8 @@ def _take_from_body(op: Ops, projection: Projection) -> dict[ir.Value, ir.Value]
     inputs = {value: op.input(name, dtype, None) for name, (value, dtype) in body_outputs(projection).items()}
     positions = op.input("positions", INT64, ["positions"])
     hidden = inputs[projection.hidden]
+    if projection.hidden.shape is not None:  # some providers take no input of unknown rank
+        hidden.shape = ir.Shape([None] * len(projection.hidden.shape))
     width = op.slice(op.Shape(hidden), -1, END, axis=0)
     every_position = op.Reshape(hidden, op.join([-1], width))
     inputs[projection.hidden] = op.Gather(every_position, op.unsqueeze(positions, 0))
@@ -156,6 +169,11 @@ def _argmax(op: Ops, tiles: Sequence[ir.Value], tile_width: int, denominator: ti
 def _sum_over_tiles(op: Ops, parts: Sequence[ir.Value]) -> ir.Value:
     """From one [n, 1] for each tile to [n]."""
     return op.reduce("ReduceSum", op.Concat(*parts, axis=1), axis=1)
+
+
+def _add_outputs(op: Ops, like: Mapping[str, np.ndarray], values: Sequence[ir.Value]) -> None:
+    for (name, array), value in zip(like.items(), values, strict=True):
+        op.output(value, name, ir.DataType.from_numpy(array.dtype), [None] * array.ndim)
 
 
 def _add_optional_outputs(

@@ -125,6 +125,11 @@ class Ops:
     def output(self, value: ir.Value, name: str, dtype: ir.DataType, shape: Shape | None = None) -> None:
         self.graph.outputs.append(describe(self.Identity(value), name, dtype, shape))
 
+    def result(self, value: ir.Value, dtype: ir.DataType, shape: Shape) -> None:
+        """Make a value that this subgraph computes its output."""
+        value.type, value.shape = ir.TensorType(dtype), ir.Shape(shape)
+        self.graph.outputs.append(value)
+
     def cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
         return x if x.dtype == dtype else self.Cast(x, to=int(dtype))
 

@@ -109,10 +109,12 @@ class Int8Tiles(Projection):
     tail: tuple[ir.Node, ...]
 
     def tile_width(self, preferred: int, vocab_size: int) -> int:
-        return min(INT8_TILE_WIDTH, vocab_size)
+        return min(max(preferred // INT8_TILE_WIDTH, 1) * INT8_TILE_WIDTH, vocab_size)
 
     def tile(self, copier: Copier, start: int, stop: int) -> ir.Value:
-        product = copier.copy(self.products[start // INT8_TILE_WIDTH])
+        """A wide tile is several stored ones side by side."""
+        parts = [copier.copy(self.products[first // INT8_TILE_WIDTH]) for first in range(start, stop, INT8_TILE_WIDTH)]
+        product = parts[0] if len(parts) == 1 else copier.op.Concat(*parts, axis=1)
         return _apply_tail(copier, self.tail, product, start, stop)
 
 

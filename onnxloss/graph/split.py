@@ -5,15 +5,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxloss.graph import body, foreign, head, projection
-from onnxloss.graph.contract import BodySignature, Lowering
+from onnxloss.graph import body, cleanup, foreign, head, portable_int8, projection
+from onnxloss.graph.contract import BodySignature, Lowering, Reduction
 from onnxloss.store.manifest import MANIFEST_FILE, Manifest, damaged
 
 
 @dataclass(frozen=True)
 class Split:
     body: ir.Model
-    head: ir.Model
+    heads: dict[str, ir.Model]  # by the name of a `Reduction`. One that has none of its own runs in that of LOSS.
     signature: BodySignature
 
 
@@ -24,10 +24,16 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
         foreign.feed_other_inputs(core, attention_sizes={})
     vocab_size = manifest.model.vocab_size
     _check_vocab_size(core.graph.outputs[0], vocab_size)
+    if lowering.portable_int8 and manifest.options.precision == "int8" and not manifest.source.attached:
+        portable_int8.convert(core.graph)
+        cleanup.finish(core)
     found = projection.find(core.graph, manifest.source.attached)
-    head_graph = head.build(core, found, vocab_size, lowering.tile_width)
+    if lowering.standard_operators:
+        heads = {only.name: head.build(core, found, vocab_size, lowering.tile_width, only) for only in Reduction}
+    else:
+        heads = {Reduction.LOSS.name: head.build(core, found, vocab_size, lowering.tile_width)}
     signature = body.build(core, found, manifest, lowering)
-    return Split(core, head_graph, signature)
+    return Split(core, heads, signature)
 
 
 def _check_vocab_size(logits: ir.Value, vocab_size: int) -> None:

@@ -1,16 +1,17 @@
 """Labels and a loss for somebody else's ONNX model. Needs no torch."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from onnxloss.checks import cases, parity, reference
 from onnxloss.checks.original_graph import OriginalGraph
 from onnxloss.checks.tolerances import Tolerance
-from onnxloss.errors import OnnxLossError, recording_warnings, warn
+from onnxloss.errors import MachineError, OnnxLossError, recording_warnings, warn
 from onnxloss.graph import foreign, onnx_io
 from onnxloss.jobs import attached_tokenizer, folders
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.runtime.providers import RunOptions, option_pairs
 from onnxloss.store import cache, layouts, model_config, staging
 from onnxloss.store.manifest import (
     CONFIG_FILE,
@@ -40,6 +41,7 @@ def attach(
     provider: str = "cpu",
     threads: int | None = None,
     trust_remote_code: bool = False,
+    provider_options: Mapping[str, object] | None = None,
 ) -> Path:
     """Write a folder in which the ONNX file `model` has `labels` in and `loss` out. The original is only read."""
     if not Path(model).exists():
@@ -49,8 +51,9 @@ def attach(
         raise OnnxLossError(f"{model} holds no ONNX file, or a checkpoint too. Name the ONNX file.")
     if file.absolute().parent.resolve() == Path(output).resolve():
         raise OnnxLossError(f"{output} holds the original, which is never touched. Choose another -o.")
+    run = RunOptions(provider, threads, provider_options=option_pairs(provider_options))
     with staging.staged_folder(Path(output)) as folder:
-        write(file, folder, tokenizer, RunOptions(provider, threads), trust_remote_code)
+        write(file, folder, tokenizer, run, trust_remote_code)
     return Path(output)
 
 
@@ -111,6 +114,8 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remot
     try:
         results = parity.check_folder(folder, manifest, run, expected, _TOLERANCES[precision])
         parity.raise_unless_passed(results)
+    except MachineError:
+        raise
     except OnnxLossError as error:
         raise OnnxLossError(f"{file} does not give the same losses once they are attached: {error}") from error
     write_manifest(folder, folders.with_parity(manifest, results, against="the original graph"))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ from onnxloss.checks import reference_file as stored_references
 from onnxloss.checks.parity import CaseResult
 from onnxloss.checks.reference import Reference
 from onnxloss.checks.report import Report
-from onnxloss.errors import OnnxLossError, check_count, warn
+from onnxloss.errors import OnnxLossError, check_count, recording_warnings, warn
 from onnxloss.graph import onnx_io
 from onnxloss.jobs.live_reference import LayerOutputs, ReferenceOptions, ask_pytorch
 from onnxloss.jobs.load import NO_TF32, LoadOptions, find_folder
-from onnxloss.runtime.providers import CPU, RunOptions
+from onnxloss.runtime.providers import CPU, CUDA, OptionPairs, RunOptions, option_pairs
 from onnxloss.scoring.arguments import as_texts
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.store.manifest import TOKENIZER_FILE, Manifest, read_manifest
@@ -38,13 +38,15 @@ def check(
     batch_tokens: int | None = None,
     tf32: bool = False,
     trust_remote_code: bool = False,
+    provider_options: Mapping[str, object] | None = None,
 ) -> Report:
     """Compare every graph of `model` with PyTorch: with `reference`, or else with the model's recorded source."""
     providers = [provider] if isinstance(provider, str) else list(provider) or [CPU.name]
-    runs = [RunOptions(name, threads, batch_tokens, tf32) for name in providers]
+    shared = RunOptions(CPU.name, threads, batch_tokens, tf32)
+    runs = _runs(providers, shared, option_pairs(provider_options))
     for run in runs:
         run.ensure_usable()
-    if tf32 and not any(run.find_provider().is_gpu for run in runs):
+    if tf32 and not any(run.name == CUDA.name for run in runs):
         warn(NO_TF32)
     check_count("max_length", max_length, least=2)
     if tolerance is not None and not 0 < tolerance < math.inf:
@@ -77,19 +79,29 @@ def check(
         stored_references.save(pytorch, Path(save_reference))
 
     results = _check_tokenizer(folder_tokenizer, pytorch)
-    for run in runs:
-        allowed = tolerances.for_precision(manifest.options.precision, pytorch, tf32 and run.find_provider().is_gpu)
-        if tolerance is not None:
-            allowed = dataclasses.replace(allowed, value=tolerance)
-        results += parity.check_folder(folder, manifest, run, pytorch, allowed)
+    with recording_warnings() as provider_warnings:  # such as nodes left to the CPU, which qualify a pass
+        for run in runs:
+            allowed = tolerances.for_precision(manifest.options.precision, pytorch, tf32 and run.name == CUDA.name)
+            if tolerance is not None:
+                allowed = dataclasses.replace(allowed, value=tolerance)
+            results += parity.check_folder(folder, manifest, run, pytorch, allowed)
     results = [_with_worst_token(result, pytorch, folder_tokenizer) for result in results]
 
     is_recorded_source = reference is None and reference_file is None
-    notes = pytorch.notes + _notes_on_weights(manifest, pytorch, is_recorded_source)
+    notes = pytorch.notes + provider_warnings + _notes_on_weights(manifest, pytorch, is_recorded_source)
     if layer_outputs is not None and not manifest.source.attached:
         notes += _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)
     name = str(model) if isinstance(model, str | Path) else str(folder)
     return Report(name, manifest.options.precision, allowed.measure, results, notes)
+
+
+def _runs(providers: Sequence[str], shared: RunOptions, provider_options: OptionPairs) -> list[RunOptions]:
+    """The provider options go to all but the CPU. If it is alone, it gets them, and refuses them."""
+    takers = [name for name in providers if name != CPU.name] or providers
+    return [
+        dataclasses.replace(shared, provider=name, provider_options=provider_options if name in takers else ())
+        for name in providers
+    ]
 
 
 def _tokenizer_of(folder: Path, manifest: Manifest) -> Tokenizer | None:
@@ -150,5 +162,6 @@ def _notes_on_layers(
     assert failure.case is not None and failure.worst is not None
     batch, row = pytorch.cases[failure.case].tensors, failure.worst.row
     ids = batch.ids[row, batch.is_real[row]][:_DIAGNOSED_TOKENS]
-    run = next(run for run in runs if run.provider == failure.provider)
+    run = next((run for run in runs if run.provider == failure.provider), runs[0])
+    run = parity.where_model_onnx_runs(manifest, run)
     return [diagnosis.find_diverging_layer(folder, run, manifest.options.precision, ids, layer_outputs(ids))]

@@ -2,11 +2,15 @@
 
 import importlib.util
 import platform
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 
 from onnxloss.errors import OnnxLossError, install_command
-from onnxloss.runtime import installation
-from onnxloss.runtime.providers import CUDA, RunOptions
+from onnxloss.runtime import installation, other_providers
+from onnxloss.runtime.providers import CUDA, CudaUnusableError, RunOptions
 from onnxloss.store import cache
 from onnxloss.version import library_versions
 
@@ -18,6 +22,8 @@ _EXTRAS = {
     "Parquet": ("parquet", "pyarrow"),
     "Plots": ("plot", "matplotlib"),
 }
+_TRIAL_TOLERANCES = {"fp32": 1e-3, "fp16": 0.05}  # nats, between a token's loss on CUDA and on the CPU
+_TRIAL_LENGTHS = (600, 20, 9, 5)  # one text that has a row to itself, and some that are packed
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,11 @@ def diagnose() -> Findings:
     except OnnxLossError as error:
         problems.append(str(error))
     else:
-        obstacle = CUDA.obstacle() or _try_cuda()
+        obstacle = installation.cuda_obstacle() or _try_cuda()
         features["CUDA"] = "ready" if obstacle is None else f"no: {obstacle}"
-        if obstacle is not None and "onnxruntime-gpu" in installation.wheels():
-            problems.append(f"CUDA is not usable: {obstacle}.")
+        if obstacle is not None and installation.CUDA_NAME in providers:
+            problems.append(str(CudaUnusableError(obstacle)))
+        features["Other providers"] = ", ".join(other_providers.installed()) or "none"
     for feature, (extra, *modules) in _EXTRAS.items():
         ready = all(importlib.util.find_spec(name) for name in modules)
         features[feature] = "ready" if ready else f"no: run {install_command(extra)}"
@@ -48,17 +55,35 @@ def diagnose() -> Findings:
 
 
 def _try_cuda() -> str | None:
-    """Open a session, since only that shows whether the libraries load and a GPU answers."""
-    import onnx_ir as ir
-
-    from onnxloss.graph import loss
-    from onnxloss.runtime.session import SerialisedGraph, Session
-
-    small_graph = loss.stand_alone(loss.LossOptions(), "float32", int32=False)
-    content = ir.to_proto(small_graph).SerializeToString()
-    try:
-        Session(SerialisedGraph(content, cache.root(), {}), RunOptions(CUDA.name))
-    except OnnxLossError as error:
-        reason = str(error).removeprefix("CUDA is not usable: ")
-        return reason.partition(", and `onnxloss doctor`")[0]  # the user is running it already
+    """Score a small model there and on the CPU. Some libraries, such as cuDNN, load only when a kernel needs them."""
+    for precision, tolerance in _TRIAL_TOLERANCES.items():
+        try:
+            on_cpu, on_cuda = _trial_losses(precision, [RunOptions(), RunOptions(CUDA.name)])
+        except CudaUnusableError as error:
+            return error.reason
+        except OnnxLossError as error:
+            return f"a small {precision} model failed on it. {str(error).rstrip('.')}"
+        difference = np.abs(on_cuda - on_cpu).max()
+        if difference > tolerance:
+            return (
+                f"a small {precision} model's losses differ from the CPU's by up to {difference:.2g}. "
+                "Use --provider cpu, and please report this with the versions above"
+            )
     return None
+
+
+def _trial_losses(precision: str, runs: list[RunOptions]) -> list[np.ndarray]:
+    from onnxloss.checks import trial_model
+    from onnxloss.graph import fp16
+    from onnxloss.jobs import folders
+    from onnxloss.runtime.runner import Runner
+    from onnxloss.scoring.engine import Engine
+    from onnxloss.scoring.request import Request
+
+    random = np.random.default_rng(0)
+    requests = [Request.next_tokens(random.integers(0, trial_model.VOCABULARY, length)) for length in _TRIAL_LENGTHS]
+    core, manifest = trial_model.core(), trial_model.manifest(precision)
+    with tempfile.TemporaryDirectory() as folder:
+        folders.write_graphs(Path(folder), fp16.convert(core) if precision == "fp16" else core, manifest)
+        answers = [Engine(Runner(Path(folder), manifest, run)).answer(requests) for run in runs]
+    return [np.concatenate([answer["loss"] for answer in run_answers]) for run_answers in answers]

@@ -2,20 +2,24 @@
 
 jobs/export_stages.py has the stages: load, trace, write, prove. They are tried with marked attention first, and
 then with the model's own. fp16 and int8 are made from the proved fp32 folder, and proved again.
+
+The fp32 proof runs on the CPU, so what a folder can do never depends on a device or its free memory. Another provider
+sees only the finished folder.
 """
 
 import dataclasses
 import gc
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, check_count, require_torch
 from onnxloss.graph.trainable import AdamW
-from onnxloss.jobs import export_stages, lower_precision
+from onnxloss.jobs import export_stages, folders, lower_precision
 from onnxloss.jobs.export_stages import ExportJob
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.runtime.providers import RunOptions, option_pairs
 from onnxloss.store import hub, staging
 from onnxloss.store.manifest import MANIFEST_FILE, ExportOptions, Manifest, write_manifest
 from onnxloss.training import artifacts
@@ -42,12 +46,13 @@ def export(
     context: int | None = None,
     provider: str = "cpu",
     threads: int | None = None,
+    provider_options: Mapping[str, object] | None = None,
 ) -> Path:
     """Export a Hub name, a transformers folder or a live model with its loss, and return the folder."""
     job = ExportJob(
         model=model,
         options=ExportOptions(precision, opset, position_ids, logits, with_past, int32, single_file, for_training),
-        run=RunOptions(provider, threads),
+        run=RunOptions(provider, threads, provider_options=option_pairs(provider_options)),
         tokenizer=tokenizer,
         revision=revision,
         trust_remote_code=trust_remote_code,
@@ -69,8 +74,10 @@ def write(job: ExportJob, folder: Path) -> None:
 
     with quiet():
         manifest, reference = _write_proved_fp32(job, folder)
-    if job.options.precision != "fp32" or job.options.single_file:
-        manifest = lower_precision.convert(folder, manifest, job.options, job.run, reference)
+        if job.options.precision != "fp32" or job.options.single_file:
+            manifest = lower_precision.convert(folder, manifest, job.options, job.run, reference)
+        elif not job.run.find_provider().is_cpu:
+            manifest = folders.prove_again(folder, manifest, job.run, reference)
     if job.options.for_training:
         trained = artifacts.write(folder, manifest, manifest.trainable, AdamW(), accumulating=False)
         manifest = dataclasses.replace(manifest, trainable=trained)
@@ -116,7 +123,7 @@ def _write_proved_fp32(job: ExportJob, folder: Path) -> tuple[Manifest, Referenc
             loaded = None
             del traced
             gc.collect()
-            return export_stages.prove(folder, manifest, job.run, references)
+            return export_stages.prove(folder, manifest, job.run.on_cpu(), references)
         except export_stages.PathFailedError as failure:
             reason = str(failure)
         log.info("No %s path: %s", "fused" if fused else "plain", reason)

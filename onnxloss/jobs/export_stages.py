@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from onnxloss.checks import cases, parity, reference, tolerances
 from onnxloss.checks.reference import Reference
-from onnxloss.errors import OnnxLossError, recording_warnings, warn
+from onnxloss.errors import MachineError, OnnxLossError, recording_warnings, warn
 from onnxloss.graph import packing
 from onnxloss.jobs import folders
 from onnxloss.runtime.providers import RunOptions
@@ -142,6 +142,8 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
     manifest = source.manifest
     try:
         traced = trace_model(source.model, source.behaviour, manifest, fused)
+    except MachineError:
+        raise
     except OnnxLossError as error:
         raise PathFailedError(str(error)) from error
     for length in traced.doubtful_lengths:
@@ -196,6 +198,8 @@ def prove(
     for candidate in references:
         try:
             return _prove_against(folder, manifest, run, candidate), candidate
+        except MachineError:
+            raise
         except OnnxLossError as error:
             reason = str(error)
         note = f"Checked again on other ids, since experts can tie within rounding. Before, {reason}"
@@ -217,6 +221,8 @@ def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, expected: 
     if manifest.capabilities.packed:
         try:
             return with_proved_runner(manifest)
+        except MachineError:
+            raise
         except OnnxLossError as error:
             unpacked = dataclasses.replace(manifest.capabilities, packed=False)
             notes = [*manifest.notes, f"Not packed: {error}"]

@@ -1,12 +1,16 @@
-"""Two steps that every job which writes a folder shares."""
+"""Steps that every job which writes a folder shares."""
 
 import dataclasses
 from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxloss.checks import parity, tolerances
 from onnxloss.checks.parity import CaseResult
+from onnxloss.checks.reference import Reference
+from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.graph import onnx_io, public
+from onnxloss.runtime.providers import RunOptions
 from onnxloss.store.manifest import CORE_FILE, MODEL_FILE, Manifest
 
 
@@ -15,6 +19,25 @@ def write_graphs(folder: Path, core: ir.Model, manifest: Manifest) -> None:
     model = public.build(core, manifest)
     onnx_io.save(model, folder / MODEL_FILE, manifest.options.single_file)
     onnx_io.save_core(core, model, folder / CORE_FILE)
+
+
+def prove_again(folder: Path, manifest: Manifest, run: RunOptions, reference: Reference) -> Manifest:
+    """Check a model in its final precision and on its provider, once it has been proved in fp32 on the CPU."""
+    precision = manifest.options.precision
+    try:
+        results = parity.check_folder(folder, manifest, run, reference, tolerances.for_precision(precision, reference))
+        parity.raise_unless_passed(results)
+    except MachineError:
+        raise
+    except OnnxLossError as error:
+        if run.find_provider().is_cpu:
+            raise OnnxLossError(f"This model is right in fp32 but not in {precision}: {error}") from error
+        raise OnnxLossError(
+            f"This model is right in fp32 on the CPU, but not in {precision} on {run.provider}: "
+            f"{str(error).rstrip('.')}. Export it without --provider. `onnxloss check --provider {run.provider}` then "
+            "shows every difference."
+        ) from error
+    return with_parity(manifest, results)
 
 
 def with_parity(manifest: Manifest, passed_results: list[CaseResult], against: str = "PyTorch") -> Manifest:

@@ -6,7 +6,8 @@ from typing import Any
 
 from onnxloss.errors import OnnxLossError, warn
 from onnxloss.jobs.load import load
-from onnxloss.runtime.providers import CPU, CUDA
+from onnxloss.runtime import installation
+from onnxloss.runtime.providers import CPU
 from onnxloss.store import hub
 
 _HARNESS_DEFAULT_DEVICE = "cuda:0"  # its command line passes this unasked
@@ -86,7 +87,7 @@ def _dtype_name(dtype: Any) -> str | None:
 
 def _provider(device: str | None) -> str:
     """As with `hf`, the default device means the CPU where there is no GPU, and "cuda" insists on one."""
-    if device == _HARNESS_DEFAULT_DEVICE and (obstacle := CUDA.obstacle()) is not None:
+    if device == _HARNESS_DEFAULT_DEVICE and (obstacle := installation.cuda_obstacle()) is not None:
         warn(f"Running on the CPU, since {obstacle}. Pass --device cpu to say that you mean it.")
         return CPU.name
     return device or CPU.name

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError, warn
-from onnxloss.runtime.runner import Reduction
+from onnxloss.graph.contract import Reduction
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
 from onnxloss.store import model_config

@@ -1,7 +1,8 @@
 """From whatever a user calls a model to a folder that can be scored."""
 
+import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from onnxloss.errors import OnnxLossError, check_choice, warn
 from onnxloss.jobs import source_state
 from onnxloss.progress import status
-from onnxloss.runtime.providers import CUDA, RunOptions
+from onnxloss.runtime.providers import CUDA, RunOptions, option_pairs
 from onnxloss.scoring.model import Model
 from onnxloss.store import cache, hub, layouts, staging
 from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, read_manifest
@@ -19,7 +20,7 @@ from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, re
 _CACHE_GENERATION = "0.1.1"
 _ATTACH_GENERATION = "0.3.0"  # the same, for ONNX files alone
 _RELEASES_WITH_FEWER_CHECKS = ("0.1.", "0.2.")
-NO_TF32 = "--tf32 has no effect on a CPU, which multiplies in full fp32."
+NO_TF32 = "--tf32 has no effect on a CPU, which multiplies in full fp32, or on any provider but CUDA."
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,15 @@ class LoadOptions:
         tokenizer: Any = None,
         trust_remote_code: bool = False,
         revision: str | None = None,
+        provider_options: Mapping[str, object] | None = None,
     ) -> "LoadOptions":
         """The keywords are those of `load`."""
         if device is not None:
             if provider != CUDA.name:
                 raise OnnxLossError('device picks a GPU, so it needs provider="cuda".')
             provider = f"{provider}:{device}"
-        return cls(RunOptions(provider, threads, batch_tokens, tf32), precision, tokenizer, trust_remote_code, revision)
+        run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(provider_options))
+        return cls(run, precision, tokenizer, trust_remote_code, revision)
 
 
 def load(
@@ -65,21 +68,33 @@ def load(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     revision: str | None = None,
+    provider_options: Mapping[str, object] | None = None,
 ) -> Model:
     """Load an exported folder. Anything else is exported, or attached, into the cache once."""
     options = LoadOptions.from_keywords(
-        provider, device, threads, batch_tokens, tf32, precision, tokenizer, trust_remote_code, revision
+        provider,
+        device,
+        threads,
+        batch_tokens,
+        tf32,
+        precision,
+        tokenizer,
+        trust_remote_code,
+        revision,
+        provider_options,
     )
     return load_model(model, options)
 
 
-def load_model(model: Any, options: LoadOptions) -> Model:
-    loaded = Model(find_folder(model, options), options.run)
+def load_model(model: Any, options: LoadOptions, runs_elsewhere: bool = False) -> Model:
+    """A model that `runs_elsewhere`, on a cluster's workers, needs only a CPU on this machine."""
+    here = dataclasses.replace(options, run=options.run.on_cpu()) if runs_elsewhere else options
+    loaded = Model(find_folder(model, here), options.run)
     for message in loaded.manifest.warnings:
         warn(message)
-    if loaded.engine.runner.provider.is_gpu:
-        loaded.open()  # only a session shows that the GPU works
-    elif options.run.tf32:
+    if not here.run.find_provider().is_cpu:
+        loaded.open()  # only a session shows that the provider works
+    if options.run.tf32 and options.run.name != CUDA.name:
         warn(NO_TF32)
     return loaded
 
@@ -120,7 +135,7 @@ def _attached(file: Path, options: LoadOptions) -> Path:
     def write(folder: Path) -> None:
         from onnxloss.jobs import attach
 
-        attach.write(file, folder, options.tokenizer, options.run, options.trust_remote_code)
+        attach.write(file, folder, options.tokenizer, _for_self_check(options.run), options.trust_remote_code)
 
     tokenizer_name, tokenizer_state = source_state.of_tokenizer(options.tokenizer)
     state = (source_state.of_onnx_file(file), tokenizer_state, options.trust_remote_code, _ATTACH_GENERATION)
@@ -133,8 +148,9 @@ def _exported(model: Any, options: LoadOptions) -> Path:
     def write(folder: Path) -> None:
         from onnxloss.jobs import export
 
+        run = _for_self_check(options.run)
         job = export.ExportJob(
-            model, ExportOptions(precision), options.run, tokenizer, options.revision, options.trust_remote_code
+            model, ExportOptions(precision), run, tokenizer, options.revision, options.trust_remote_code
         )
         export.write(job, folder)
 
@@ -144,6 +160,11 @@ def _exported(model: Any, options: LoadOptions) -> Path:
         name, model_state = source_state.of_live_model(model, with_own_tokenizer=tokenizer is None)
     tokenizer_name, tokenizer_state = source_state.of_tokenizer(tokenizer)
     return _cached(f"{Path(name).name}-{precision}", (name, tokenizer_name), (model_state, tokenizer_state), write)
+
+
+def _for_self_check(run: RunOptions) -> RunOptions:
+    """CUDA must equal PyTorch. Another provider may round more coarsely, and that is what its user wants to measure."""
+    return dataclasses.replace(run, tf32=False) if run.name == CUDA.name else run.on_cpu()
 
 
 def _cached(label: str, identity: object, state: object, write: Callable[[Path], None]) -> Path:

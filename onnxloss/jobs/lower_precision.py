@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.checks import cases, parity, tolerances
+from onnxloss.checks import cases
 from onnxloss.checks.reference import Reference
-from onnxloss.errors import OnnxLossError
 from onnxloss.graph import cleanup, fp16, int8, onnx_io, public
 from onnxloss.graph.ops import FLOAT, Ops, input_of
 from onnxloss.jobs import folders
@@ -43,28 +42,24 @@ _CALIBRATION_TEXT = (
 def convert(
     folder: Path, fp32_manifest: Manifest, options: ExportOptions, run: RunOptions, reference: Reference
 ) -> Manifest:
-    """`options` is the final form. Returns the new manifest."""
+    """`options` is the final form. Only that is run on the provider of `run`. Returns the new manifest."""
     fp32_folder = _set_aside(folder)
     core = onnx_io.load_core(fp32_folder)
     if options.precision == "fp16":
         core = fp16.convert(core)
     if options.precision == "int8":
-        core = int8.convert(core, _calibrate(core, fp32_folder, fp32_manifest, run))
+        core = int8.convert(core, _calibrate(core, fp32_folder, fp32_manifest, run.on_cpu()))
     manifest = dataclasses.replace(fp32_manifest, options=options)
     folders.write_graphs(folder, core, manifest)
 
-    tolerance = tolerances.for_precision(options.precision, reference)
-    try:
-        results = parity.check_folder(folder, manifest, run, reference, tolerance)
-        parity.raise_unless_passed(results)
-    except OnnxLossError as error:
-        raise OnnxLossError(f"This model is right in fp32 but not in {options.precision}: {error}") from error
+    manifest = folders.prove_again(folder, manifest, run, reference)
     if options.precision != "fp32":
-        drift = _drift(_prose_losses(fp32_folder, fp32_manifest, run), _prose_losses(folder, manifest, run))
+        fp32_losses = _prose_losses(fp32_folder, fp32_manifest, run.on_cpu())
+        drift = _drift(fp32_losses, _prose_losses(folder, manifest, run))
         measured_on = "built-in text" if (folder / TOKENIZER_FILE).exists() else "random ids"
         manifest = dataclasses.replace(manifest, drift={"measured_on": measured_on, **drift})
     shutil.rmtree(fp32_folder)
-    return folders.with_parity(manifest, results)
+    return manifest
 
 
 def _set_aside(folder: Path) -> Path:

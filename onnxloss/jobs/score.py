@@ -37,7 +37,7 @@ def run(
     """Score the files that `names` stand for. Without `job.output`, each scored record goes to `emit`."""
     _refuse_early(job, loading)
     reader = _reader(names, job)
-    loaded = load_model(model, loading)
+    loaded = load_model(model, loading, runs_elsewhere=job.ray_address is not None)
     protocols.SLIDING.windowing(loaded.manifest.model.context_length, job.options.window, job.options.stride)
 
     page = Page(loaded.tokenizer)

@@ -44,7 +44,7 @@ class Setup:
 
 
 def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions) -> Setup:
-    if options.run.find_provider().is_gpu:
+    if not options.run.find_provider().is_cpu:
         raise OnnxLossError("Training runs on the CPU only: the train extra is the CPU wheel. Use --provider cpu.")
     artifacts.require_runtime()
     require_torch("Training")

@@ -25,3 +25,8 @@ class Batch:
     # Each is [targets], in the order of `scored`. Texts that part after a shared prefix give a position several.
     scored_indices: np.ndarray  # an index into `scored`
     target_ids: np.ndarray
+
+    @property
+    def has_one_text_a_row(self) -> bool:
+        """Whether every scored token sees all the columns before it, so that plain causal attention is right."""
+        return bool((self.depths.flat[self.scored] == self.scored % self.depths.shape[1]).all())

@@ -9,6 +9,9 @@ from typing import Any
 from onnxloss.errors import OnnxLossError, first_line, install_command
 from onnxloss.version import RUNTIMES, installed
 
+CUDA_NAME = "CUDAExecutionProvider"
+_COMPUTE_CAPABILITY_MAJOR = 75  # as cuda.h numbers it
+
 
 def wheels() -> dict[str, str]:
     """The installed ONNX Runtime distributions, with their versions."""
@@ -43,13 +46,28 @@ def is_old() -> bool:
 
 def driver_version() -> tuple[int, int] | None:
     """The newest CUDA that the NVIDIA driver runs, or None without a driver."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    except OSError:
+    driver = _driver()
+    if driver is None:
         return None
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000, version.value % 1000 // 10  # 12040 is 12.4
+
+
+@functools.cache
+def gpu_generation(index: int) -> int:
+    """The major compute capability of a GPU: 8 for an A100, 9 for an H100. It is 0 if there is no such GPU."""
+    driver, device, major = _driver(), ctypes.c_int(), ctypes.c_int()
+    if driver is not None and driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), index) == 0:
+        driver.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_CAPABILITY_MAJOR, device)
+    return major.value
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return None
 
 
 def wheel_cuda_version() -> int | None:
@@ -64,7 +82,7 @@ def wheel_cuda_version() -> int | None:
 
 def cuda_obstacle() -> str | None:
     """Why CUDA cannot work here, with the fix; None if nothing is known to be in its way."""
-    if "CUDAExecutionProvider" not in runtime().get_available_providers():
+    if CUDA_NAME not in runtime().get_available_providers():
         present = " ".join(wheels()) or "onnxruntime"
         return (
             f"the installed {present} has no CUDA provider. "

@@ -32,7 +32,7 @@ _CHECKSUM_BYTES = 32
 @dataclass(frozen=True)
 class Lowered:
     body: SerialisedGraph
-    head: SerialisedGraph
+    heads: dict[str, SerialisedGraph]  # as in graph/split.py
     signature: BodySignature
 
 
@@ -41,7 +41,7 @@ class _CacheEntry:
     """Stored as MessagePack, behind a checksum."""
 
     body: bytes
-    head: bytes
+    heads: dict[str, bytes]
     signature: BodySignature
 
 
@@ -49,18 +49,20 @@ def lower(folder: Path, manifest: Manifest, lowering: Lowering) -> Lowered:
     path = _cache_path(folder, manifest, lowering)
     entry = None if path is None else _read_entry(path)
     if entry is not None:
-        return Lowered(
-            SerialisedGraph(entry.body, folder, {}), SerialisedGraph(entry.head, folder, {}), entry.signature
-        )
+        heads = {name: SerialisedGraph(content, folder, {}) for name, content in entry.heads.items()}
+        return Lowered(SerialisedGraph(entry.body, folder, {}), heads, entry.signature)
 
     from onnxloss.graph import onnx_io, split
 
     parts = split.split(onnx_io.load_core(folder), manifest, lowering)
-    body, head = serialise(parts.body, folder), serialise(parts.head, folder)
-    weights_are_in_folder = all(not part.arrays and part.folder.resolve() == folder.resolve() for part in (body, head))
+    body = serialise(parts.body, folder)
+    heads = {name: serialise(head, folder) for name, head in parts.heads.items()}
+    graphs = [body, *heads.values()]
+    weights_are_in_folder = all(not part.arrays and part.folder.resolve() == folder.resolve() for part in graphs)
     if path is not None and weights_are_in_folder:
-        _write_entry(path, _CacheEntry(body.content, head.content, parts.signature))
-    return Lowered(body, head, parts.signature)
+        contents = {name: head.content for name, head in heads.items()}
+        _write_entry(path, _CacheEntry(body.content, contents, parts.signature))
+    return Lowered(body, heads, parts.signature)
 
 
 def serialise(model: "ir.Model", folder: Path) -> SerialisedGraph:

@@ -2,21 +2,22 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnxloss.errors import OnnxLossError, check_count
+from onnxloss.errors import MachineError, OnnxLossError, check_count
 from onnxloss.graph.contract import AttentionLowering, Lowering
-from onnxloss.runtime import installation
+from onnxloss.runtime import installation, other_providers
+
+# The bits of CUDA's `sdpa_kernel` option. cuDNN's attention is left out, since it builds a plan for each exact shape.
+_FLASH, _MEMORY_EFFICIENT, _UNFUSED = 1, 2, 16
+_FIRST_GENERATION_WITH_FLASH = 8
+_SET_BY_OUR_FLAGS = {"device_id": "--provider cuda:N", "use_tf32": "--tf32"}
 
 
 @dataclass(frozen=True)
 class Provider:
     name: str  # as in --provider
-    runtime_name: str  # as ONNX Runtime calls it
-    is_gpu: bool
-    settings: Callable[["RunOptions"], dict[str, str]]  # ONNX Runtime's options for it
-    obstacle: Callable[[], str | None]  # why it cannot work on this machine, with the fix
     lowering: Lowering
 
     batch_tokens: int  # unless the user gives --batch-tokens
@@ -28,17 +29,21 @@ class Provider:
     logits_slice: int  # for anything more, which holds slice * vocabulary logits a few times over
 
     @property
+    def is_cpu(self) -> bool:
+        return self.name == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.name == "cuda"
+
+    @property
     def title(self) -> str:
-        return self.name.upper()
+        return self.name.upper() if self.is_cpu or self.is_cuda else f"The {self.name} provider"
 
 
 CPU = Provider(
     name="cpu",
-    runtime_name="CPUExecutionProvider",
-    is_gpu=False,
-    settings=lambda run: {},
-    obstacle=lambda: None,
-    lowering=Lowering(AttentionLowering.BLOCKS, tile_width=2048, embeddings_on_disk=True),
+    lowering=Lowering(AttentionLowering.BLOCKS, tile_width=2048),
     batch_tokens=1024,
     row_tokens=None,  # attention in blocks costs only what is visible, so one wide row is free
     max_padding=0.04,
@@ -48,58 +53,123 @@ CPU = Provider(
 
 CUDA = Provider(
     name="cuda",
-    runtime_name="CUDAExecutionProvider",
-    is_gpu=True,
-    settings=lambda run: {"device_id": str(run.device), "use_tf32": str(int(run.tf32))},
-    obstacle=installation.cuda_obstacle,
-    lowering=Lowering(AttentionLowering.MASKED_KERNEL, tile_width=16384, embeddings_on_disk=False),
-    batch_tokens=16384,
-    row_tokens=512,  # attention over whole rows costs the square of their width
+    lowering=Lowering(AttentionLowering.GPU_KERNELS_WITH_FLASH, tile_width=32768, portable_int8=True),
+    batch_tokens=8192,
+    row_tokens=512,  # masked attention costs the square of a row's width
     max_padding=0.25,
     loss_slice=2048,
     logits_slice=512,
 )
 
-# onnxruntime-training ended before MultiHeadAttention took the bias that our blocks need.
-_OLD_CPU = dataclasses.replace(
-    CPU, lowering=dataclasses.replace(CPU.lowering, attention=AttentionLowering.BLOCKS_STANDARD)
+OTHER = Provider(
+    name="other",  # replaced by each one's own
+    lowering=Lowering(AttentionLowering.WHOLE_ROWS, tile_width=16384, standard_operators=True, portable_int8=True),
+    batch_tokens=2048,
+    row_tokens=256,
+    max_padding=0.25,
+    loss_slice=512,
+    logits_slice=128,
 )
-_BY_NAME = {provider.name: provider for provider in (CPU, CUDA)}
+
+
+def _with_attention(provider: Provider, attention: AttentionLowering) -> Provider:
+    return dataclasses.replace(provider, lowering=dataclasses.replace(provider.lowering, attention=attention))
+
+
+CUDA_WITHOUT_FLASH = _with_attention(CUDA, AttentionLowering.GPU_KERNELS)
+# onnxruntime-training ended before MultiHeadAttention took the bias that our blocks need.
+_OLD_CPU = _with_attention(CPU, AttentionLowering.BLOCKS_STANDARD)
+
+OptionPairs = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
 class RunOptions:
     """Where and how a model runs, as the user said it."""
 
-    provider: str = "cpu"  # a provider's name; for a GPU, perhaps with ":N"
+    provider: str = "cpu"  # a provider's name; for CUDA, perhaps with ":N"
     threads: int | None = None
     batch_tokens: int | None = None
     tf32: bool = False
+    provider_options: OptionPairs = ()  # from `option_pairs`
 
     def __post_init__(self) -> None:
-        parts = re.fullmatch(r"(\w+)(:\d+)?", self.provider) if isinstance(self.provider, str) else None
-        if parts is None or parts[1] not in _BY_NAME or (parts[2] and not _BY_NAME[parts[1]].is_gpu):
-            raise OnnxLossError(f"Unknown provider {self.provider!r}. Choose cpu, cuda, or cuda:N for GPU N.")
+        if not isinstance(self.provider, str) or not re.fullmatch(r"[a-z0-9_]+|cuda:\d+", self.provider):
+            raise _unknown(self.provider)
         check_count("threads", self.threads)
         check_count("batch_tokens", self.batch_tokens)
+        for key, _ in self.provider_options:
+            if self.name == CPU.name:
+                raise OnnxLossError("The CPU takes no --provider-option. Name its --provider, or leave it out.")
+            if self.name == CUDA.name and key in _SET_BY_OUR_FLAGS:
+                raise OnnxLossError(f"Use {_SET_BY_OUR_FLAGS[key]} in place of the provider option {key}.")
+
+    @property
+    def name(self) -> str:
+        return self.provider.partition(":")[0]
 
     @property
     def device(self) -> int:
         """Which GPU."""
         return int(self.provider.partition(":")[2] or 0)
 
+    def on_cpu(self) -> "RunOptions":
+        return self if self.name == CPU.name else RunOptions(threads=self.threads)
+
+    def provider_settings(self) -> dict[str, str]:
+        """What ONNX Runtime is given for the provider."""
+        if self.name != CUDA.name:
+            return dict(self.provider_options)
+        return {
+            "device_id": str(self.device),
+            "use_tf32": str(int(self.tf32)),
+            "sdpa_kernel": str(_FLASH | _MEMORY_EFFICIENT | _UNFUSED),
+            "arena_extend_strategy": "kSameAsRequested",  # by default, each extension is twice the last
+            **dict(self.provider_options),
+        }
+
     def find_provider(self) -> Provider:
-        provider = _BY_NAME[self.provider.partition(":")[0]]
-        return _OLD_CPU if provider is CPU and installation.is_old() else provider
+        if self.name == CPU.name:
+            return _OLD_CPU if installation.is_old() else CPU
+        if self.name != CUDA.name:
+            return dataclasses.replace(OTHER, name=self.name)
+        kernels = self.provider_settings()["sdpa_kernel"]
+        allows_flash = kernels.isdecimal() and int(kernels) & _FLASH
+        has_flash = installation.gpu_generation(self.device) >= _FIRST_GENERATION_WITH_FLASH
+        return CUDA if allows_flash and has_flash else CUDA_WITHOUT_FLASH
 
     def ensure_usable(self) -> None:
         """Fail before any slow work if this provider cannot run."""
         installation.runtime()
-        provider = self.find_provider()
-        obstacle = provider.obstacle()
-        if obstacle is not None:
-            raise unusable(provider, obstacle)
+        if self.name == CUDA.name:
+            if (obstacle := installation.cuda_obstacle()) is not None:
+                raise CudaUnusableError(obstacle)
+        elif self.name != CPU.name and self.name not in other_providers.installed():
+            raise _unknown(self.name)
 
 
-def unusable(provider: Provider, reason: str) -> OnnxLossError:
-    return OnnxLossError(f"{provider.title} is not usable: {reason}.")
+class CudaUnusableError(MachineError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"CUDA is not usable: {self.reason}."
+
+
+def option_pairs(options: Mapping[str, object] | None) -> OptionPairs:
+    """A caller's `provider_options`, as text. ONNX Runtime takes 1 and 0 for true and false."""
+    if options is None:
+        return ()
+    if not isinstance(options, Mapping):
+        raise OnnxLossError(f'provider_options must be a dict, such as {{"device_type": "NPU"}}, not {options!r}.')
+    as_text = {str(key): str(int(value) if isinstance(value, bool) else value) for key, value in options.items()}
+    return tuple(sorted(as_text.items()))
+
+
+def _unknown(name: object) -> OnnxLossError:
+    choices = ", ".join(["cpu", "cuda", "cuda:N for GPU N", *other_providers.installed()])
+    return OnnxLossError(
+        f"Unknown provider {name!r}. Choose one of: {choices}. For another, install its ONNX Runtime wheel or its "
+        "plugin, such as onnxruntime-ep-openvino."
+    )

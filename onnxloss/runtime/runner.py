@@ -8,31 +8,25 @@ import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.contract import BodySignature
+from onnxloss.graph.contract import ONE_TEXT_A_ROW, BodySignature, Reduction
 from onnxloss.runtime import blocks, lowered
 from onnxloss.runtime.batch import Batch
 from onnxloss.runtime.embedding_reader import EmbeddingReader
-from onnxloss.runtime.providers import Provider, RunOptions
+from onnxloss.runtime.providers import CUDA, Provider, RunOptions
 from onnxloss.runtime.session import Session
 from onnxloss.store import identity
 from onnxloss.store.manifest import MANIFEST_FILE, WEIGHTS_FILE, Manifest, read_manifest
 
 TargetValues = dict[str, np.ndarray]  # for each name in a `Reduction`, an array with one entry for each target
 
-
-class Reduction(Enum):
-    """What the head makes of the logits. Each value lists outputs that graph/head.py defines."""
-
-    LOSS = ("loss", "greedy")
-    DETAILS = ("loss", "greedy", "rank", "entropy", "argmax")
-    LOG_PROBS = ("loss", "log_probs")  # as wide as the vocabulary, so ask `run_head` for one slice at a time
+_MOST_NUMBERS_ON_CUDA = 2**31 - 1  # in one tensor: its kernels count in 32 bits
+_MOST_SLICE_HALVINGS = 3
 
 
 @dataclass(frozen=True)
@@ -52,6 +46,7 @@ class Sessions:
     head: Session
     signature: BodySignature
     embeddings: EmbeddingReader | None
+    other_heads: dict[Reduction, Session] = dataclasses.field(default_factory=dict)  # where each reduction has one
 
 
 class Runner:
@@ -63,7 +58,8 @@ class Runner:
         self.provider = tuned_for or options.find_provider()
         self._lock = threading.Lock()
         self._sessions: Sessions | None = None
-        self._was_forked_from_gpu = False
+        self._was_forked_from_device = False
+        self._slice_halvings = 0
         self.identity = identity.of_model(folder, manifest)
         self.loaded_stamp = identity.of_files(folder)
         self._lowered = lowered.lower(folder, manifest, self.provider.lowering)  # refuses a damaged folder at once
@@ -74,6 +70,23 @@ class Runner:
             if self._sessions is None:
                 self._sessions = self._open()
             return self._sessions
+
+    @property
+    def signature(self) -> BodySignature:
+        return self._lowered.signature
+
+    def use_less_memory(self) -> bool:
+        """After a GPU has run out. Returns whether even a batch of one text will now take less.
+
+        A session keeps the memory that its largest batch took, so both are closed. They open again when needed.
+        """
+        if not self.provider.is_cuda:
+            return False
+        with self._lock:
+            self._sessions = None
+            can_halve = self._slice_halvings < _MOST_SLICE_HALVINGS
+            self._slice_halvings += can_halve
+        return can_halve
 
     def ensure_same_model(self) -> None:
         """Parts of the folder are read when first needed, and must be of the model that was loaded."""
@@ -92,7 +105,7 @@ class Runner:
         if self._sessions is not None:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._sessions))
             self._sessions = None
-            self._was_forked_from_gpu = self.provider.is_gpu
+            self._was_forked_from_device = not self.provider.is_cpu
 
     def run(self, batch: Batch, reduction: Reduction) -> TargetValues:
         """The values for each of the batch's targets."""
@@ -104,17 +117,20 @@ class Runner:
     def slice_size(self, reduction: Reduction) -> int:
         """The most targets to pass to `run_head` at once."""
         size = self.provider.loss_slice if reduction is Reduction.LOSS else self.provider.logits_slice
+        size >>= self._slice_halvings
         # If the whole vocabulary is 1/k of a tile, k times as many targets fit in the same memory.
         return size * max(self.provider.lowering.tile_width // self.manifest.model.vocab_size, 1)
 
     def run_body(self, batch: Batch) -> HiddenStates:
+        self._refuse_overflow(batch)
         sessions = self.open()
-        feeds = dict(vars(batch))
+        feeds = {**vars(batch), ONE_TEXT_A_ROW: np.array([batch.has_one_text_a_row])}
         for span in sessions.signature.block_spans:
             feeds |= blocks.block_inputs(batch, span)
         if sessions.embeddings is not None:
             feeds |= sessions.embeddings.body_inputs(batch.input_ids)
-        outputs = sessions.body.run_on_device(feeds) if self.provider.is_gpu else sessions.body.run(feeds)
+        on_cuda = self.options.name == CUDA.name
+        outputs = sessions.body.run_on_device(feeds) if on_cuda else sessions.body.run(feeds)
         if sessions.signature.scored_only:
             return HiddenStates(outputs, batch.scored_indices, batch.target_ids)
         return HiddenStates(outputs, batch.scored[batch.scored_indices], batch.target_ids)
@@ -136,7 +152,7 @@ class Runner:
             "want_details": np.array(reduction is Reduction.DETAILS),
             "want_log_probs": np.array(reduction is Reduction.LOG_PROBS),
         }
-        outputs = self.open().head.run(feeds)
+        outputs = self._head_for(reduction).run(feeds)
         if np.isnan(outputs["loss"]).any():
             raise OnnxLossError(
                 "The model gave NaN. In fp16 that is an overflow: export in fp32. Otherwise its "
@@ -144,9 +160,28 @@ class Runner:
             )
         return {name: outputs[name] for name in reduction.value}
 
+    def _head_for(self, reduction: Reduction) -> Session:
+        sessions = self.open()
+        if reduction is Reduction.LOSS or reduction.name not in self._lowered.heads:
+            return sessions.head
+        with self._lock:
+            if reduction not in sessions.other_heads:
+                self.ensure_same_model()
+                graph = self._lowered.heads[reduction.name]
+                sessions.other_heads[reduction] = Session(graph, self.options, in_written_order=True, takes_turns=True)
+            return sessions.other_heads[reduction]
+
+    def _refuse_overflow(self, batch: Batch) -> None:
+        most_tokens = _MOST_NUMBERS_ON_CUDA // self.signature.widest_product
+        if self.provider.is_cuda and batch.input_ids.size > most_tokens:
+            raise OnnxLossError(
+                f"CUDA's kernels take at most {most_tokens:,} tokens of this model at once, and a batch has "
+                f"{batch.input_ids.size:,} with its padding. Use a smaller --window or --batch-tokens."
+            )
+
     def _open(self) -> Sessions:
-        if self._was_forked_from_gpu:
-            raise OnnxLossError('A forked process cannot use its parent\'s GPU. Start workers with "spawn".')
+        if self._was_forked_from_device:
+            raise OnnxLossError('A forked process cannot use its parent\'s device. Start workers with "spawn".')
         self.ensure_same_model()
         # The lowered graphs hold offsets into the weights file as it was when they were made.
         if identity.of_files(self.folder) != self.loaded_stamp:
@@ -166,10 +201,11 @@ class Runner:
             return Session(self._lowered.body, self.options, takes_turns=head_has_threads)
 
         def open_head() -> Session:
-            return Session(self._lowered.head, head_options, in_written_order=True, takes_turns=head_has_threads)
+            graph = self._lowered.heads[Reduction.LOSS.name]
+            return Session(graph, head_options, in_written_order=True, takes_turns=head_has_threads)
 
-        # Opening on a GPU redirects standard output, which two threads must not do at once.
-        if self.provider.is_gpu or not head_has_threads or self.options.threads == 1:
+        # Opening on another provider redirects standard output, which two threads must not do at once.
+        if not self.provider.is_cpu or not head_has_threads or self.options.threads == 1:
             return open_body(), open_head()
         # A CPU session repacks its weights on one core as it opens, so two can open in the time of one.
         with ThreadPoolExecutor(max_workers=1) as pool:

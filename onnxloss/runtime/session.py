@@ -1,9 +1,8 @@
-"""Open and run ONNX Runtime sessions. A GPU never turns into the CPU unannounced."""
+"""Open and run ONNX Runtime sessions. Another provider never turns into the CPU unannounced."""
 
 import contextlib
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError, first_line, install_command, warn
+from onnxloss.errors import MachineError, OnnxLossError, first_line, install_command, raise_if_out_of_memory
 from onnxloss.progress import is_verbose
-from onnxloss.runtime import installation
-from onnxloss.runtime.providers import CPU, Provider, RunOptions, unusable
+from onnxloss.runtime import installation, other_providers, placement
+from onnxloss.runtime.providers import CudaUnusableError, RunOptions
 
 _LOG_WARNINGS, _LOG_ONLY_FATAL = 2, 4
-_HEAVY_OPERATOR = re.compile("MatMul|Gemm|Attention|Softmax|Normalization|Conv|Gelu")
-_OUT_OF_MEMORY = re.compile("out of memory|failed to allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
-_GPU_LIBRARY = re.compile("CUDA|cuDNN|cublas")
-
-
-class OutOfMemoryError(OnnxLossError):
-    """A smaller batch may fit."""
+_LONGEST_CAUSE = 600  # characters
+_CUDA_LIBRARY = re.compile("CUDA|cuDNN|cublas")
+_MISSING_LIBRARY = re.compile("cuDNN is unavailable|Failed to load|cannot open shared object", re.IGNORECASE)
+_BEFORE_THE_CAUSE = re.compile(r"Status Message: |\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_PLACE_IN_CODE = re.compile(r"\S+\.(cc|h|cu):\d+ ([^()]*\([^()]*\) )?")
 
 
 @dataclass(frozen=True)
@@ -73,13 +70,13 @@ class Session:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run on those of `feeds` that the graph takes."""
-        with _translated_errors():
+        with self._translated_errors():
             results = self._session.run(None, {name: feeds[name] for name in self.inputs})
         return dict(zip(self.outputs, results, strict=True))
 
     def run_on_device(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """Like `run`, but the results stay on the provider's device, where another session can take them."""
-        with _translated_errors():
+        with self._translated_errors():
             binding = self._session.io_binding()
             for name in self.inputs:
                 binding.bind_cpu_input(name, feeds[name])
@@ -88,50 +85,81 @@ class Session:
             self._session.run_with_iobinding(binding)
         return dict(zip(self.outputs, binding.get_outputs(), strict=True))
 
-
-@contextlib.contextmanager
-def _translated_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's exceptions share no base class
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-            raise OutOfMemoryError(
-                "Out of memory. Use a smaller --batch-tokens or --window, or --precision fp16."
-            ) from error
-        raise OnnxLossError(f"ONNX Runtime could not run the model: {first_line(error)}") from error
+    @contextlib.contextmanager
+    def _translated_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            where = " on the GPU" if self._provider.is_cuda else ""
+            raise_if_out_of_memory(
+                error, f"Out of memory{where}. Use a smaller --batch-tokens or --window, or a lower --precision."
+            )
+            if self._provider.is_cuda and _MISSING_LIBRARY.search(str(error)):  # cuDNN loads at its first use
+                raise _cuda_failed(_cause(error)) from error
+            if not self._provider.is_cpu:
+                raise OnnxLossError(f"{self._provider.title} could not run the model: {_cause(error)}") from error
+            raise OnnxLossError(f"ONNX Runtime could not run the model: {first_line(error)}") from error
 
 
 def _open(source: bytes | str, settings: Any, options: RunOptions) -> Any:
     ort, provider = installation.runtime(), options.find_provider()
-    wanted: list[Any] = [(provider.runtime_name, provider.settings(options))]
-    if provider.is_gpu:
-        with contextlib.redirect_stdout(io.StringIO()):  # it prints advice, and standard output may be JSON
-            ort.preload_dlls()
-        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        wanted.append(CPU.runtime_name)  # for shape arithmetic
     try:
-        session = ort.InferenceSession(source, settings, providers=wanted, enable_fallback=0)
+        runtime_name, wanted = _add_provider(settings, options)
+        with contextlib.nullcontext() if provider.is_cpu else contextlib.redirect_stdout(io.StringIO()):
+            session = ort.InferenceSession(source, settings, providers=wanted, enable_fallback=0)
+    except OnnxLossError:
+        raise
     except Exception as error:
-        if provider.is_gpu and _GPU_LIBRARY.search(str(error)):
-            raise _gpu_failed(provider, first_line(error)) from error
-        raise OnnxLossError(f"ONNX Runtime could not load the model: {first_line(error)}") from error
-    if provider.is_gpu:
-        if provider.runtime_name not in session.get_providers():
-            raise _gpu_failed(provider, "its libraries did not load, or there is no such GPU")
-        _warn_of_heavy_nodes_on_cpu(session, provider)
+        raise _load_failed(error, options) from error
+    if provider.is_cpu:
+        return session
+    if runtime_name not in session.get_providers():
+        if provider.is_cuda:
+            raise _cuda_failed("its libraries did not load, or there is no such GPU")
+        raise MachineError(f"{provider.title} did not start. Check its libraries and options; --verbose shows its log.")
+    placement.report(session, provider)
     return session
 
 
-def _warn_of_heavy_nodes_on_cpu(session: Any, provider: Provider) -> None:
-    counts: Counter[str] = Counter()
-    for part in session.get_provider_graph_assignment_info():
-        if part.ep_name == CPU.runtime_name:
-            counts.update(node.op_type for node in part.get_nodes() if _HEAVY_OPERATOR.search(node.op_type))
-    if counts:
-        listed = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
-        warn(f"{provider.title} has no kernel for these nodes, so they run on the CPU: {listed}. Try fp32 or fp16.")
+def _add_provider(settings: Any, options: RunOptions) -> tuple[str, list[Any] | None]:
+    """Returns ONNX Runtime's name for the provider, and the session's `providers`."""
+    ort, provider = installation.runtime(), options.find_provider()
+    if provider.is_cpu:
+        return placement.CPU_NAME, [placement.CPU_NAME]
+    ort.set_default_logger_severity(settings.log_severity_level)  # providers log there too
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if not provider.is_cuda:
+        return other_providers.add_to_session(provider.name, options.provider_settings(), settings)
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints advice, and standard output may be JSON
+        ort.preload_dlls()
+    settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # with no rounding up
+    # The CPU does the arithmetic on shapes.
+    return installation.CUDA_NAME, [(installation.CUDA_NAME, options.provider_settings()), placement.CPU_NAME]
 
 
-def _gpu_failed(provider: Provider, cause: str) -> OnnxLossError:
-    fix = f"{install_command('gpu')} brings the libraries, and `onnxloss doctor` checks the rest"
-    return unusable(provider, f"{cause}. {fix}")
+def _load_failed(error: Exception, options: RunOptions) -> OnnxLossError:
+    provider = options.find_provider()
+    if provider.is_cuda:
+        shortage = "the model's weights onto the GPU. Free some of its memory, or use a lower --precision"
+    else:
+        shortage = "the model's weights. Free some memory, or use a folder that was exported in int8"
+    raise_if_out_of_memory(error, f"Out of memory while loading {shortage}.")
+    if provider.is_cpu:
+        return OnnxLossError(f"ONNX Runtime could not load the model: {first_line(error)}")
+    if provider.is_cuda and "Invalid device" in str(error):
+        return CudaUnusableError(f"there is no GPU {options.device}. They count from 0, and `nvidia-smi -L` lists them")
+    if options.provider_options and "option" in str(error).lower():
+        return MachineError(f"{provider.title} refused a --provider-option: {_cause(error)}")
+    if provider.is_cuda and _CUDA_LIBRARY.search(str(error)):
+        return _cuda_failed(_cause(error))
+    return OnnxLossError(f"{provider.title} could not load the model: {_cause(error)}")
+
+
+def _cause(error: Exception) -> str:
+    """A provider's error comes at the end of the names of each node and C++ function that it passed through."""
+    innermost = _BEFORE_THE_CAUSE.split(str(error))[-1]
+    return " ".join(_PLACE_IN_CODE.sub("", innermost).split())[:_LONGEST_CAUSE]
+
+
+def _cuda_failed(cause: str) -> CudaUnusableError:
+    return CudaUnusableError(f"{cause.rstrip('.')}. {install_command('gpu')} brings the libraries")

@@ -3,6 +3,9 @@
 1. Requests are put into rows. Sorted by their ids, those with a common prefix are neighbours, and share it.
 2. Rows of similar width are grouped into batches.
 3. Each batch's arrays are filled in, and equal targets at one position are scored once.
+
+On a CPU, attention costs only what is visible. On an accelerator, which is any other provider, a mask costs the
+square of its row's width, and kernels want aligned widths and few of them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxloss.graph.contract import WIDTH_MULTIPLE
 from onnxloss.runtime.batch import Batch
 from onnxloss.runtime.providers import Provider
 from onnxloss.scoring.request import Request
@@ -17,6 +21,7 @@ from onnxloss.store.manifest import Manifest
 
 _LONG_PREFIX = 32  # tokens; sharing a prefix this long is worth a wider row
 _ROWS_BEHIND_PREFIX = 4  # how many rows' worth of continuations may follow one copy of it
+_WIDTHS_PER_DOUBLING = 4  # on an accelerator: 512, 640, 768, 896, 1,024, 1,280, ...
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Layout:
     one_row: bool = False
     context_length: int | None = None
     length_switch: int | None = None
+    for_accelerator: bool = False
+    side_by_side: bool = True  # whether texts that share no long prefix may share a row
 
     @classmethod
     def of(cls, manifest: Manifest, provider: Provider, batch_tokens: int | None) -> "Layout":
@@ -44,7 +51,19 @@ class Layout:
             one_row=manifest.capabilities.one_row,
             context_length=manifest.model.context_length,
             length_switch=manifest.model.length_switch,
+            for_accelerator=not provider.is_cpu,
         )
+
+    def padded_width(self, width: int) -> int:
+        """The width of a batch whose widest row has `width` tokens."""
+        if not self.for_accelerator or self.one_row:
+            return width
+        power_of_two_below = 1 << max((width - 1).bit_length() - 1, 0)
+        step = max(power_of_two_below // _WIDTHS_PER_DOUBLING, WIDTH_MULTIPLE)
+        rounded = (width + step - 1) // step * step
+        # A model that cannot be packed may count its positions along the row.
+        limits = [] if self.packed else [self.context_length, self.length_switch]
+        return min([rounded, *(limit for limit in limits if limit is not None and limit >= width)])
 
 
 @dataclass(frozen=True)
@@ -69,6 +88,10 @@ class _Row:
     def __init__(self) -> None:
         self.width = 0
         self.requests: list[_Placed] = []
+
+    @property
+    def is_one_text(self) -> bool:
+        return self.width == len(self.requests[-1].ids)
 
     def shared_prefix_length(self, ids: np.ndarray) -> int:
         """With the last request added. In sorted order, no earlier one shares more."""
@@ -99,9 +122,10 @@ def plan(requests: Sequence[Request], layout: Layout) -> Iterator[PlannedBatch]:
         else:
             rows.append(_Row())
             rows[-1].add(number, ids)
-    rows += _pack(packable, layout.row_tokens)
-    for group in _group_by_width(rows, layout):
-        yield _assemble(group, requests)
+    rows += _pack(packable, layout)
+    for alike in _keep_masks_apart(rows, layout):
+        for group in _group_by_width(alike, layout):
+            yield _assemble(group, layout.padded_width(group[0].width), requests)
 
 
 def _ids_to_feed(request: Request, layout: Layout) -> np.ndarray:
@@ -110,7 +134,7 @@ def _ids_to_feed(request: Request, layout: Layout) -> np.ndarray:
     return request.ids[: request.positions[-1] + 1]
 
 
-def _pack(ids_by_request: dict[int, np.ndarray], row_tokens: int) -> list[_Row]:
+def _pack(ids_by_request: dict[int, np.ndarray], layout: Layout) -> list[_Row]:
     def dictionary_order(number: int) -> bytes:
         return ids_by_request[number].astype(">u4").tobytes()  # big-endian bytes sort as the ids do
 
@@ -118,17 +142,33 @@ def _pack(ids_by_request: dict[int, np.ndarray], row_tokens: int) -> list[_Row]:
     for number in sorted(ids_by_request, key=dictionary_order):
         ids = ids_by_request[number]
         shared = rows[-1].shared_prefix_length(ids) if rows else 0
-        if not rows or not _fits(rows[-1], len(ids), shared, row_tokens):
+        if not rows or not _fits(rows[-1], len(ids), shared, layout):
             rows.append(_Row())
             shared = 0
         rows[-1].add(number, ids, shared)
     return rows
 
 
-def _fits(row: _Row, length: int, shared: int, row_tokens: int) -> bool:
+def _fits(row: _Row, length: int, shared: int, layout: Layout) -> bool:
     new_tokens = length - shared
-    widest = shared + _ROWS_BEHIND_PREFIX * row_tokens if shared >= _LONG_PREFIX else row_tokens
+    is_worth_a_mask = shared >= new_tokens or not layout.for_accelerator
+    if shared >= _LONG_PREFIX and is_worth_a_mask:
+        widest = shared + _ROWS_BEHIND_PREFIX * layout.row_tokens
+    else:
+        widest = layout.row_tokens if layout.side_by_side else 0
     return new_tokens == 0 or row.width + new_tokens <= widest
+
+
+def _keep_masks_apart(rows: list[_Row], layout: Layout) -> list[list[_Row]]:
+    """One packed row makes its whole batch take a mask. So the rows that gain most from having none go together."""
+    if not layout.for_accelerator:
+        return [rows]
+    unmasked: list[_Row] = []
+    masked: list[_Row] = []
+    for row in rows:
+        gains = row.is_one_text and (row.width > layout.row_tokens or not layout.side_by_side)
+        (unmasked if gains else masked).append(row)
+    return [unmasked, masked]
 
 
 def _group_by_width(rows: list[_Row], layout: Layout) -> Iterator[list[_Row]]:
@@ -137,10 +177,11 @@ def _group_by_width(rows: list[_Row], layout: Layout) -> Iterator[list[_Row]]:
     real_tokens = 0
     for row in sorted(rows, key=lambda row: -row.width):
         if group:
-            width = group[0].width
+            width = layout.padded_width(group[0].width)
             padded_size = (len(group) + 1) * width
             too_large = padded_size > layout.batch_tokens
-            too_padded = real_tokens + row.width < padded_size * (1 - layout.max_padding)
+            adds_padding = layout.padded_width(row.width) < width
+            too_padded = adds_padding and real_tokens + row.width < padded_size * (1 - layout.max_padding)
             # Padding must not carry a row past the length at which the rotary scaling changes.
             crosses_switch = layout.length_switch is not None and row.width <= layout.length_switch < width
             if layout.one_row or too_large or too_padded or crosses_switch:
@@ -152,8 +193,7 @@ def _group_by_width(rows: list[_Row], layout: Layout) -> Iterator[list[_Row]]:
         yield group
 
 
-def _assemble(rows: list[_Row], requests: Sequence[Request]) -> PlannedBatch:
-    width = rows[0].width
+def _assemble(rows: list[_Row], width: int, requests: Sequence[Request]) -> PlannedBatch:
     shape = (len(rows), width)
     input_ids = np.zeros(shape, np.int64)
     position_ids = np.zeros(shape, np.int64)

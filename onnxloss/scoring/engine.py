@@ -7,10 +7,10 @@ from typing import TypeVar
 import numpy as np
 
 from onnxloss import grouping, progress
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError, OutOfMemoryError, warn
+from onnxloss.graph.contract import Reduction
 from onnxloss.runtime.batch import Batch
-from onnxloss.runtime.runner import Reduction, Runner, TargetValues
-from onnxloss.runtime.session import OutOfMemoryError
+from onnxloss.runtime.runner import Runner, TargetValues
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
 
@@ -25,7 +25,8 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.facts = runner.manifest.model
-        self.layout = batching.Layout.of(runner.manifest, runner.provider, runner.options.batch_tokens)
+        layout = batching.Layout.of(runner.manifest, runner.provider, runner.options.batch_tokens)
+        self.layout = dataclasses.replace(layout, side_by_side=not runner.signature.masks_lose_the_kernel)
 
     def answer(
         self,
@@ -70,9 +71,11 @@ class Engine:
                 try:
                     result = run(planned.batch)
                 except OutOfMemoryError:
-                    if len(planned.targets_of) == 1 or layout.batch_tokens <= _SMALLEST_BATCH_TOKENS:
+                    runner_shrank = self.runner.use_less_memory()
+                    if len(planned.targets_of) > 1 and layout.batch_tokens > _SMALLEST_BATCH_TOKENS:
+                        self._halve_batches(layout, failed_tokens=planned.batch.input_ids.size)
+                    elif not runner_shrank:
                         raise
-                    self._halve_batches(layout, failed_tokens=planned.batch.input_ids.size)
                     break
                 targets_of = {waiting[index]: targets for index, targets in planned.targets_of.items()}
                 answered.update(targets_of)

@@ -30,7 +30,6 @@ class Model:
     """
 
     def __init__(self, folder: Path, options: RunOptions) -> None:
-        options.ensure_usable()
         self.folder = folder.resolve()
         self.manifest = read_manifest(folder)
         self.engine = Engine(Runner(self.folder, self.manifest, options))

@@ -7,7 +7,8 @@ import numpy as np
 
 from onnxloss import progress
 from onnxloss.errors import warn
-from onnxloss.runtime.runner import Reduction, TargetValues
+from onnxloss.graph.contract import Reduction
+from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring import continuations, protocols, unread
 from onnxloss.scoring.engine import Engine, RunBatch, count_targets
 from onnxloss.scoring.request import Request

@@ -9,8 +9,9 @@ import torch
 
 import onnxloss
 from onnxloss.checks import cases, side_by_side
-from onnxloss.runtime.providers import CPU, CUDA, RunOptions
-from onnxloss.runtime.runner import Reduction, Runner
+from onnxloss.graph.contract import Reduction
+from onnxloss.runtime.providers import CPU, CUDA, OTHER, RunOptions
+from onnxloss.runtime.runner import Runner
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 from support import tiny, truth
@@ -35,11 +36,11 @@ def random_ids(length, seed=0):
     return np.random.default_rng(seed).integers(2049, 69_999, length)
 
 
-@pytest.mark.parametrize("provider", [CPU, CUDA], ids=lambda provider: provider.name)
+@pytest.mark.parametrize("provider", [CPU, CUDA, OTHER], ids=lambda provider: provider.name)
 def test_loss_rank_entropy_and_argmax(wide, provider):
     model, folder = wide
     ids = random_ids(LENGTH)
-    ids[1:7] = [0, 2046, 2049, 16_383, 16_384, VOCABULARY - 1]  # at the edges of tiles
+    ids[1:9] = [0, 2046, 2049, 16_383, 16_384, 32_767, 32_768, VOCABULARY - 1]  # at the edges of tiles
     logits = truth.logits(model, ids)[:-1]
     own_logits = logits[np.arange(LENGTH - 1), ids[1:], None]
     scorer = engine(folder, provider)

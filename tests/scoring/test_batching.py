@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxloss
+from onnxloss.errors import OutOfMemoryError
 from onnxloss.runtime.providers import CPU, CUDA
-from onnxloss.runtime.session import OutOfMemoryError
 from onnxloss.scoring import batching
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request

@@ -1,0 +1,79 @@
+"""Find a provider other than the CPU and CUDA: one that is built into the installed ONNX Runtime, or a plugin.
+
+A plugin is a package `onnxruntime-ep-NAME`, whose module has `get_library_path` and `get_ep_name`.
+"""
+
+import functools
+import importlib
+import pkgutil
+from typing import Any
+
+from onnxloss.errors import MachineError, first_line, warn
+from onnxloss.runtime import installation
+
+_PLUGIN_PREFIX = "onnxruntime_ep_"
+_SUFFIX = "ExecutionProvider"
+_RENAMED = {"dml": "directml"}
+_DEVICE_OPTION = "device_type"
+_WITHOUT_A_DEVICE = {
+    "openvino": "It takes only Intel's. On another CPU, install onnxruntime-openvino in place of onnxruntime."
+}
+
+
+def installed() -> list[str]:
+    """Their names, as in --provider."""
+    plugins = [name for _, name, _ in pkgutil.iter_modules() if name.startswith(_PLUGIN_PREFIX)]
+    names = {*_built_in(), *(module.removeprefix(_PLUGIN_PREFIX) for module in plugins)}
+    return sorted(names - {"cpu", "cuda"})
+
+
+def add_to_session(name: str, options: dict[str, str], settings: Any) -> tuple[str, list[Any] | None]:
+    """Returns ONNX Runtime's name for the provider, and the `providers` argument of a session with these settings."""
+    if name in _built_in():
+        runtime_name = _built_in()[name]
+        return runtime_name, [(runtime_name, options), f"CPU{_SUFFIX}"]
+    runtime_name = _register_plugin(name)
+    device = _choose_device(name, runtime_name, options.get(_DEVICE_OPTION))
+    settings.add_provider_for_devices([device], {key: options[key] for key in options.keys() - {_DEVICE_OPTION}})
+    return runtime_name, None
+
+
+def _built_in() -> dict[str, str]:
+    """ONNX Runtime's name for each. It lists a plugin too once that is registered."""
+    available = installation.runtime().get_available_providers()
+    names = {runtime_name.removesuffix(_SUFFIX).lower(): runtime_name for runtime_name in available}
+    return {_RENAMED.get(name, name): runtime_name for name, runtime_name in names.items() if name not in _registered}
+
+
+_registered: set[str] = set()
+
+
+@functools.cache
+def _register_plugin(name: str) -> str:
+    _registered.add(name)
+    try:
+        plugin = importlib.import_module(_PLUGIN_PREFIX + name)
+        installation.runtime().register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        raise MachineError(
+            f"The {name} plugin did not load: {first_line(error)}. Install versions of it and of onnxruntime that "
+            "are made for each other."
+        ) from error
+    return str(plugin.get_ep_name())
+
+
+def _choose_device(name: str, runtime_name: str, wanted: str | None) -> Any:
+    """A device goes by its kind: CPU, GPU or NPU."""
+    devices = [device for device in installation.runtime().get_ep_devices() if device.ep_name == runtime_name]
+    kinds = [device.device.type.name for device in devices]
+    if not devices:
+        fix = _WITHOUT_A_DEVICE.get(name, "Install the driver of its hardware, or use --provider cpu.")
+        raise MachineError(f"The {name} plugin finds no device on this machine. {fix}")
+    choices = f"Choose with --provider-option {_DEVICE_OPTION}={' or '.join(dict.fromkeys(kinds))}."
+    if wanted is None:
+        if len(devices) > 1:
+            warn(f"The {name} plugin has several devices, and runs on its first, a {kinds[0]}. {choices}")
+        return devices[0]
+    if wanted.upper() not in kinds:
+        raise MachineError(f"The {name} plugin has no device {wanted!r}. {choices}")
+    return devices[kinds.index(wanted.upper())]

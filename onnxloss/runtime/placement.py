@@ -1,0 +1,29 @@
+"""Say which heavy nodes a provider left to the CPU."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from onnxloss.errors import MachineError, warn
+from onnxloss.runtime.providers import Provider
+
+CPU_NAME = "CPUExecutionProvider"
+_HEAVY_OPERATOR = re.compile("MatMul|Gemm|Attention|Softmax|Normalization|Conv|Gelu")
+_QUANTISED_PRODUCT = re.compile("MatMulInteger|MatMulNBits|QuantizeMatMul|QLinearMatMul|QGemm|QAttention")
+
+
+def report(session: Any, provider: Provider) -> None:
+    """A warning. A quantised model would do nearly all its work on the CPU, so CUDA refuses that one."""
+    counts: Counter[str] = Counter()
+    for part in session.get_provider_graph_assignment_info():
+        if part.ep_name == CPU_NAME:
+            counts.update(node.op_type for node in part.get_nodes() if _HEAVY_OPERATOR.search(node.op_type))
+    if not counts:
+        return
+    listed = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
+    if provider.is_cuda and any(_QUANTISED_PRODUCT.search(op_type) for op_type in counts):
+        raise MachineError(
+            f"CUDA has no kernel for this model's quantised products, and would leave these to the CPU: {listed}. "
+            "Use --provider cpu, or export its source with --precision fp16 or int8."
+        )
+    warn(f"{provider.title} leaves these nodes to the CPU: {listed}.")
