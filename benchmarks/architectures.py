@@ -12,13 +12,15 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import onnxloss
 from benchmarks.tables import markdown, write_section
-from support import tiny, truth
+from onnxloss.runtime.providers import CUDA, OTHER
+from support import lowerings, tiny, truth
 
 RESULTS = Path("build/architectures")
 SECONDS = 240
@@ -39,6 +41,8 @@ def attempt(model_type):
         except onnxloss.OnnxLossError as error:
             return {"state": "refused", "reason": str(error)}
         error = truth.worst_error(model, loaded)
+        for provider in (CUDA, OTHER):
+            error = float(np.maximum(error, lowerings.errors(model, loaded.folder, provider).max()))
     state = "exported" if error < TOLERANCE else "wrong"
     seconds = round(time.monotonic() - started)
     return {"state": state, "path": loaded.path, "error": error, "seconds": seconds, "notes": loaded.manifest.notes}

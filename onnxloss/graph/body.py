@@ -16,7 +16,7 @@ import functools
 
 import onnx_ir as ir
 
-from onnxloss.graph import attention, cleanup, embeddings, gpu_attention, head, marks, narrow
+from onnxloss.graph import attention, cleanup, embeddings, gpu_attention, head, marks, narrow, stay_in_fp16
 from onnxloss.graph.attention import Attention, BlockInputs, Trees
 from onnxloss.graph.contract import AttentionLowering, BodySignature, Lowering, Span
 from onnxloss.graph.ops import INT64, Ops, describe
@@ -54,6 +54,8 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
         marks.lower_to_standard_operators(op)
     else:
         marks.lower_to_kernels(op)
+    if in_fp16 and lowering.stay_in_fp16 and not manifest.source.attached:
+        stay_in_fp16.convert(core)
     tables = embeddings.take_as_inputs(op)
 
     for value in core.graph.outputs:

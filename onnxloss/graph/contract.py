@@ -37,6 +37,7 @@ class Lowering:
     tile_width: int  # how many logits of a position the head computes at a time
     standard_operators: bool = False  # Gelu and RMSNorm are spelt out, and no head has an If
     portable_int8: bool = False  # see graph/portable_int8.py
+    stay_in_fp16: bool = False  # see graph/stay_in_fp16.py
 
 
 @dataclass(frozen=True)

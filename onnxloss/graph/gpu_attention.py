@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.graph import attention, marks
+from onnxloss.graph import attention, gpu_rotary, marks
 from onnxloss.graph.attention import Attention, Trees
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, WIDTH_MULTIPLE
 from onnxloss.graph.ops import BOOL, CONTRIB, FLOAT, HALF, INT64, Ops, tensor
@@ -47,6 +47,7 @@ def lower(op: Ops, in_fp16: bool, has_flash: bool) -> None:
     one_text_a_row = op.input(ONE_TEXT_A_ROW, BOOL, [1])
     width = op.sizes(trees.depths, 1)
     dtype = HALF if in_fp16 else FLOAT
+    rotary_kernel = gpu_rotary.Kernel(op, dtype)
 
     @functools.cache
     def query_blocks(largest: int) -> ir.Value:
@@ -56,12 +57,17 @@ def lower(op: Ops, in_fp16: bool, has_flash: bool) -> None:
     def is_causal(widest: int) -> ir.Value:
         return op.And(one_text_a_row, op.LessOrEqual(width, [widest])) if widest else one_text_a_row
 
+    def rotated_and_merged(x: ir.Value, heads: int, size: int) -> ir.Value:
+        rotation = gpu_rotary.find(x, size)
+        if rotation is None:
+            return _merged(op, x, dtype)
+        return rotary_kernel.rotate(rotation, _merged(op, rotation.x, dtype), heads, size)
+
     def lower_layer(op: Ops, node: ir.Node) -> ir.Value:
         marked = Attention.of(node)
-        query, key, value = (
-            attention.merge_heads(op, op.cast(x, dtype)) for x in (marked.query, marked.key, marked.value)
-        )
-        layer = _Layer(marked, query, key, value, dtype)
+        query = rotated_and_merged(marked.query, marked.heads, marked.head_size)
+        key = rotated_and_merged(marked.key, marked.kv_heads, marked.head_size)
+        layer = _Layer(marked, query, key, _merged(op, marked.value, dtype), dtype)
         blocks = query_blocks(_KERNEL_BLOCK if _fits_multi_head(marked) else _STANDARD_BLOCK)
         use_grouped = has_flash and _wants_grouped_kernel(marked)
         if use_grouped or _fits_multi_head(marked):
@@ -75,7 +81,9 @@ def lower(op: Ops, in_fp16: bool, has_flash: bool) -> None:
             result = op.If(condition, then_branch=causal.graph, else_branch=masked.graph)
         else:
             result = _masked(op, layer, trees, blocks)
-        return op.cast(attention.split_heads(op, marked, result), FLOAT)
+        result = attention.split_heads(op, marked, result)
+        result.type = ir.TensorType(dtype)
+        return op.cast(result, FLOAT)
 
     marks.lower(op, "Attention", lower_layer)
 
@@ -84,6 +92,15 @@ def masks_lose_the_kernel(graph: ir.Graph) -> bool:
     """Whether some layer has a fused kernel, given flash, only while it needs no mask."""
     layers = map(Attention.of, marks.find(graph, "Attention"))
     return any(_wants_grouped_kernel(layer) and not _fits_multi_head(layer) for layer in layers)
+
+
+def _merged(op: Ops, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """[batch, heads, sequence, size] to [batch, sequence, heads * size]. Most models have just done the opposite."""
+    node = x.producer()
+    order = node.attributes.get_ints("perm", ()) if node is not None and node.op_type == "Transpose" else ()
+    if node is not None and list(order) == attention.SWAP_HEADS_AND_SEQUENCE:
+        return op.cast(op.Reshape(node.inputs[0], [0, 0, -1]), dtype)
+    return attention.merge_heads(op, op.cast(x, dtype))
 
 
 def _fits_multi_head(layer: Attention) -> bool:

@@ -25,8 +25,8 @@ Outputs:
 
 `rank`, `entropy` and `argmax` are empty without `want_details`, and `log_probs` without `want_log_probs`.
 
-Many providers cannot take an If. They get one head for each reduction, with only its outputs and without the last three
-inputs.
+Many providers take no If, and no input of unknown rank. They get one head for each reduction, with only its outputs and
+without the last three inputs, and `hidden` must be a matrix.
 """
 
 import functools
@@ -54,7 +54,7 @@ def build(
 ) -> ir.Model:
     """The nodes are written tile by tile, and the head's session runs them in that order."""
     op = Ops.new_graph("head", core.opset_imports[""])
-    copier = Copier(op, _take_from_body(op, projection))
+    copier = Copier(op, _take_from_body(op, projection, with_ranks=only is not None))
     slice_indices = op.input("slice_indices", INT64, ["targets"])
     target_ids = op.input("target_ids", INT64, ["targets"])
     kept_positions = op.input("kept_positions", INT64, [1]) if only is None else None
@@ -111,13 +111,14 @@ def body_outputs(projection: Projection) -> dict[str, tuple[ir.Value, ir.DataTyp
     return outputs
 
 
-def _take_from_body(op: Ops, projection: Projection) -> dict[ir.Value, ir.Value]:
+def _take_from_body(op: Ops, projection: Projection, with_ranks: bool) -> dict[ir.Value, ir.Value]:
     """Add the inputs that the body fills. Returns what stands for each of its values here."""
     inputs = {value: op.input(name, dtype, None) for name, (value, dtype) in body_outputs(projection).items()}
     positions = op.input("positions", INT64, ["positions"])
     hidden = inputs[projection.hidden]
-    if projection.hidden.shape is not None:  # some providers take no input of unknown rank
-        hidden.shape = ir.Shape([None] * len(projection.hidden.shape))
+    if with_ranks:
+        for value in inputs.values():
+            value.shape = ir.Shape(["vectors", "width"] if value is hidden else [])
     width = op.slice(op.Shape(hidden), -1, END, axis=0)
     every_position = op.Reshape(hidden, op.join([-1], width))
     inputs[projection.hidden] = op.Gather(every_position, op.unsqueeze(positions, 0))

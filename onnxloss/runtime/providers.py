@@ -53,7 +53,9 @@ CPU = Provider(
 
 CUDA = Provider(
     name="cuda",
-    lowering=Lowering(AttentionLowering.GPU_KERNELS_WITH_FLASH, tile_width=32768, portable_int8=True),
+    lowering=Lowering(
+        AttentionLowering.GPU_KERNELS_WITH_FLASH, tile_width=32768, portable_int8=True, stay_in_fp16=True
+    ),
     batch_tokens=8192,
     row_tokens=512,  # masked attention costs the square of a row's width
     max_padding=0.25,

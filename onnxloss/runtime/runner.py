@@ -129,8 +129,11 @@ class Runner:
             feeds |= blocks.block_inputs(batch, span)
         if sessions.embeddings is not None:
             feeds |= sessions.embeddings.body_inputs(batch.input_ids)
-        on_cuda = self.options.name == CUDA.name
-        outputs = sessions.body.run_on_device(feeds) if on_cuda else sessions.body.run(feeds)
+        if self.options.name == CUDA.name:
+            outputs = sessions.body.run_on_device(feeds)
+        else:
+            outputs = sessions.body.run(feeds)
+            outputs["hidden"] = outputs["hidden"].reshape(-1, outputs["hidden"].shape[-1])
         if sessions.signature.scored_only:
             return HiddenStates(outputs, batch.scored_indices, batch.target_ids)
         return HiddenStates(outputs, batch.scored[batch.scored_indices], batch.target_ids)

@@ -56,7 +56,8 @@ class Layout:
 
     def padded_width(self, width: int) -> int:
         """The width of a batch whose widest row has `width` tokens."""
-        if not self.for_accelerator or self.one_row:
+        scaling_follows_width = self.length_switch is not None and width > self.length_switch
+        if not self.for_accelerator or self.one_row or scaling_follows_width:
             return width
         power_of_two_below = 1 << max((width - 1).bit_length() - 1, 0)
         step = max(power_of_two_below // _WIDTHS_PER_DOUBLING, WIDTH_MULTIPLE)

@@ -1,0 +1,44 @@
+"""Run, on the CPU provider, the graphs and batches that another provider would get."""
+
+import dataclasses
+import shutil
+
+import numpy as np
+
+from onnxloss.graph import fp16, onnx_io
+from onnxloss.jobs import folders
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.runtime.runner import Runner
+from onnxloss.scoring import tensors
+from onnxloss.scoring.engine import Engine
+from onnxloss.store.manifest import WEIGHTS_FILE, read_manifest, write_manifest
+from support import truth
+
+
+def engine(folder, provider):
+    return Engine(Runner(folder, read_manifest(folder), RunOptions(), tuned_for=provider))
+
+
+def errors(model, folder, provider):
+    """Each token's gap to PyTorch: for texts that are packed, two of them behind one prefix, and then for one alone."""
+    scorer = engine(folder, provider)
+    longest = min(scorer.facts.context_length or 160, 160)
+    lengths = [min(length, longest) for length in (160, 150, 120, 33, 33, 20, 17, 16, 2)]
+    ids, mask = truth.padded(lengths, scorer.facts.input_vocab_size, left=[4])
+    ids[1, :100] = ids[0, :100]
+    expected = truth.token_loss(model, ids, mask)
+    gaps = []
+    for rows in (slice(None), slice(2, 3)):
+        found = tensors.loss(scorer, tensors.Tensors(ids[rows], mask[rows], ids[rows])).token_loss
+        gaps.append(np.abs(found - expected[rows])[mask[rows] == 1])
+    return np.concatenate(gaps)
+
+
+def in_fp16(folder, destination):
+    """The folder that an fp16 export would give, without the time of a second trace and self-check."""
+    shutil.copytree(folder, destination, ignore=shutil.ignore_patterns(WEIGHTS_FILE))
+    manifest = read_manifest(folder)
+    manifest = dataclasses.replace(manifest, options=dataclasses.replace(manifest.options, precision="fp16"))
+    folders.write_graphs(destination, fp16.convert(onnx_io.load_core(folder)), manifest)
+    write_manifest(destination, manifest)
+    return destination
