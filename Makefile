@@ -5,8 +5,10 @@ TRAIN ?= .venv-train
 CUDA ?= .venv-cuda
 OPTIMUM ?= .venv-optimum
 GENAI ?= .venv-genai
+LOWEST ?= .venv-lowest
 JOBS ?= 2
 STANDIN = build/standin
+OPENVINO = build/openvino
 comma = ,
 SENTENCE = here is an example of gpt2 model
 
@@ -18,8 +20,9 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 # $(call environment,FOLDER,PACKAGES)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
-.PHONY: demo test standin lint test-train test-cuda test-makers test-install test-docs test-tokenizers test-large example-js \
-	lint-workflow bench bench-memory bench-files bench-int8 bench-train architectures reproduce
+.PHONY: demo test standin openvino lint test-train test-cuda test-cuda-here test-lowest test-makers \
+	test-install test-docs test-tokenizers test-large example-js lint-workflow \
+	bench bench-memory bench-files bench-int8 bench-train bench-dry-run architectures reproduce
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss export gpt2
@@ -39,9 +42,24 @@ lint: $(VENV)/.dev
 test-train: $(TRAIN)/.ready $(VENV)/.demo
 	OMP_NUM_THREADS=1 $(TRAIN)/bin/pytest -q -n $(JOBS) -m train tests/training tests/store/test_released.py tests/test_examples.py
 
-test-cuda: $(CUDA)/.ready
-	$(CUDA)/bin/pytest -q -x -m cuda tests/runtime/test_cuda.py
-	PYTHONPATH=tests $(CUDA)/bin/python -m benchmarks.cuda
+# If $(PYTHON) has onnxruntime-gpu, nothing is installed and no network is needed. The tests then run on a copy of the
+# tree as it would be installed.
+test-cuda:
+	if $(PYTHON) -c 'import onnxruntime as ort; exit("CUDAExecutionProvider" not in ort.get_available_providers())' 2>/dev/null; \
+	then $(MAKE) test-cuda-here; \
+	else $(MAKE) $(CUDA)/.ready && $(MAKE) test-cuda-here PYTHON=$(CUDA)/bin/python; fi
+
+test-cuda-here: export PYTHONPATH := $(abspath build/cuda):$(abspath tests)$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-cuda-here: export HF_HUB_OFFLINE = 1
+test-cuda-here:
+	rm -rf build/cuda && mkdir -p build/cuda && cp -R onnxloss benchmarks build/cuda && cp -R exporters build/cuda/onnxloss
+	$(PYTHON) -P -c 'import hypothesis, msgspec, onnxscript, pytest, transformers, typer, xdist'
+	$(PYTHON) -P -m onnxloss doctor
+	OMP_NUM_THREADS=2 $(PYTHON) -P -m pytest -q -n $(JOBS) -m cuda tests/runtime/test_cuda.py
+	$(PYTHON) -P -m benchmarks.cuda
+
+test-lowest: $(LOWEST)/.ready
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -q -n $(JOBS) --dist worksteal
 
 test-makers: $(VENV)/.dev $(OPTIMUM)/.ready $(GENAI)/.ready
 	$(VENV)/bin/pytest -q -m makers tests/test_makers.py
@@ -88,6 +106,9 @@ bench-int8: $(VENV)/.dev
 bench-train: $(TRAIN)/.ready
 	PYTHONPATH=tests $(TRAIN)/bin/python -m benchmarks.training
 
+bench-dry-run: $(VENV)/.dev $(STANDIN)/.ready
+	$(BENCH).dry_run
+
 architectures: $(VENV)/.dev
 	$(BENCH).architectures
 
@@ -96,8 +117,17 @@ reproduce: $(VENV)/.dev
 
 standin: $(STANDIN)/.ready
 
+openvino: $(OPENVINO)/.ready
+
+# Tests put one of these folders on the path. With its metadata, the wheel would count as a second ONNX Runtime.
+$(OPENVINO)/.ready: | $(VENV)/.dev
+	rm -rf $(OPENVINO)
+	$(VENV)/bin/pip install --quiet --no-deps --target $(OPENVINO)/plugin "onnxruntime-ep-openvino==1.8.*"
+	$(VENV)/bin/pip install --quiet --no-deps --target $(OPENVINO)/wheel "onnxruntime-openvino==1.24.*"
+	rm -r $(OPENVINO)/wheel/*.dist-info && touch $@
+
 # Without its dependencies, since the real CUDA libraries would be loaded in place of the stand-in.
-$(STANDIN)/.wheels: constraints.txt | $(VENV)/.dev
+$(STANDIN)/.wheels: | $(VENV)/.dev
 	rm -rf $(STANDIN)
 	$(VENV)/bin/pip install --quiet --no-deps --target $(STANDIN)/wheel "onnxruntime-gpu==1.32.*"
 	$(VENV)/bin/pip install --quiet --no-deps --target $(STANDIN)/headers "nvidia-cuda-runtime==13.*" "nvidia-cuda-crt==13.*"
@@ -120,6 +150,10 @@ $(TRAIN)/.ready: pyproject.toml constraints.txt
 
 $(CUDA)/.ready: pyproject.toml constraints.txt
 	$(call environment,$(CUDA),-e ".[gpu$(comma)test]")
+
+$(LOWEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST) && $(LOWEST)/bin/pip install --quiet --no-compile -e ".[dev]" \
+		$$($(PYTHON) tests/support/lowest.py runtime export) && touch $@
 
 $(OPTIMUM)/.ready:
 	$(call environment,$(OPTIMUM),torch accelerate onnxruntime optimum-onnx)

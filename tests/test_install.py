@@ -2,16 +2,15 @@
 
 import json
 import math
-import re
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from support import corpora, truth
+from support.lowest import lowest
 
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
@@ -28,7 +27,9 @@ def wheel(tmp_path_factory):
 
 def install(folder, *requirements):
     subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
-    pip = [folder / "env" / "bin" / "pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt"]
+    pip = [folder / "env" / "bin" / "pip", "install", "-q", "--no-compile"]
+    if not any(str(requirement).startswith("torch==") for requirement in requirements):
+        pip += ["-c", ROOT / "constraints.txt"]
     subprocess.run([*pip, *requirements], check=True)
     return lambda *arguments: subprocess.run(
         [folder / "env" / "bin" / "onnxloss", *arguments], capture_output=True, text=True, cwd=folder
@@ -66,13 +67,6 @@ def test_each_extra_adds_what_it_promises(origin, gpt2, tmp_path):
     onnxloss = install(tmp_path, f"onnxloss[cpu] @ {origin}")
     assert onnxloss("export", gpt2.source, "-o", "out").returncode == 0
     assert_scores(onnxloss, "out", gpt2)
-
-
-def lowest(*extras):
-    """Pins for the lowest versions that the base package and these extras admit."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    wanted = project["dependencies"] + [line for extra in extras for line in project["optional-dependencies"][extra]]
-    return [re.sub(r">=([\d.]+).*", r"==\1", line) for line in wanted if not line.startswith("onnxloss")]
 
 
 def test_cpu_exports_and_scores_at_the_lowest_versions(wheel, gpt2, tmp_path):

@@ -12,7 +12,7 @@ import numpy as np
 from onnxloss.checks.cases import SHARED_PREFIXES
 from onnxloss.checks.reference import Reference
 from onnxloss.checks.tolerances import Tolerance
-from onnxloss.errors import MachineError, OnnxLossError
+from onnxloss.errors import MachineError, OnnxLossError, OutOfMemoryError
 from onnxloss.runtime import bare
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner
@@ -135,6 +135,11 @@ class _Judge:
         )
         try:
             found = run(case.tensors)
+        except OutOfMemoryError as shortage:  # its own advice names flags that a check does not have
+            raise OutOfMemoryError(
+                f"Out of memory while checking {self.graph} on {self.provider} ({case.name}). That is no fault of the "
+                "model. Free some memory, or choose another --provider. `check` also takes a smaller --max-length."
+            ) from shortage
         except MachineError:
             raise
         except OnnxLossError as failure:

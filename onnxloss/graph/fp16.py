@@ -35,7 +35,7 @@ def _run_in_fp16(op: Ops, node: ir.Node) -> None:
     if node.op_type == "MatMul":
         activation = input_of(node, 0)
         narrow = op.cast(activation, HALF)
-        narrow.shape = activation.shape
+        narrow.type, narrow.shape = ir.TensorType(HALF), activation.shape
         node.replace_input_with(0, narrow)
     result = node.outputs[0]
     widened = op.Cast(None, to=int(FLOAT))  # its input is set last, or `replace` would make it read itself

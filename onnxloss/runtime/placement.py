@@ -12,10 +12,16 @@ _HEAVY_OPERATOR = re.compile("MatMul|Gemm|Attention|Softmax|Normalization|Conv|G
 _QUANTISED_PRODUCT = re.compile("MatMulInteger|MatMulNBits|QuantizeMatMul|QLinearMatMul|QGemm|QAttention")
 
 
-def report(session: Any, provider: Provider) -> None:
-    """A warning. A quantised model would do nearly all its work on the CPU, so CUDA refuses that one."""
+def report(session: Any, provider: Provider, is_head: bool) -> None:
+    """A warning, or an error where the CPU would do nearly all the work."""
+    parts = session.get_provider_graph_assignment_info()
+    if not is_head and all(part.ep_name == CPU_NAME for part in parts):
+        raise MachineError(
+            f"{provider.title} takes no node of this model, so the result would be the CPU's. Check its device and "
+            "its options (--verbose shows its log), or use --provider cpu."
+        )
     counts: Counter[str] = Counter()
-    for part in session.get_provider_graph_assignment_info():
+    for part in parts:
         if part.ep_name == CPU_NAME:
             counts.update(node.op_type for node in part.get_nodes() if _HEAVY_OPERATOR.search(node.op_type))
     if not counts:

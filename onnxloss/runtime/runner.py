@@ -171,7 +171,7 @@ class Runner:
             if reduction not in sessions.other_heads:
                 self.ensure_same_model()
                 graph = self._lowered.heads[reduction.name]
-                sessions.other_heads[reduction] = Session(graph, self.options, in_written_order=True, takes_turns=True)
+                sessions.other_heads[reduction] = Session(graph, self.options, is_head=True, takes_turns=True)
             return sessions.other_heads[reduction]
 
     def _refuse_overflow(self, batch: Batch) -> None:
@@ -205,7 +205,7 @@ class Runner:
 
         def open_head() -> Session:
             graph = self._lowered.heads[Reduction.LOSS.name]
-            return Session(graph, head_options, in_written_order=True, takes_turns=head_has_threads)
+            return Session(graph, head_options, is_head=True, takes_turns=head_has_threads)
 
         # Opening on another provider redirects standard output, which two threads must not do at once.
         if not self.provider.is_cpu or not head_has_threads or self.options.threads == 1:

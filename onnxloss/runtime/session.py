@@ -37,10 +37,10 @@ class Session:
         self,
         graph: Path | SerialisedGraph,
         options: RunOptions,
-        in_written_order: bool = False,
+        is_head: bool = False,
         takes_turns: bool = False,
     ) -> None:
-        """Nodes run depth first, unless `in_written_order`. The order decides how long each value stays in memory.
+        """Nodes run depth first, but a head's in written order, which decides how long each tile stays in memory.
 
         Idle threads spin, since waking one is slow. A session that `takes_turns` with another puts its threads to
         sleep after each run instead, or they would hold the cores that the other needs.
@@ -54,7 +54,7 @@ class Session:
         settings.enable_mem_pattern = False  # it plans a block for each shape, and shapes keep changing
         if takes_turns:
             settings.add_session_config_entry("session.force_spinning_stop", "1")
-        if in_written_order:
+        if is_head:
             settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         if isinstance(graph, SerialisedGraph):
             folder_key = "session.model_external_initializers_file_folder_path"
@@ -65,6 +65,8 @@ class Session:
                 settings.add_external_initializers(list(graph.arrays), self._lent_weights)
         source = graph.content if isinstance(graph, SerialisedGraph) else str(graph)
         self._session = _open(source, settings, options)
+        if not self._provider.is_cpu:
+            placement.report(self._session, self._provider, is_head)
         self.inputs = {value.name: value for value in self._session.get_inputs()}
         self.outputs = [value.name for value in self._session.get_outputs()]
 
@@ -117,7 +119,6 @@ def _open(source: bytes | str, settings: Any, options: RunOptions) -> Any:
         if provider.is_cuda:
             raise _cuda_failed("its libraries did not load, or there is no such GPU")
         raise MachineError(f"{provider.title} did not start. Check its libraries and options; --verbose shows its log.")
-    placement.report(session, provider)
     return session
 
 

@@ -1,12 +1,14 @@
-"""CUDA is never the CPU in silence. These stand in for the GPU's absence or faults; test_cuda.py uses a real one."""
-
-from types import SimpleNamespace
+"""Choosing a provider. None is the CPU in silence, and a lack of memory is never the model's fault."""
 
 import onnxruntime
 import pytest
+import torch
 
 import onnxloss
+from onnxloss.errors import OutOfMemoryError
 from onnxloss.runtime import installation
+from onnxloss.runtime.runner import Runner
+from support import corpora
 
 
 @pytest.fixture
@@ -42,24 +44,63 @@ def test_the_gpu_wheel_without_a_usable_gpu(gpu_wheel, driver, message, gpt2, cl
     assert message in cli("doctor", "--json", status=1).json()["problems"][0]
 
 
-def test_settings_and_a_heavy_node_on_the_cpu(gpu_wheel, gpt2, monkeypatch):
-    gpu_wheel((13, 0))
-    asked, real = [], onnxruntime.InferenceSession
+@pytest.mark.skipif("AzureExecutionProvider" not in onnxruntime.get_available_providers(), reason="not in this wheel")
+def test_a_provider_that_takes_no_node_is_refused(gpt2, cli):
+    error = cli("perplexity", gpt2.folder, "--text", "the cat sat", "--provider", "azure", status=2).err
+    assert "The azure provider takes no node of this model" in error
 
-    def all_on_the_cpu(source, settings, providers, enable_fallback):
-        asked.append((providers[0], enable_fallback))
-        session = real(source, settings, providers=["CPUExecutionProvider"])
-        kept = {
-            name: getattr(session, name) for name in ("get_inputs", "get_outputs", "get_provider_graph_assignment_info")
-        }
-        return SimpleNamespace(get_providers=lambda: ["CUDAExecutionProvider"], **kept)
 
-    monkeypatch.setattr(onnxruntime, "InferenceSession", all_on_the_cpu)
-    with pytest.warns(onnxloss.OnnxLossWarning, match="run on the CPU") as caught:
-        onnxloss.load(gpt2.folder, provider="cuda", device=2)
-    body_warning, head_warning = (str(warning.message) for warning in caught)
-    assert "2 MultiHeadAttention" in body_warning and "Gemm" in head_warning
-    assert asked == [(("CUDAExecutionProvider", {"device_id": "2", "use_tf32": "0"}), 0)] * 2
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--provider", "tpu"], "Unknown provider 'tpu'. Choose one of: cpu, cuda, cuda:N"),
+        (["--provider", "cpu:1"], "Unknown provider 'cpu:1'"),
+        (["--provider-option", "a=1"], "The CPU takes no --provider-option"),
+        (["--provider", "cuda", "--provider-option", "a"], "takes KEY=VALUE"),
+        (["--provider", "cuda", "--provider-option", "a=1", "--provider-option", "a=2"], "gives a two values"),
+    ],
+)
+@pytest.mark.parametrize("command", ["score", "check"])
+def test_bad_providers_and_options(gpt2, cli, command, flags, message):
+    assert message in cli(command, gpt2.folder, *["-"] * (command == "score"), *flags, input="a b", status=2).err
+
+
+def test_a_ray_driver_needs_no_gpu(gpt2, cli, tmp_path, monkeypatch):
+    def workers(address, model, *rest):
+        raise onnxloss.OnnxLossError(f"The workers got {model.engine.runner.options.provider}.")
+
+    monkeypatch.setattr("onnxloss.corpus.cluster.score", workers)
+    corpus = corpora.write(tmp_path / "in.jsonl", 3)
+    assert (
+        "The workers got cuda"
+        in cli("score", gpt2.folder, corpus, "--ray", "local", "--provider", "cuda", status=2).err
+    )
+
+
+def test_no_memory_in_the_self_check_is_not_a_reason_to_stop_packing(gpt2, tmp_path, monkeypatch):
+    run = Runner.run
+
+    def too_small_for_packed_rows(runner, batch, reduction):
+        if not batch.has_one_text_a_row:
+            raise OutOfMemoryError("Out of memory.")
+        return run(runner, batch, reduction)
+
+    monkeypatch.setattr(Runner, "run", too_small_for_packed_rows)
+    with pytest.raises(OutOfMemoryError, match=r"^Out of memory while checking runner on cpu"):
+        onnxloss.export(gpt2.source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("longest", [0, 100])
+def test_no_memory_in_pytorch_is_not_the_models_fault(longest, tmp_path):
+    class Greedy(torch.nn.Module):
+        def forward(self, input_ids):
+            if not torch.compiler.is_exporting() and input_ids.shape[1] > longest:
+                torch.empty(2**60, dtype=torch.uint8)
+            return torch.nn.functional.one_hot(input_ids, 50).float()
+
+    with pytest.raises(OutOfMemoryError, match=r"^Out of memory while PyTorch ran"):
+        onnxloss.export(Greedy(), tmp_path / "out", context=200)
 
 
 def test_two_wheels(gpt2, cli, monkeypatch):

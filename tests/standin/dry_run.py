@@ -1,9 +1,10 @@
-"""Score with each folder that is named, and print what the stand-in saw, as JSON by folder and by job."""
+"""Score with each folder that is named, and print what the stand-in saw, as JSON by its name and by job."""
 
 import gc
 import json
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -22,8 +23,8 @@ def jobs():
     random = np.random.default_rng(0)
     long_text = text(20_000, random)
     mixed = [text(int(length), random) for length in np.clip(random.lognormal(5, 1.2, 1500), 2, 2000)]
-    context = text(300, random)
-    choices = [(context, text(5, random)) for _ in range(40)]
+    context = text(100, random)
+    choices = [(context, text(5, random)) for _ in range(30)]
     return {
         "long": lambda model: model.perplexity(long_text),
         "mixed": lambda model: model.score(mixed),
@@ -33,29 +34,35 @@ def jobs():
 
 
 def watch_batches():
-    """The list gets the shape of each batch that runs."""
-    shapes, run_body = [], Runner.run_body
+    """The list gets each batch that runs."""
+    batches, run_body = [], Runner.run_body
 
     def watched(runner, batch):
-        shapes.append(batch.input_ids.shape)
+        batches.append(batch)
         return run_body(runner, batch)
 
     Runner.run_body = watched
-    return shapes
+    return batches
 
 
 def main(folders):
-    seen, shapes, all_jobs = {}, watch_batches(), jobs()
+    seen, batches, all_jobs = {}, watch_batches(), jobs()
     warnings.simplefilter("error", onnxloss.OnnxLossWarning)  # such as a heavy node on the CPU
-    for folder in folders:
+    for folder in map(Path, folders):
         device.reset()
         model = onnxloss.load(folder, provider="cuda")
-        seen[folder] = {"load": device.counters()}
+        found = seen[folder.name] = {"load": device.counters()}
         for name, job in all_jobs.items():
             device.reset()
-            shapes.clear()
+            batches.clear()
             job(model)
-            seen[folder][name] = {**device.counters(), "attention": device.attention_kernels(), "shapes": list(shapes)}
+            found[name] = {
+                **device.counters(),
+                "attention": device.attention_kernels(),
+                "shapes": [batch.input_ids.shape for batch in batches],
+                "targets": sum(len(batch.target_ids) for batch in batches),
+                "padding": sum(int((batch.input_ids == 0).sum()) for batch in batches),
+            }
         del model
         gc.collect()
     print(json.dumps(seen))
