@@ -26,7 +26,7 @@ def report(session: Any, provider: Provider, is_head: bool) -> None:
             counts.update(node.op_type for node in part.get_nodes() if _HEAVY_OPERATOR.search(node.op_type))
     if not counts:
         return
-    listed = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
+    listed = ", ".join(f"{count} {op_type}" for op_type, count in sorted(counts.items()))
     if provider.is_cuda and any(_QUANTISED_PRODUCT.search(op_type) for op_type in counts):
         raise MachineError(
             f"CUDA has no kernel for this model's quantised products, and would leave these to the CPU: {listed}. "

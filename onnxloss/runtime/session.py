@@ -16,6 +16,7 @@ from onnxloss.runtime import installation, other_providers, placement
 from onnxloss.runtime.providers import CudaUnusableError, RunOptions
 
 _LOG_WARNINGS, _LOG_ONLY_FATAL = 2, 4
+_TRY_THE_CPU = "Try --provider cpu. It said:"
 _LONGEST_CAUSE = 600  # characters
 _CUDA_LIBRARY = re.compile("CUDA|cuDNN|cublas")
 _MISSING_LIBRARY = re.compile("cuDNN is unavailable|Failed to load|cannot open shared object", re.IGNORECASE)
@@ -99,7 +100,9 @@ class Session:
             if self._provider.is_cuda and _MISSING_LIBRARY.search(str(error)):  # cuDNN loads at its first use
                 raise _cuda_failed(_cause(error)) from error
             if not self._provider.is_cpu:
-                raise OnnxLossError(f"{self._provider.title} could not run the model: {_cause(error)}") from error
+                raise OnnxLossError(
+                    f"{self._provider.title} could not run the model. {_TRY_THE_CPU} {_cause(error)}"
+                ) from error
             raise OnnxLossError(f"ONNX Runtime could not run the model: {first_line(error)}") from error
 
 
@@ -153,7 +156,7 @@ def _load_failed(error: Exception, options: RunOptions) -> OnnxLossError:
         return MachineError(f"{provider.title} refused a --provider-option: {_cause(error)}")
     if provider.is_cuda and _CUDA_LIBRARY.search(str(error)):
         return _cuda_failed(_cause(error))
-    return OnnxLossError(f"{provider.title} could not load the model: {_cause(error)}")
+    return OnnxLossError(f"{provider.title} could not load the model. {_TRY_THE_CPU} {_cause(error)}")
 
 
 def _cause(error: Exception) -> str:

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnxruntime import quantization
 
 import onnxloss
@@ -12,6 +13,9 @@ import standin
 from support import corpora, signatures
 
 pytestmark = pytest.mark.skipif(not standin.IS_BUILT, reason=standin.MISSING)
+needs_cpu_torch = pytest.mark.skipif(
+    torch.version.cuda is not None, reason="PyTorch would load the stand-in as its CUDA"
+)
 ON_CUDA = ("--provider", "cuda")
 TEXT = ("--text", "the cat sat")
 
@@ -52,6 +56,7 @@ def test_a_small_gpu_gets_smaller_batches(gpt2, tmp_path):
     assert "Out of memory with" in result.stderr and "--batch-tokens" in result.stderr
 
 
+@needs_cpu_torch
 def test_an_export_that_fills_the_gpu_says_so_and_caches_nothing(gpt2, tmp_path):
     """It is fp16, where other libraries have most to say. None of that may show."""
     flags = (*TEXT, *ON_CUDA, "--precision", "fp16")
@@ -61,6 +66,7 @@ def test_an_export_that_fills_the_gpu_says_so_and_caches_nothing(gpt2, tmp_path)
     assert not list(tmp_path.glob("exports/*/*.json"))
 
 
+@needs_cpu_torch
 def test_a_gpu_with_wrong_results_fails_the_export_and_does_not_blame_the_model(gpt2, tmp_path):
     result = standin.command("export", gpt2.source, "-o", tmp_path / "out", *ON_CUDA)
     assert "right in fp32 on the CPU, but not in fp32 on cuda" in refusal(result)

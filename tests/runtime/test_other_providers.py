@@ -62,13 +62,3 @@ def test_check_passes(openvino, exported, options, tmp_path):
 def test_a_device_that_is_not_there_is_refused(openvino, gpt2):
     result = openvino("perplexity", gpt2.folder, "--text", "a b", "--provider-option", "device_type=FPGA", status=2)
     assert "has no device 'FPGA'" in result.stderr or "takes no node" in result.stderr
-
-
-@pytest.mark.parametrize("openvino", ["wheel"], indirect=True)
-def test_heavy_nodes_that_are_left_to_the_cpu_are_named(openvino, exported, tmp_path):
-    """This version of OpenVINO does not take the LogSoftmax of an fp16 head."""
-    folder, reference = exported("gpt2", precision="fp16").folder, tmp_path / "reference.npz"
-    message = "The openvino provider leaves these nodes to the CPU: 1 LogSoftmax."
-    assert message in openvino("perplexity", folder, "--text", "the cat sat").stderr
-    onnxloss.check(folder, save_reference=reference)
-    assert message in json.loads(openvino("check", folder, "--reference-file", reference, "--json").stdout)["notes"]

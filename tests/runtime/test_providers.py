@@ -6,7 +6,7 @@ import torch
 
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
-from onnxloss.runtime import installation
+from onnxloss.runtime import installation, placement
 from onnxloss.runtime.runner import Runner
 from support import corpora
 
@@ -45,9 +45,16 @@ def test_the_gpu_wheel_without_a_usable_gpu(gpu_wheel, driver, message, gpt2, cl
 
 
 @pytest.mark.skipif("AzureExecutionProvider" not in onnxruntime.get_available_providers(), reason="not in this wheel")
-def test_a_provider_that_takes_no_node_is_refused(gpt2, cli):
+def test_what_a_provider_leaves_to_the_cpu(gpt2, cli, monkeypatch):
+    """This one takes no node at all. That is refused for a body, and only named for a head."""
     error = cli("perplexity", gpt2.folder, "--text", "the cat sat", "--provider", "azure", status=2).err
     assert "The azure provider takes no node of this model" in error
+
+    report = placement.report
+    monkeypatch.setattr(placement, "report", lambda session, provider, is_head: report(session, provider, True))
+    result = cli("check", gpt2.folder, "--provider", "azure", "--json")
+    message = "The azure provider leaves these nodes to the CPU: 1 Gemm, 1 LogSoftmax."
+    assert message in result.err and message in result.json()["notes"]
 
 
 @pytest.mark.parametrize(
