@@ -29,7 +29,9 @@ LENGTHS = {
 }
 PYTORCH_BATCH_TOKENS = (2048, 8192, 16384)
 ROUNDS = 3
-LOSS_TOLERANCE = 2e-3
+COMPARED_TEXTS = 8
+# In a text's summed loss, for each square root of its length. Unrelated hidden states would give about 1.
+LOSS_TOLERANCE = 0.05
 
 
 def ours(folder):
@@ -60,7 +62,7 @@ def pytorch(source, batch_tokens):
 
 
 def measure(lengths, make, *arguments):
-    """Tokens a second, GiB, and the mean loss. None if the GPU is too small for PyTorch's batch."""
+    """Tokens a second, GiB, and the first texts' scaled losses. None if the GPU is too small for PyTorch's batch."""
     random = np.random.default_rng(0)
     texts = [random.integers(0, llama_1b.VOCABULARY, length) for length in lengths]
     targets = sum(len(ids) - 1 for ids in texts)
@@ -69,12 +71,13 @@ def measure(lengths, make, *arguments):
     for _ in range(ROUNDS):
         started = time.perf_counter()
         try:
-            total = summed_loss(texts)
+            summed_loss(texts)
         except torch.OutOfMemoryError:
             return None
         seconds.append(time.perf_counter() - started)
     free_after, _ = torch.cuda.mem_get_info()
-    return targets / min(seconds), (free_before - free_after) / 2**30, total / targets
+    losses = np.array([summed_loss([ids]) / len(ids) ** 0.5 for ids in texts[:COMPARED_TEXTS]])
+    return targets / min(seconds), (free_before - free_after) / 2**30, losses
 
 
 def in_own_process(function, *arguments, **keywords):
@@ -93,17 +96,19 @@ def main():
         for text, lengths in LENGTHS.items():
             results = {name: in_own_process(measure, lengths, *made) for name, made in contestants.items()}
             results = {name: result for name, result in results.items() if result is not None}
-            rows += [[text, name, f"{r[0]:,.0f}", f"{r[1]:.2f}", f"{r[2]:.4f}"] for name, r in results.items()]
-            speed, memory, loss = results.pop("onnxloss")
-            for name, (other_speed, other_memory, other_loss) in results.items():
+            rows += [[text, name, f"{r[0]:,.0f}", f"{r[1]:.2f}"] for name, r in results.items()]
+            speed, memory, losses = results.pop("onnxloss")
+            if not results:
+                misses.append(f"{text}: PyTorch did not fit on this GPU, so nothing was compared")
+            for name, (other_speed, other_memory, other_losses) in results.items():
                 losing = {
                     "speed": speed <= other_speed,
                     "memory": memory >= other_memory,
-                    "the loss": abs(loss - other_loss) > LOSS_TOLERANCE,
+                    "the loss": not np.allclose(losses, other_losses, rtol=0, atol=LOSS_TOLERANCE),
                 }
                 misses += [f"{text}: missed on {what}, against {name}" for what, lost in losing.items() if lost]
     print(torch.cuda.get_device_name())
-    print(markdown(["Texts", "Contestant", "Tokens a second", "GiB", "Loss"], rows))
+    print(markdown(["Texts", "Contestant", "Tokens a second", "GiB"], rows))
     sys.exit("\n".join(misses) or 0)
 
 

@@ -8,8 +8,9 @@ from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, describe
 from onnxloss.store.manifest import Capabilities, ExportOptions, Manifest, ModelFacts, Source
 
 VOCABULARY = 96
-_HEADS, _KV_HEADS, _HEAD_SIZE = 4, 2, 16
+_HEADS, _KV_HEADS, _HEAD_SIZE = 16, 4, 16
 _WIDTH = _HEADS * _HEAD_SIZE
+_WINDOW = 8
 _OPSET, _IR_VERSION = 18, 10
 
 
@@ -23,36 +24,32 @@ def manifest(precision: str) -> Manifest:
 
 
 def core() -> ir.Model:
-    """One attention layer with grouped heads and random weights, in fp32."""
+    """Two attention layers with grouped heads and random weights, in fp32. The second has a window and sinks."""
     op, random = Ops.new_graph("trial", _OPSET), np.random.default_rng(0)
 
-    def weight(name: str, *shape: int) -> ir.Value:
-        return op.weight(name, ir.tensor(random.normal(0, 0.3, shape).astype(np.float32)))
+    def weight(name: str, *shape: int, mean: float = 0, spread: float = _WIDTH**-0.5) -> ir.Value:
+        return op.weight(name, ir.tensor(random.normal(mean, spread, shape).astype(np.float32)))
 
     def marked(op_type: str, *inputs: ir.Value, **attributes: float) -> ir.Value:
         return op.node(op_type, inputs, attributes, domain=marks.DOMAIN)[0]
 
-    def heads(name: str, count: int) -> ir.Value:
-        product = op.MatMul(embedded, weight(name, _WIDTH, count * _HEAD_SIZE))
+    def heads(x: ir.Value, name: str, count: int) -> ir.Value:
+        product = op.MatMul(x, weight(name, _WIDTH, count * _HEAD_SIZE))
         return op.Transpose(op.Reshape(product, [0, 0, count, _HEAD_SIZE]), perm=[0, 2, 1, 3])
 
+    def layer(x: ir.Value, name: str, window: int, *sinks: ir.Value) -> ir.Value:
+        x = marked("RMSNorm", x, weight(f"{name}.norm", _WIDTH, mean=1), epsilon=1e-6)
+        query = heads(x, f"{name}.query", _HEADS)
+        key, value = heads(x, f"{name}.key", _KV_HEADS), heads(x, f"{name}.value", _KV_HEADS)
+        sizes = {"heads": _HEADS, "kv_heads": _KV_HEADS, "head_size": _HEAD_SIZE, "value_size": _HEAD_SIZE}
+        attended = marked(
+            "Attention", query, key, value, *sinks, scale=0.5, window=window, chunk=0, softcap=0.0, **sizes
+        )
+        return op.Reshape(attended, [0, 0, _WIDTH])
+
     table = weight("embeddings", VOCABULARY, _WIDTH)
-    embedded = op.Gather(table, op.input("input_ids", INT64, BATCH_SEQUENCE))
-    attended = marked(
-        "Attention",
-        heads("query", _HEADS),
-        heads("key", _KV_HEADS),
-        heads("value", _KV_HEADS),
-        scale=_HEAD_SIZE**-0.5,
-        window=0,
-        chunk=0,
-        softcap=0.0,
-        heads=_HEADS,
-        kv_heads=_KV_HEADS,
-        head_size=_HEAD_SIZE,
-        value_size=_HEAD_SIZE,
-    )
-    hidden = marked("RMSNorm", op.Reshape(attended, [0, 0, _WIDTH]), weight("norm", _WIDTH), epsilon=1e-6)
+    hidden = layer(op.Gather(table, op.input("input_ids", INT64, BATCH_SEQUENCE)), "first", 0)
+    hidden = layer(hidden, "second", _WINDOW, weight("sinks", _HEADS, mean=3, spread=1))
     logits = op.MatMul(hidden, op.Transpose(table, perm=[1, 0]))
     op.graph.outputs.append(describe(logits, "logits", FLOAT, [*BATCH_SEQUENCE, VOCABULARY]))
     return cleanup.finish(ir.Model(op.graph, ir_version=_IR_VERSION))

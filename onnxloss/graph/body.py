@@ -41,8 +41,10 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
     in_fp16 = manifest.options.precision == "fp16"
     has_flash = in_fp16 and lowering.attention is AttentionLowering.GPU_KERNELS_WITH_FLASH
     masks_lose_the_kernel = has_flash and gpu_attention.masks_lose_the_kernel(core.graph)
+    is_marked = bool(marks.find(core.graph, "Attention"))
+    has_own_softmax = not is_marked and any(node.op_type == "Softmax" for node in core.graph.all_nodes())
     block_spans: list[Span] = []
-    if marks.find(core.graph, "Attention"):
+    if is_marked:
         match lowering.attention:
             case AttentionLowering.BLOCKS | AttentionLowering.BLOCKS_STANDARD:
                 block_spans = _attend_in_blocks(op, use_kernel=lowering.attention is AttentionLowering.BLOCKS)
@@ -62,7 +64,9 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
         value.shape = None
     cleanup.forget_shapes(core.graph)  # those after the last attention have changed
     cleanup.finish(core)
-    return BodySignature(block_spans, tables, scored_only, _widest_product(core.graph), masks_lose_the_kernel)
+    return BodySignature(
+        block_spans, tables, scored_only, _widest_product(core.graph), has_own_softmax, masks_lose_the_kernel
+    )
 
 
 def _widest_product(graph: ir.Graph) -> int:

@@ -74,4 +74,5 @@ class BodySignature:
     embedding_tables: list[EmbeddingTable]
     scored_only: bool  # it gives hidden states for the scored positions, and not for every position
     widest_product: int  # the most numbers that a product with a weight takes or gives for one token
+    has_own_softmax: bool  # its attention is not marked, and may hold scores [rows, heads, width, width]
     masks_lose_the_kernel: bool  # its attention is fused only while each row holds one text

@@ -24,6 +24,9 @@ _KERNEL_BLOCK = 512  # queries; a block's mask is [rows, queries, keys]
 _STANDARD_BLOCK = 128  # without a kernel there is such an array of scores for every head
 _HEAD_SIZE_MULTIPLE = 8  # what the fused kernels take
 _LARGEST_FLASH_HEAD = 256
+# Flash splits the keys of a batch that is too small to fill the GPU, and may then count a sink once in each part. With
+# this many tokens times heads it does not split on any GPU, and a smaller batch costs little in the masked form.
+_LEAST_WORK_WITH_SINKS = 2**15
 # The bias of a hidden key. A kernel scales it before it subtracts the largest score, so it is kept small enough that
 # the rounding of that product cannot overflow an exponential.
 _MASKED = {FLOAT: -1e8, HALF: -6e4}
@@ -78,6 +81,9 @@ def lower(op: Ops, in_fp16: bool, has_flash: bool) -> None:
             # A window or a chunk that the kernel does not know has no effect on rows that fit inside it.
             limits = [marked.span.chunk] if use_grouped else [marked.span.chunk, marked.span.window]
             condition = is_causal(min(filter(None, limits), default=0))
+            if marked.sinks is not None:
+                work = op.Mul(op.Size(trees.depths), marked.heads)
+                condition = op.And(condition, op.GreaterOrEqual(work, _LEAST_WORK_WITH_SINKS))
             result = op.If(condition, then_branch=causal.graph, else_branch=masked.graph)
         else:
             result = _masked(op, layer, trees, blocks)

@@ -23,7 +23,7 @@ _EXTRAS = {
     "Plots": ("plot", "matplotlib"),
 }
 _TRIAL_TOLERANCES = {"fp32": 1e-3, "fp16": 0.05}  # nats, between a token's loss on CUDA and on the CPU
-_TRIAL_LENGTHS = (600, 20, 9, 5)  # one text that has a row to itself, and some that are packed
+_TRIAL_LENGTHS = (2100, 200, 9, 5)  # one text that is long enough for every causal kernel, and some short ones
 
 
 @dataclass(frozen=True)

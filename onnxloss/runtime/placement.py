@@ -8,7 +8,7 @@ from onnxloss.errors import MachineError, warn
 from onnxloss.runtime.providers import Provider
 
 CPU_NAME = "CPUExecutionProvider"
-_HEAVY_OPERATOR = re.compile("MatMul|Gemm|Attention|Softmax|Normalization|Conv|Gelu")
+_HEAVY_OPERATOR = re.compile("MatMul|Gemm|Einsum|Conv|Attention|Rotary|Softmax|Normalization|Gelu|Relu|Sigmoid|Tanh")
 _QUANTISED_PRODUCT = re.compile("MatMulInteger|MatMulNBits|QuantizeMatMul|QLinearMatMul|QGemm|QAttention")
 
 

@@ -142,12 +142,16 @@ class RunOptions:
 
     def ensure_usable(self) -> None:
         """Fail before any slow work if this provider cannot run."""
-        installation.runtime()
+        ort = installation.runtime()
         if self.name == CUDA.name:
             if (obstacle := installation.cuda_obstacle()) is not None:
                 raise CudaUnusableError(obstacle)
         elif self.name != CPU.name and self.name not in other_providers.installed():
             raise _unknown(self.name)
+        if self.name != CPU.name and not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
+            raise MachineError(
+                f"--provider {self.name} needs ONNX Runtime 1.24, and this is {ort.__version__}. Upgrade it."
+            )
 
 
 class CudaUnusableError(MachineError):

@@ -17,6 +17,7 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, BodySignature, Reduction
 from onnxloss.runtime import blocks, lowered
 from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.cuda_limit import CudaLimit
 from onnxloss.runtime.embedding_reader import EmbeddingReader
 from onnxloss.runtime.providers import CUDA, Provider, RunOptions
 from onnxloss.runtime.session import Session
@@ -25,7 +26,6 @@ from onnxloss.store.manifest import MANIFEST_FILE, WEIGHTS_FILE, Manifest, read_
 
 TargetValues = dict[str, np.ndarray]  # for each name in a `Reduction`, an array with one entry for each target
 
-_MOST_NUMBERS_ON_CUDA = 2**31 - 1  # in one tensor: its kernels count in 32 bits
 _MOST_SLICE_HALVINGS = 3
 
 
@@ -63,6 +63,7 @@ class Runner:
         self.identity = identity.of_model(folder, manifest)
         self.loaded_stamp = identity.of_files(folder)
         self._lowered = lowered.lower(folder, manifest, self.provider.lowering)  # refuses a damaged folder at once
+        self._cuda_limit = CudaLimit(folder, self.signature) if self.provider.is_cuda else None
         _runners.add(self)
 
     def open(self) -> Sessions:
@@ -122,7 +123,8 @@ class Runner:
         return size * max(self.provider.lowering.tile_width // self.manifest.model.vocab_size, 1)
 
     def run_body(self, batch: Batch) -> HiddenStates:
-        self._refuse_overflow(batch)
+        if self._cuda_limit is not None:
+            self._cuda_limit.refuse_overflow(*batch.input_ids.shape)
         sessions = self.open()
         feeds = {**vars(batch), ONE_TEXT_A_ROW: np.array([batch.has_one_text_a_row])}
         for span in sessions.signature.block_spans:
@@ -173,14 +175,6 @@ class Runner:
                 graph = self._lowered.heads[reduction.name]
                 sessions.other_heads[reduction] = Session(graph, self.options, is_head=True, takes_turns=True)
             return sessions.other_heads[reduction]
-
-    def _refuse_overflow(self, batch: Batch) -> None:
-        most_tokens = _MOST_NUMBERS_ON_CUDA // self.signature.widest_product
-        if self.provider.is_cuda and batch.input_ids.size > most_tokens:
-            raise OnnxLossError(
-                f"CUDA's kernels take at most {most_tokens:,} tokens of this model at once, and a batch has "
-                f"{batch.input_ids.size:,} with its padding. Use a smaller --window or --batch-tokens."
-            )
 
     def _open(self) -> Sessions:
         if self._was_forked_from_device:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ def test_the_folder_describes_itself(gpt2):
     record = json.loads((gpt2.folder / "onnxloss.json").read_text())
     assert {"model.onnx", "model.onnx.data", "tokenizer.json", "config.json"} < set(contents(gpt2.folder))
     assert (record["format_version"], record["source"]["name"]) == (1, str(gpt2.source))
-    assert record["versions"]["torch"] == torch.__version__
+    assert record["versions"]["torch"] == metadata.version("torch")
     assert 0 < record["parity"]["worst_error"] < record["parity"]["tolerance"]
 
 

@@ -92,7 +92,8 @@ def test_two_calls_with_past_state(exported, model_type, opset):
         past = {name: found[name.replace("past_key_values", "present")] for name in past}
         np.testing.assert_allclose(found["token_loss"], expected[:, new], atol=2e-5)
     np.testing.assert_allclose(found["logits"][0], truth.logits(made.torch, ids[0])[12:], atol=2e-5)
-    cache = made.torch(torch.tensor(ids[:1]).long(), use_cache=True).cache
+    output = made.torch(torch.tensor(ids[:1]).long(), use_cache=True)
+    cache = output.cache if hasattr(output, "cache") else output.past_key_values  # its name in transformers 5.17
     theirs = cache.layers[1].keys[0].detach()
     np.testing.assert_allclose(past["past_key_values.1.key"][0, :, -theirs.shape[1] :], theirs, atol=2e-5)
     assert onnxloss.check(made.folder).passed

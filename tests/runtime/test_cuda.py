@@ -19,6 +19,8 @@ LONG_MODELS = {
     "llama": {"num_attention_heads": 8, "head_dim": 64, "vocab_size": 151_936},
     "mistral": {"head_dim": 128, "sliding_window": 700},
     "gemma2": {"head_dim": 256, "sliding_window": 700, "attn_logit_softcapping": 1.0},
+    # Every token visits every expert, so that rounding cannot change its route.
+    "gpt_oss": {"num_attention_heads": 16, "head_dim": 64, "sliding_window": 128, "num_experts_per_tok": 4},
 }
 
 
@@ -61,7 +63,7 @@ def test_long_texts_alone_and_behind_one_prefix(model_type, tmp_path):
     expected = truth.token_loss(model, ids, mask)
     for folder, tolerance in ((fp32, 2e-4), (lowerings.in_fp16(fp32, tmp_path / "fp16"), 3e-2)):
         loaded = onnxloss.load(folder, PROVIDER)
-        for rows in (slice(None), slice(1)):
+        for rows in (slice(None), slice(1), slice(2, 3)):
             found = loaded.loss(ids[rows], attention_mask=mask[rows]).token_loss
             np.testing.assert_allclose(found, expected[rows], atol=tolerance, err_msg=folder.name)
 

@@ -103,8 +103,25 @@ def test_a_tied_embedding_is_held_once(seen, shaped, name):
 
 
 def test_the_host_waits_for_no_layer(seen):
-    """One batch, with one slice. A wait inside each layer's If or Scan would show here."""
+    """It waits twice for each run of a session. Gemma 2's small vocabulary takes one run of the head a batch."""
     assert [seen(name, "A100")["choices"]["syncs"] for name in NAMES] == [4] * len(NAMES)
+    causal = seen("gemma2-fp16", "A100")["long"]
+    assert causal["syncs"] == 4 * len(causal["shapes"])
+
+
+def test_sinks_get_flash_unless_it_would_split_the_keys():
+    code = """
+from onnxloss.jobs import doctor
+from onnxloss.runtime.providers import RunOptions
+from standin import device
+for length in (2100, 600):
+    doctor._TRIAL_LENGTHS = [length]
+    device.reset()
+    doctor._trial_losses("fp16", [RunOptions("cuda")])
+    print(device.launches_of("flash_fwd") - device.launches_of("combine"))
+"""
+    result = standin.run("-W", "error", "-c", code, gpu="H100")
+    assert result.stdout.split() == ["2", "1"], result.stderr  # of two layers, the second has sinks
 
 
 def test_a_gpu_without_flash_keeps_soft_caps_and_sinks_out_of_the_kernel(shaped):
@@ -118,7 +135,7 @@ def test_int8_runs_its_products_on_the_gpu(exported):
     assert found["load"]["peak_bytes"] > 0 and all(found[job]["bad_launches"] == 0 for job in JOBS)
 
 
-def test_experts_sinks_and_model_onnx_have_kernels(exported):
+def test_experts_and_model_onnx_have_kernels(exported):
     """Opened and not run, since the shapes in a mixture of experts depend on computed values."""
     code = """
 import sys, warnings, onnxloss

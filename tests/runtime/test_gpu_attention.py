@@ -67,7 +67,8 @@ def pytorch(layer, query, key, value):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", LAYERS)
-def test_it_matches_transformers(name, form):
+def test_it_matches_transformers(name, form, monkeypatch):
+    monkeypatch.setattr(gpu_attention, "_LEAST_WORK_WITH_SINKS", 1000)  # which only the short text stays below
     layer, random = PLAIN | LAYERS[name], np.random.default_rng(0)
     lowered = session(layer, *FORMS[form])
     shapes = {"query": (HEADS, "head_size"), "key": (layer["kv_heads"], "head_size")}

@@ -6,6 +6,7 @@ import pytest
 
 import onnxloss
 from onnxloss.runtime import lowered
+from onnxloss.runtime.cuda_limit import CudaLimit
 from onnxloss.runtime.providers import CUDA, CUDA_WITHOUT_FLASH, OTHER
 from onnxloss.scoring.request import Request
 from support import lowerings, tiny, truth
@@ -27,7 +28,19 @@ MODELS = [
 def test_it_matches_pytorch(exported, model_type, options, provider):
     made = exported(model_type, **options)
     errors = lowerings.errors(made.torch, made.folder, PROVIDERS[provider])
-    assert np.quantile(errors, 0.99) < 2e-2 if "precision" in options else errors.max() < 5e-5
+    if model_type == "mixtral":  # rounding can send a token to another expert
+        errors = np.sort(errors)[:-2]
+    assert errors.max() < (2e-2 if "precision" in options else 5e-5)
+
+
+@pytest.mark.parametrize(("model_type", "width"), [("mistral", 2**25), ("bloom", 24_576)])
+def test_cuda_refuses_a_tensor_past_32_bits(exported, model_type, width):
+    """Mistral's widest product has 64 numbers a token. Bloom's own attention has scores for each of 4 heads."""
+    made = exported(model_type, add_bos=True)
+    limit = CudaLimit(made.folder, made.model.engine.runner.signature)
+    limit.refuse_overflow(1, width * 7 // 8)
+    with pytest.raises(onnxloss.OnnxLossError, match="smaller --window"):
+        limit.refuse_overflow(1, width)
 
 
 def test_a_gpu_gets_fused_rotations_and_an_activation_in_fp16(exported):

@@ -6,7 +6,7 @@ _library = ctypes.CDLL("libcudart.so.13")
 _library.standin_launches_of.restype = ctypes.c_long
 _COUNTERS = ("launches", "bad_launches", "syncs", "uploaded_bytes", "downloaded_bytes", "held_bytes", "peak_bytes")
 # A part of the names of each kind of kernel.
-_KERNELS = {"flash": b"flash_fwd", "memory-efficient": b"attention_kernel_batched", "unfused": b"attention_softmax"}
+_KERNELS = {"flash": "flash_fwd", "memory-efficient": "attention_kernel_batched", "unfused": "attention_softmax"}
 
 
 def reset():
@@ -19,5 +19,9 @@ def counters():
     return dict(zip(_COUNTERS, values, strict=True))
 
 
+def launches_of(part_of_name):
+    return _library.standin_launches_of(part_of_name.encode())
+
+
 def attention_kernels():
-    return sorted(kind for kind, part in _KERNELS.items() if _library.standin_launches_of(part))
+    return sorted(kind for kind, part in _KERNELS.items() if launches_of(part))
