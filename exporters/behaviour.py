@@ -7,7 +7,7 @@ from enum import Enum
 import torch
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import memory
+from onnxloss.exporters import memory, outline
 from onnxloss.exporters.adapter import Adapter
 
 # Two rows that agree in their first three ids.
@@ -44,10 +44,7 @@ def observe(model: torch.nn.Module) -> Behaviour:
         )
     with_other_ending = adapter.logits(torch.tensor(_OTHER_ENDING))
     if not _same_predictions(logits[:, :_SHARED_LENGTH], with_other_ending[:, :_SHARED_LENGTH]):
-        raise OnnxLossError(
-            f"{class_name} sees ahead: a later token changes an earlier prediction, as in an encoder. Its loss would "
-            "be no perplexity. Use a causal model (for BERT and its kin, one trained with is_decoder=True)."
-        )
+        raise outline.sees_ahead_error(class_name)
     vocab_size = logits.shape[2]
     embeddings = model.get_input_embeddings() if adapter.from_transformers else None  # type: ignore[operator]
     input_vocab_size = min(vocab_size, getattr(embeddings, "num_embeddings", vocab_size))

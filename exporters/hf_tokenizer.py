@@ -13,6 +13,7 @@ from onnxloss.exporters import load_warnings
 from onnxloss.exporters.origin import Origin
 from onnxloss.scoring.tokenizer import switch_off_training_settings
 from onnxloss.store import cache, hub, layouts, tokenizer_files
+from onnxloss.store.checkpoints import Location
 from onnxloss.store.manifest import TOKENIZER_FILE
 
 _ORDINARY_TEXT = "The ferry left at 6, and Zoë didn't mind. It costs $14.50 a day!\nIs it ready? Not yet."
@@ -74,44 +75,54 @@ def _find(origin: Origin, chosen: Any) -> Found:
             f"Expected a tokenizer, or the name or path of one, and got {type(chosen).__name__}. "
             "Of a processor, pass its `.tokenizer`."
         )
-    name = origin.name if chosen is None else str(chosen)
-    if name is None:
+    location = _own_location(origin) if chosen is None else Location(str(chosen))
+    if location is None:
         return Found(None)
     try:
-        tokenizer = _from_files(name, origin.revision if chosen is None else None, origin.trust_remote_code)
+        tokenizer = _from_files(location, origin.trust_remote_code)
     except Exception as error:  # each tokenizer class raises its own
-        problem = f"The tokenizer of {name} does not load: {_reason(error)}"
+        problem = f"The tokenizer of {location} does not load: {_reason(error)}"
         if chosen is not None:
             raise OnnxLossError(problem) from error
         return Found(None, problem)
     if tokenizer is None and chosen is not None:
-        raise OnnxLossError(f"{name} holds no tokenizer files. Give a Hub name, a folder or a {TOKENIZER_FILE}.")
+        raise OnnxLossError(f"{location} holds no tokenizer files. Give a Hub name, a folder or a {TOKENIZER_FILE}.")
     return Found(tokenizer)
 
 
-def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+def _own_location(origin: Origin) -> Location | None:
+    if origin.is_live:
+        return None if origin.name is None else Location(origin.name)
+    return origin.checkpoint.tokenizer_location()
+
+
+def _from_files(location: Location, trust_remote_code: bool) -> Any:
     """None if there is none. A tokenizer.json stands for its folder, so that the configs beside it count."""
-    path = Path(name)
+    path = location.folder
     if path.is_file():
         if path.name != TOKENIZER_FILE:
             return _as_stored(tokenizer_files.read(path))
-        name = str(path.parent)
+        location = Location(str(path.parent))
     elif path.is_dir() and not layouts.tokenizer_files(path):
         return None
     try:
-        with load_warnings.relayed(f"the tokenizer of {name}"):
+        with load_warnings.relayed(f"the tokenizer of {location}"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=trust_remote_code, local_files_only=hub.out_of_reach(name)
+                location.name,
+                revision=location.revision,
+                subfolder=location.subfolder or "",
+                trust_remote_code=trust_remote_code,
+                local_files_only=hub.out_of_reach(location.name),
             )
     except Exception as error:
-        file = hub.already_here(name, TOKENIZER_FILE, revision)
+        file = location.already_here(TOKENIZER_FILE)
         if file is None:
             raise
         stored = tokenizer_files.read(file)
         if stored.rebuilt_by is not None:
             warn(f"{stored.rebuilt_by} does not load, so {file} is used as it is. The reason: {_reason(error)}")
         return _as_stored(stored)
-    file = hub.already_here(name, TOKENIZER_FILE, revision)
+    file = location.already_here(TOKENIZER_FILE)
     if file is None and len(tokenizer) - len(tokenizer.all_special_ids) <= _MADE_UP_TOKENS:
         return None
     _warn_if_rebuilt_otherwise(tokenizer, file)

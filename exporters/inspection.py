@@ -7,7 +7,10 @@ from typing import Any
 import torch
 import transformers
 
+from onnxloss.exporters import lazy_weights
 from onnxloss.store import cache, model_config
+
+_NUMBERS_AT_A_TIME = 2**20
 
 
 def text_config(model: torch.nn.Module) -> Any:
@@ -33,11 +36,20 @@ def context_length(model: torch.nn.Module) -> int | None:
     return length
 
 
+def key_budget(model: torch.nn.Module) -> int | None:
+    """The most tokens that a sparse indexer lets a query see. It drops the keys of any more."""
+    config = text_config(model)
+    budget = getattr(config, "indexer_budget", None) or getattr(config, "index_topk", None)
+    tokens_per_key = (getattr(config, "compress_rates", None) or {}).get("compressed_sparse_attention", 1)
+    return budget * tokens_per_key if isinstance(budget, int) else None
+
+
 def fingerprint(model: torch.nn.Module) -> str:
     """A digest of the parameters' values. Folders and unfinished runs store it, so it cannot change."""
     digest = hashlib.sha256()
     for _, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
-        digest.update(parameter.detach().contiguous().numpy().data)
+        for part in parameter.detach().reshape(-1).split(_NUMBERS_AT_A_TIME):
+            digest.update(lazy_weights.values(part).contiguous().numpy().data)
     return f"sha256:{digest.hexdigest()}"
 
 

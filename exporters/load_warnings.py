@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from onnxloss import patching
 from onnxloss.errors import warn
 
+OTHER_MODALITIES = "vision|visual|audio|image|multi_modal|mm_projector|speech"  # a pattern for their weights' names
 _HARMLESS_MESSAGE = re.compile(
     "LOAD REPORT"  # exporters/loading.py reads the same facts, and leaves out the harmless ones
     "|deprecated"
@@ -21,7 +22,7 @@ _HARMLESS_MESSAGE = re.compile(
 _HARMLESS_WEIGHT = re.compile(
     r"(attn|attention)\.(bias|masked_bias|causal_mask|mask)$|inv_freq$|position_ids$|_extra_state$"  # old buffers
     r"|(^|\.)(v_head|value_head|multiple_choice_head|pooler|seq_relationship|mtp|nextn)[._]"  # other heads
-    r"|vision|visual|audio|image|multi_modal|mm_projector|speech"  # the other parts of a multimodal model
+    f"|{OTHER_MODALITIES}"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LISTED_NAMES = 3

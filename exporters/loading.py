@@ -1,32 +1,36 @@
 """Load a causal language model from a name, a folder or memory, as a private float32 copy."""
 
-import copy
-import importlib.util
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
-from onnxloss.errors import OnnxLossError, first_line, warn
-from onnxloss.exporters import load_warnings, memory
+from onnxloss.errors import OnnxLossError, first_line, require, warn
+from onnxloss.exporters import lazy_weights, load_warnings, lora, memory, outline, rwkv
+from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.origin import Origin
+from onnxloss.exporters.outline import Outline
 from onnxloss.store import hub
+from onnxloss.store.checkpoints import Checkpoint
 
-_CAUSAL_ENDINGS = ("CausalLM", "LMHeadModel", "DoubleHeadsModel", "ConditionalGeneration", "Decoder")
 _WRAPPER_PREFIXES = {r"_orig_mod\.": "", r"^module\.": ""}  # torch.compile and DataParallel put these in weights' names
 
 
 def load(origin: Origin) -> torch.nn.Module:
-    """A model that the caller may change. It shares a live model's float32 weights, and never writes them."""
+    """A model that the caller may change. It shares a live model's weights, and never writes them.
+
+    An adapter is applied and not merged, so the model computes what peft does.
+    """
     if not origin.is_live:
         model = _from_pretrained(origin)
     elif isinstance(origin.model, torch.nn.Module):
         model = _unwrapped(private_copy(origin.model))
         if isinstance(model, transformers.PreTrainedModel):
-            _refuse_other_kinds(model.config, [kind.__name__ for kind in type(model).__mro__])
+            outline.refuse_other_kinds(model.config, [kind.__name__ for kind in type(model).__mro__])
     else:
         raise OnnxLossError(f"Expected a Hub name, a folder or a PyTorch model, and got {type(origin.model).__name__}.")
     set_implementation(model, attention="eager", experts="eager")
@@ -35,24 +39,26 @@ def load(origin: Origin) -> torch.nn.Module:
         config.output_attentions = config.output_hidden_states = False
         if getattr(config, "output_router_logits", False):
             config.output_router_logits = False
-    return model.eval()
+    rwkv.rescale_own_copies(model.eval())
+    return model
 
 
-def private_copy(model: torch.nn.Module) -> torch.nn.Module:
-    """A float32 copy on the CPU. Its parameters share storage with the original's where they can."""
-    ready_made: dict[int, Any] = {}  # deepcopy takes these, by the id of the original, in place of copying
-    for parameter in model.parameters():
-        if parameter.is_meta or not parameter.is_floating_point():
-            raise OnnxLossError(
-                "The model has offloaded or quantised weights. Load it whole, in floating point, and use "
-                "--precision int8 to quantise."
-            )
-        weight = parameter.detach().to("cpu", torch.float32)
-        ready_made[id(parameter)] = torch.nn.Parameter(weight, requires_grad=False)
-    for buffer in model.buffers():
-        dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
-        ready_made[id(buffer)] = buffer.detach().to("cpu", dtype, copy=True)
-    return copy.deepcopy(model, ready_made)
+def for_export(model: torch.nn.Module, origin: Origin) -> torch.nn.Module:
+    """What `load` gave, with a checkpoint's adapter merged. A live model's stays apart, where it can be trained."""
+    return model if origin.is_live or origin.checkpoint.adapter is None else lora.merged(model)
+
+
+def read_outline(origin: Origin) -> Outline:
+    """In a second or so, and with no weight read. Refuses a model of another kind."""
+    if origin.is_live:
+        return Outline.of(load(origin))
+    _check_adapter(origin.checkpoint)
+    with _translated_errors(str(origin.checkpoint.weights)), torch.device("meta"):
+        config, _ = _read_config(origin)
+        stored_type = config.dtype if isinstance(config.dtype, torch.dtype) else None
+        auto_class = outline.auto_class(config)
+        model = auto_class.from_config(config, attn_implementation="eager", trust_remote_code=origin.trust_remote_code)
+    return Outline.of(model, stored_type)
 
 
 def set_implementation(model: torch.nn.Module, attention: str | None = None, experts: str | None = None) -> None:
@@ -71,8 +77,7 @@ def _unwrapped(module: Any) -> torch.nn.Module:
     if "_orig_mod" in module._modules:
         return _unwrapped(module._orig_mod)
     if hasattr(type(module), "get_base_model"):  # a PeftModel, whose adapters are modules inside that
-        if module.active_peft_config.is_prompt_learning:
-            raise OnnxLossError("This adapter puts learnt tokens before the text, which a graph of ids cannot hold.")
+        lora.refuse_unless_mergeable(module.active_peft_config)
         return _unwrapped(module.get_base_model())
     module._compiled_call_impl = None  # what `module.compile()` sets
     compiled_forward = getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None)
@@ -91,15 +96,35 @@ def _configs(model: torch.nn.Module) -> list[Any]:
 
 
 def _from_pretrained(origin: Origin) -> torch.nn.Module:
-    name = str(origin.model)
-    hub.config_file(name, origin.revision)  # for a name that is no model, its error is clearer than transformers'
-    _look_for_other_weights(Path(name))
+    checkpoint = origin.checkpoint
+    name = str(checkpoint.weights)
+    _check_adapter(checkpoint)
+    _warn_of_stale_weights(checkpoint.weights.folder)
+    with _translated_errors(name), load_warnings.relayed(name), lazy_weights.while_loading():
+        model, report = _read_checkpoint(origin)
+        if report["missing_keys"] and any(map(_has_wrapper_prefix, report["unexpected_keys"])):
+            del model
+            model, report = _read_checkpoint(origin, key_mapping=_WRAPPER_PREFIXES)
+    _refuse_random_weights(f"{name} ({model.config.model_type})", report)
+    load_warnings.warn_of_unused_weights(name, report["unexpected_keys"])
+    for module in model.modules():  # only parameters stay lazy
+        for key, buffer in module._buffers.items():
+            module._buffers[key] = lazy_weights.values(buffer)
+    if checkpoint.adapter not in (None, checkpoint.weights):  # transformers has applied one that lies beside them
+        model = lora.apply(model, checkpoint.adapter)
+    return model.requires_grad_(False)
+
+
+def _check_adapter(checkpoint: Checkpoint) -> None:
+    if checkpoint.adapter is not None:
+        require("lora", f"The adapter in {checkpoint.adapter}", "peft")
+        lora.read_config(checkpoint.adapter)
+
+
+@contextlib.contextmanager
+def _translated_errors(name: str) -> Iterator[None]:
     try:
-        with load_warnings.relayed(name):
-            model, report = _read_checkpoint(origin)
-            if report["missing_keys"] and any(map(_has_wrapper_prefix, report["unexpected_keys"])):
-                del model
-                model, report = _read_checkpoint(origin, key_mapping=_WRAPPER_PREFIXES)
+        yield
     except OnnxLossError:
         raise
     except Exception as error:  # transformers, safetensors and the model's own code raise all kinds
@@ -109,35 +134,38 @@ def _from_pretrained(origin: Origin) -> torch.nn.Module:
                 f"{name} needs code from its own repository. Read that code, then pass --trust-remote-code."
             ) from error
         raise OnnxLossError(f"Cannot load {name} as a causal language model: {first_line(error)}") from error
-    _refuse_random_weights(f"{name} ({model.config.model_type})", report)
-    load_warnings.warn_of_unused_weights(name, report["unexpected_keys"])
-    return model.requires_grad_(False)
+
+
+def _read_config(origin: Origin) -> tuple[Any, dict[str, Any]]:
+    """Refuses another kind of model. Also returns the keywords with which transformers finds its files."""
+    location = origin.checkpoint.weights
+    keywords = {
+        "revision": location.revision,
+        "subfolder": location.subfolder or "",
+        "trust_remote_code": origin.trust_remote_code,
+        "local_files_only": hub.out_of_reach(location.name),
+    }
+    config = transformers.AutoConfig.from_pretrained(location.name, **keywords)
+    outline.refuse_other_kinds(config, config.architectures or [])
+    if getattr(config, "quantization_config", None):
+        fix = "Pass the floating-point one as --base" if origin.checkpoint.adapter else "Export the floating-point one"
+        raise OnnxLossError(f"{location} is a quantised checkpoint. {fix} instead.")
+    return config, keywords
 
 
 def _read_checkpoint(origin: Origin, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' report of the weights that were missing, unexpected or of another shape."""
-    name = str(origin.model)
-    is_offline = hub.out_of_reach(name)
-    source = {
-        "revision": origin.revision,
-        "trust_remote_code": origin.trust_remote_code,
-        "local_files_only": is_offline,
-    }
-    config = transformers.AutoConfig.from_pretrained(name, **source)
-    _refuse_other_kinds(config, config.architectures or [])
-    if getattr(config, "quantization_config", None):
-        raise OnnxLossError(f"{name} is a quantised checkpoint. Export the floating-point one instead.")
-    loader = transformers.AutoModelForCausalLM
-    if config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and _is_multimodal(config):
-        loader = transformers.AutoModelForImageTextToText
-    return loader.from_pretrained(
-        name,
+    config, keywords = _read_config(origin)
+    # Where peft is installed, transformers looks for an adapter too.
+    adapter_keywords = {name: keywords[name] for name in ("local_files_only", "subfolder")}
+    return outline.auto_class(config).from_pretrained(
+        origin.checkpoint.weights.name,
         dtype=torch.float32,
         attn_implementation="eager",
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that the report names them
-        adapter_kwargs={"local_files_only": is_offline},  # where peft is installed, it looks for an adapter too
-        **source,
+        adapter_kwargs=adapter_keywords,
+        **keywords,
         **options,
     )
 
@@ -164,28 +192,6 @@ def _refuse_random_weights(title: str, report: dict[str, Any]) -> None:
         raise OnnxLossError(f"{title} has no weights for {missing}, which would be random. {fix}")
 
 
-def _look_for_other_weights(folder: Path) -> None:
-    """Those that transformers would pass over without a word."""
-    if (folder / "adapter_config.json").exists() and importlib.util.find_spec("peft") is None:
-        raise OnnxLossError(f"{folder} holds an adapter too. Run `pip install peft` to apply it, or move it away.")
+def _warn_of_stale_weights(folder: Path) -> None:
     if (folder / "model.safetensors").exists() and (folder / "model.safetensors.index.json").exists():
         warn(f"{folder} holds both model.safetensors and shards. Only the first is read: remove whichever is stale.")
-
-
-def _is_multimodal(config: Any) -> bool:
-    return config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-
-
-def _refuse_other_kinds(config: Any, classes: list[str]) -> None:
-    """`classes` names the model's class and its bases, or the architectures that a config lists."""
-    causal = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
-    if getattr(config, "is_encoder_decoder", False) and not causal.intersection(classes):
-        kind = "an encoder-decoder model"
-    elif classes and not any(name in causal or name.endswith(_CAUSAL_ENDINGS) for name in classes):
-        kind = "a base or encoder model with no causal head"
-    else:
-        return
-    raise OnnxLossError(
-        f"This is {classes[0] if classes else config.model_type}, {kind}, so it has no next-token loss. "
-        "Use a causal language model, such as one that AutoModelForCausalLM saved."
-    )

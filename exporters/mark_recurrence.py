@@ -1,26 +1,20 @@
-"""Mark state-space and linear-attention layers as the one recurrence of graph/recurrence.py.
+"""Mark state-space and linear-attention layers as the recurrences of graph/recurrence.py.
 
-Their PyTorch forms loop over tokens or chunks, and a trace would unroll that loop for one length only. They are
-functions of each model's Python module rather than of an interface, so they are replaced there, during a trace.
-The replacements keep transformers' argument names, since it passes them by keyword.
+Their PyTorch forms loop over tokens or chunks, and a trace would unroll that loop for one length only. families.py puts
+these in their place. They keep transformers' argument names, since it passes them by keyword.
 """
 
-import contextlib
 import math
-import sys
-import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnxloss import patching
 from onnxloss.exporters.symbolic import marked_node
 
 
-def _recurrence(decay: Tensor, key: Tensor, value: Tensor, query: Tensor, beta: Tensor | None = None) -> Tensor:
+def recurrence(decay: Tensor, key: Tensor, value: Tensor, query: Tensor, beta: Tensor | None = None) -> Tensor:
     """Each is [batch, sequence, heads or 1, size or 1], and the result has the shape of `value`."""
     batch_size, heads, key_size, value_size = value.shape[0], value.shape[2], key.shape[3], value.shape[3]
     initial_state = value.new_zeros(batch_size, heads, key_size, value_size)
@@ -32,7 +26,19 @@ def _recurrence(decay: Tensor, key: Tensor, value: Tensor, query: Tensor, beta: 
     return marked_node("Recurrence", inputs, {}, value_row.shape)[..., 0, :]
 
 
-def _delta_rule(
+def decayed_sum(decay: Tensor, x: Tensor) -> Tensor:
+    """state = decay * state + x. Both, and the result, are [batch, sequence, channels]."""
+    ones = torch.ones_like(x)[..., None]
+    return recurrence(decay[..., None], ones, x[..., None], ones)[..., 0]
+
+
+def running_maximum(log_decay: Tensor, x: Tensor, start: float) -> Tensor:
+    """state = max(log_decay + state, x), from `start`. The shapes are as in `decayed_sum`."""
+    initial_state = x.new_full((x.shape[0], x.shape[2]), start)
+    return marked_node("RunningMaximum", [initial_state, log_decay, x], {}, x.shape)
+
+
+def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, use_qk_l2norm_in_kernel: bool = False, **_: Any
 ) -> tuple[Tensor, None]:
     """`g` is the log of the decay, for each head or for each of its key channels. No final state is given."""
@@ -41,17 +47,17 @@ def _delta_rule(
     heads = value.shape[2]
     query, key = _for_every_head(query, heads), _for_every_head(key, heads)
     decay = g.exp() if g.ndim == 4 else g.exp()[..., None]
-    return _recurrence(decay, key, value, query / math.sqrt(query.shape[3]), beta[..., None]), None
+    return recurrence(decay, key, value, query / math.sqrt(query.shape[3]), beta[..., None]), None
 
 
-def _mamba(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **keywords: Any) -> Tensor:
+def mamba(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **keywords: Any) -> Tensor:
     """state = exp(dt * a) * state + b * dt * x, and y = (c @ state + D * x) * silu(z). Each channel is a head.
 
     `x`, `dt` and the result are [batch, channels, sequence], and `b` and `c` are [batch, state size, sequence].
     """
     x, dt, b, c = (tensor.transpose(1, 2) for tensor in (x, dt, b, c))
     dt = _time_step(dt, keywords.get("delta_bias"), keywords.get("delta_softplus"))[..., None]
-    y = _recurrence(decay=(dt * a).exp(), key=b[:, :, None], value=dt * x[..., None], query=c[:, :, None])[..., 0]
+    y = recurrence(decay=(dt * a).exp(), key=b[:, :, None], value=dt * x[..., None], query=c[:, :, None])[..., 0]
     if keywords.get("D") is not None:
         y = y + x * keywords["D"]
     y = y.transpose(1, 2)
@@ -60,7 +66,7 @@ def _mamba(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **keywords: A
     return y
 
 
-def _mamba2(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, *_: Any, **keywords: Any) -> Tensor:
+def mamba2(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, *_: Any, **keywords: Any) -> Tensor:
     """The same without the gate, and with one decay for each head.
 
     `x` and the result are [batch, sequence, heads, size], and `b` and `c` are [batch, sequence, groups, state size].
@@ -69,7 +75,7 @@ def _mamba2(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, *_: Any, **k
     dt = dt.clamp(*keywords.get("dt_limit", (0.0, math.inf)))
     heads = x.shape[2]
     b, c = _for_every_head(b, heads), _for_every_head(c, heads)
-    y = _recurrence(decay=(dt * a).exp()[..., None], key=b, value=x * dt[..., None], query=c)
+    y = recurrence(decay=(dt * a).exp()[..., None], key=b, value=x * dt[..., None], query=c)
     if keywords.get("D") is not None:
         y = y + x * keywords["D"][..., None]
     return y
@@ -87,33 +93,3 @@ def _unit_length(x: Tensor) -> Tensor:
 def _for_every_head(x: Tensor, heads: int) -> Tensor:
     """[batch, sequence, groups, size] to [batch, sequence, heads, size]."""
     return x.repeat_interleave(heads // x.shape[2], dim=2)
-
-
-_REPLACEMENTS: dict[str, Callable] = {
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
-    "mamba_selective_scan": _mamba,
-    "mamba2_chunk_scan": _mamba2,
-}
-
-
-@contextlib.contextmanager
-def marked_recurrences(model: torch.nn.Module) -> Iterator[None]:
-    """Within the block, and in this thread alone, the model's recurrences give marked nodes."""
-    tracing_thread = threading.get_ident()
-
-    def in_this_thread(replacement: Callable, original: Callable) -> Callable:
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
-            chosen = replacement if threading.get_ident() == tracing_thread else original
-            return chosen(*args, **kwargs)
-
-        return dispatch
-
-    python_modules = {sys.modules.get(type(module).__module__) for module in model.modules()}
-    with contextlib.ExitStack() as stack:
-        for python_module in python_modules:
-            for name, replacement in _REPLACEMENTS.items():
-                if hasattr(python_module, name):
-                    dispatch = in_this_thread(replacement, getattr(python_module, name))
-                    stack.enter_context(patching.replaced(python_module, name, dispatch))
-        yield

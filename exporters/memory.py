@@ -6,6 +6,5 @@ from onnxloss.errors import raise_if_out_of_memory
 def raise_if_it_ran_out(error: BaseException, doing: str) -> None:
     raise_if_out_of_memory(
         error,
-        f"Out of memory while PyTorch {doing}. It holds the model on the CPU, in 4 bytes for each parameter. Free some "
-        "memory, or use a larger machine.",
+        f"Out of memory while PyTorch {doing}. Free some memory, or use a larger machine.",
     )

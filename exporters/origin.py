@@ -1,15 +1,40 @@
-"""Where a model comes from. This needs no torch."""
+"""Where a model comes from, as the user said it. This needs no torch."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from onnxloss.errors import OnnxLossError
+from onnxloss.store import checkpoints, hub
+from onnxloss.store.checkpoints import Checkpoint, Location
 
 
 @dataclass(frozen=True)
 class Origin:
     model: Any  # a Hub name, a folder or a torch module
     revision: str | None = None
+    subfolder: str | None = None
+    base: Location | None = None  # in place of the one that an adapter names
     trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.revision is not None and hub.is_local(self.model):
+            raise OnnxLossError("--revision picks a commit on the Hub, and this model is not from there. Leave it out.")
+        if self.is_live and (self.subfolder or self.base):
+            raise OnnxLossError("subfolder and base are for a name or a folder, and this model is loaded already.")
+        if self.subfolder and (Path(self.subfolder).is_absolute() or ".." in Path(self.subfolder).parts):
+            raise OnnxLossError(f"--subfolder names a folder inside the model's, and {self.subfolder} is not one.")
+        if self.subfolder and Path(self.model).exists() and not self.path.is_dir():
+            raise OnnxLossError(f"{self.model} has no folder {self.subfolder}. Check --subfolder.")
+
+    @classmethod
+    def of(
+        cls, model: Any, revision: str | None, subfolder: str | None, base: str | Path | None, trust_remote_code: bool
+    ) -> "Origin":
+        """From the keywords of `load` and `export`."""
+        subfolder = Path(subfolder).as_posix() if subfolder and Path(subfolder).parts else None
+        return cls(model, revision, subfolder, None if base is None else Location(str(base)), trust_remote_code)
 
     @property
     def is_live(self) -> bool:
@@ -19,6 +44,18 @@ class Origin:
     def name(self) -> str | None:
         """For a live model, the name that it was loaded from, whatever has happened to it since."""
         name = getattr(self.model, "name_or_path", None) if self.is_live else self.model
-        if not name:
-            return None
-        return str(Path(name).resolve()) if Path(name).is_dir() else str(name)
+        return Location(str(name)).recorded_name if name else None
+
+    @property
+    def location(self) -> Location:
+        """Of one that is not live, as are the two below."""
+        return Location(str(self.model), self.revision, self.subfolder)
+
+    @property
+    def path(self) -> Path:
+        """Where it would be on this machine."""
+        return self.location.folder
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        return checkpoints.find(self.location, self.base)

@@ -1,7 +1,7 @@
 """PyTorch's answers: each row alone, unpadded, with no mask and no position ids."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 from torch.nn import functional
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import loading, memory
+from onnxloss.exporters import choices, memory
 from onnxloss.exporters.adapter import Adapter
+from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.mark_modules import on_layer_outputs
+from onnxloss.row_answer import RowAnswer, RowTies
 
 _PRODUCTS = (functional.linear, torch.addmm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _LAST_PLACE = 2**-23  # of a float32, relative to its size
@@ -56,12 +58,36 @@ def _round_to_fp16(result: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def token_losses(
-    model: torch.nn.Module, ids: np.ndarray, labels: np.ndarray, rounding: str | None = None
-) -> np.ndarray:
+def answer_row(
+    model: torch.nn.Module, precisions: Sequence[str], ids: np.ndarray, labels: np.ndarray, shortest_rounded: int = 0
+) -> RowAnswer:
+    """Run one row as it is, and again with the rounding of each of `precisions`.
+
+    A row of fewer than `shortest_rounded` tokens runs only once, unless the model has routers, whose ties must be
+    found.
+    """
+    recorded = choices.Record(len(ids))
+    exact = _token_losses(model, ids, labels, recorded)
+    if len(ids) < shortest_rounded and not recorded.choices:
+        return RowAnswer(exact)
+    rounding, ties = {}, {}
+    for precision in precisions:
+        replayed = choices.Replay(recorded)
+        changes = np.abs(_token_losses(model, ids, labels, replayed, Rounding(precision)) - exact)
+        rounding[precision] = float(changes[np.isfinite(changes)].max())
+        tied_columns = np.flatnonzero(replayed.is_tied[:-1].numpy()) + 1  # a token's prediction is of the next one
+        if len(tied_columns):
+            moves = np.abs(_token_losses(model, ids, labels, choices.TurnTies(replayed)) - exact)
+            ties[precision] = RowTies(tied_columns.tolist(), moves.tolist())
+    return RowAnswer(exact, rounding, ties)
+
+
+def _token_losses(model: torch.nn.Module, ids: np.ndarray, labels: np.ndarray, *modes: Any) -> np.ndarray:
     """For one row [sequence]: the float64 loss of each label, which is 0 in column 0 and where it is ignored."""
     with torch.no_grad():
-        with Rounding(rounding) if rounding else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode)
             logits = _logits(model, ids)[:-1]
         targets = torch.from_numpy(labels[1:])
         losses = [torch.zeros(1, dtype=torch.float64)]
@@ -79,7 +105,7 @@ def layer_outputs(model: torch.nn.Module, ids: np.ndarray) -> list[np.ndarray]:
         outputs.append(hidden_states.numpy().copy())
         return hidden_states
 
-    watched = loading.private_copy(model)
+    watched = private_copy(model)
     on_layer_outputs(watched, keep)
     with torch.no_grad():
         _logits(watched, ids)

@@ -6,6 +6,7 @@
 """
 
 import contextlib
+import functools
 import io
 import logging
 import threading
@@ -18,15 +19,16 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import core_names, decompositions, families, guards, inspection, loading, memory, rotary
+from onnxloss.exporters import core_names, decompositions, families, guards, inspection, lazy_weights, memory, rotary
 from onnxloss.exporters.adapter import Adapter
 from onnxloss.exporters.behaviour import Behaviour
+from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.experts import mark_experts
 from onnxloss.exporters.mark_attention import AttentionMarker, NotMarkableError
 from onnxloss.exporters.mark_modules import mark_modules
-from onnxloss.exporters.mark_recurrence import marked_recurrences
 from onnxloss.exporters.past import CachedAdapter
-from onnxloss.graph import normalise
+from onnxloss.graph import normalise, weights
+from onnxloss.graph.ops import FLOAT
 from onnxloss.store.manifest import Manifest
 
 # The sizes of the example. The self-check uses others, so it notices one that the trace froze.
@@ -56,8 +58,8 @@ class _Call:
 def trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fused: bool) -> Traced:
     """`fused` marks attention. `model` is left as it was."""
     try:
-        with _one_at_a_time, torch.no_grad(), marked_recurrences(model):
-            return _trace(loading.private_copy(model), behaviour, manifest, fused)
+        with _one_at_a_time, torch.no_grad(), families.replaced_functions(model):
+            return _trace(private_copy(model), behaviour, manifest, fused)
     except OnnxLossError:
         raise
     except NotMarkableError as error:
@@ -91,13 +93,15 @@ def _trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fus
         longer = _example(behaviour, length)
         return _export_program(_Call(Adapter(model), longer, list(longer), ["logits"]))
 
+    # A trace needs only the weights' shapes. Empty tensors take no memory, since they are never touched.
+    left_out = lazy_weights.replace_all(model, lambda weight: torch.empty(weight.shape))
     program = _export_program(call)
     doubtful_lengths = guards.doubtful_lengths(program, context_length, trace_at)
-    program = decompositions.decompose(program)
-    onnx_program = torch.onnx.export(program, opset_version=options.opset, optimize=False, verbose=False)
-    assert onnx_program is not None
-    core = onnx_program.model
+    core = decompositions.to_onnx(program, options.opset)
     weight_names = core_names.name_weights(core.graph, first_names)
+    for name in weight_names & left_out.keys():
+        read = functools.partial(lazy_weights.as_array, left_out[name])
+        core.graph.initializers[name].const_value = weights.lazy(FLOAT, left_out[name].shape, read)
     core_names.name_signature(core.graph, call.input_names, call.output_names)
     _simplify(core, weight_names)
     return Traced(normalise.to_core(core, weight_names), attention_window, length_switch, doubtful_lengths)

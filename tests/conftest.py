@@ -6,6 +6,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from filelock import FileLock
 from hypothesis import settings
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 import onnxloss
 from onnxloss.cli.main import app
 from support import tiny
+from support.local_hub import LocalHub
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
@@ -72,6 +74,27 @@ def longrope(exported):
 def copy(gpt2, tmp_path):
     """The tiny GPT-2's folder, free to damage."""
     return shutil.copytree(gpt2.folder, tmp_path / "copy")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty Hub in place of the real one, with an empty cache."""
+    hub = LocalHub(tmp_path / "hub")
+    settings = {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub-cache"),
+        "HF_HUB_OFFLINE": False,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+    monkeypatch.setattr(
+        "transformers.utils.hub._hf_api", None, raising=False
+    )  # it keeps the endpoint that it first saw
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    yield hub
+    hub.close()
 
 
 @pytest.fixture

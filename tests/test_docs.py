@@ -17,7 +17,9 @@ from onnxloss.checks.cases import PROSE
 pytestmark = pytest.mark.docs
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-OURS = re.compile(r"Preparing |Scored |Already finished|[A-Z][a-z]+ [a-z]+: [\d,]+")  # notices, and progress
+OURS = re.compile(
+    r"\[\d+:\d\d\] |Preparing |Scored |Already finished|[A-Z][a-z]+ [a-z]+: [\d,]+"
+)  # notices, and progress
 PAGES = [
     page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if SNIPPET.search(page.read_text())
 ]

@@ -26,6 +26,12 @@ def test_bare_session(gpt2):
     )
 
 
+def test_step_by_step(exported):
+    made = exported("gpt2", with_past=True, shift=False, position_ids=True, int32=True)
+    found = [float(line.split()[0]) for line in run("step_by_step.py", made.folder, "the cat sat down").splitlines()]
+    assert found == pytest.approx([losses(made, "the cat sat down").mean()] * 2, abs=2e-5)
+
+
 def test_two_graphs(tmp_path):
     found = float(run("two_graphs.py", signatures.write("plain", tmp_path), 5, 6, 7))
     assert found == pytest.approx(signatures.losses([5, 6, 7]).mean(), abs=1e-5)

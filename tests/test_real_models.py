@@ -1,4 +1,4 @@
-"""The four small models from the Hub."""
+"""The small models from the Hub."""
 
 import shutil
 

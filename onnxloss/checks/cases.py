@@ -25,6 +25,7 @@ PROSE = (
 SHARED_PREFIXES = "shared prefixes"
 _SELF_CHECK_MAX_LENGTH = 600
 _SHORT_THRESHOLD = 100  # tokens; around a threshold this low, several rows cost little
+_PAST_KEY_BUDGET = 64  # tokens
 _NO_LIMIT = 2**62
 
 Encode = Callable[[str], Sequence[int]]
@@ -37,9 +38,9 @@ class Case:
     natural: bool = False  # real text, as against random ids
 
 
-def for_self_check(facts: ModelFacts, doubtful_lengths: Sequence[int] = (), seed: int = 0) -> list[Case]:
+def for_self_check(facts: ModelFacts, doubtful_lengths: Sequence[int] = ()) -> list[Case]:
     """The short set that every export must pass. exporters/guards.py finds the `doubtful_lengths`."""
-    make = _CaseMaker(facts, seed)
+    make = _CaseMaker(facts)
     # A branch may change only the positions past its threshold, and a row's last position is not scored.
     well_past = [length + max(length // 4, 8) for length in doubtful_lengths]
     return [
@@ -48,6 +49,7 @@ def for_self_check(facts: ModelFacts, doubtful_lengths: Sequence[int] = (), seed
         make.ignored_labels(),
         make.shared_prefixes(),
         *make.past_thresholds(_SELF_CHECK_MAX_LENGTH),
+        *make.past_key_budget(),
         *(make.one_row(length, ", off the traced path") for length in (*doubtful_lengths, *well_past)),
     ]
 
@@ -56,7 +58,7 @@ def for_check(
     facts: ModelFacts, encode: Encode | None, user_texts: Sequence[str], max_length: int
 ) -> tuple[list[Case], list[str]]:
     """The full set of `onnxloss check`, and notes on what it leaves out."""
-    make = _CaseMaker(facts, seed=0)
+    make = _CaseMaker(facts)
     max_length = min(max_length, make.length_limit)
     cases = [
         *(make.one_row(length) for length in (1, 2, 7)),
@@ -66,6 +68,7 @@ def for_check(
         make.ignored_labels(),
         make.shared_prefixes(),
         *make.past_thresholds(max_length),
+        *make.past_key_budget(),
         make.one_row(max_length, ", the full context" if max_length == facts.context_length else ", capped"),
     ]
     notes = _notes_on_cap(facts, max_length)
@@ -97,10 +100,10 @@ def _notes_on_cap(facts: ModelFacts, max_length: int) -> list[str]:
 class _CaseMaker:
     """Draws the random ids of one set of cases. No row is longer than the context length."""
 
-    def __init__(self, facts: ModelFacts, seed: int) -> None:
+    def __init__(self, facts: ModelFacts) -> None:
         self.facts = facts
         self.length_limit = facts.context_length or _NO_LIMIT
-        self._random = np.random.default_rng(seed)
+        self._random = np.random.default_rng(0)
 
     def random_ids(self, length: int) -> np.ndarray:
         return self._random.integers(0, self.facts.input_vocab_size, min(length, self.length_limit))
@@ -159,6 +162,13 @@ class _CaseMaker:
             lengths = (threshold + 5, threshold + 1, threshold) if is_short else (threshold + 5, 3)
             cases.append(self.random_batch(f"past the {name}", lengths, left_padded=[1]))
         return cases
+
+    def past_key_budget(self) -> list[Case]:
+        """Whatever the cap on lengths, since below its budget an indexer has no effect, and would go unchecked."""
+        budget = self.facts.key_budget
+        if budget is None or budget >= self.length_limit:
+            return []
+        return [self.random_batch("past the indexer's budget", [budget + _PAST_KEY_BUDGET])]
 
     def built_in_text(self, encode: Encode, max_length: int) -> list[Case]:
         rows = [ids[:max_length] for ids in map(encode, PROSE) if len(ids)]

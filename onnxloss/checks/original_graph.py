@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxloss.errors import MachineError, OnnxLossError, warn
 from onnxloss.graph.contract import IGNORE
+from onnxloss.row_answer import RowAnswer
 from onnxloss.runtime import lowered
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.session import Session
@@ -27,15 +28,15 @@ class OriginalGraph:
         self._file = file
         self._session = Session(lowered.serialise(core.clone(), file.parent), options)
 
-    def row_losses(self, ids: np.ndarray, labels: np.ndarray, _rounding: str | None) -> np.ndarray:
-        """log(sum(exp(logits))) - logits[label] in float64, as `reference.RowLosses` defines it."""
+    def answer_row(self, ids: np.ndarray, labels: np.ndarray) -> RowAnswer:
+        """Each loss is log(sum(exp(logits))) - logits[label], in float64."""
         logits = self._logits([ids])[0]
         losses = np.zeros(len(ids))
         for column in np.flatnonzero(labels[1:] != IGNORE) + 1:
             prediction = logits[column - 1].astype(np.float64)
             prediction -= prediction.max()
             losses[column] = np.log(np.exp(prediction).sum()) - prediction[labels[column]]
-        return losses
+        return RowAnswer(losses)
 
     def vocab_size(self, tokenizer_size: int) -> int:
         """Also refuses a graph whose output is not the logits of every position."""

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxloss.checks import ties
 from onnxloss.checks.cases import SHARED_PREFIXES
+from onnxloss.checks.model_onnx import ModelOnnx
 from onnxloss.checks.reference import Reference
 from onnxloss.checks.tolerances import Tolerance
 from onnxloss.errors import MachineError, OnnxLossError, OutOfMemoryError
-from onnxloss.runtime import bare
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import Session
@@ -24,7 +25,6 @@ from onnxloss.store.manifest import MODEL_FILE, Manifest
 
 TokenLosses = Callable[[Tensors], np.ndarray]  # gives [batch, sequence]
 
-_RELATIVE_ERROR_OF_SUMS = 1e-5
 _WIDEST_WITH_PAST = 600  # tokens; wider cases are not run again in two calls
 
 
@@ -47,6 +47,7 @@ class CaseResult:
     provider: str | None = None
     case: int | None = None  # its index in the reference
     worst: WorstToken | None = None
+    tokens_after_ties: int = 0  # those that checks/ties.py judged
 
 
 def check_folder(
@@ -62,18 +63,19 @@ def check_model_onnx(
 ) -> list[CaseResult]:
     """model.onnx in a bare session, as its users run it."""
     options = where_model_onnx_runs(manifest, options)
-    session = Session(folder / MODEL_FILE, options)
     judge = _Judge(reference, tolerance, MODEL_FILE, options.provider)
-    run = functools.partial(_row_by_row if manifest.capabilities.one_row else _in_one_call, session)
+    graph = ModelOnnx(Session(folder / MODEL_FILE, options), manifest.options.shift)
+    run = graph.row_by_row if manifest.capabilities.one_row else graph.in_one_call
     results = [judge.case(index, run) for index in range(len(reference.cases))]
     if manifest.options.with_past:
         # Past a rotary switch, the first call's keys would have been made with the other frequencies.
         widest = min(_WIDEST_WITH_PAST, manifest.model.length_switch or _WIDEST_WITH_PAST)
-        run = functools.partial(_in_two_calls, session)
+        run = graph.in_two_calls
         for index, case in enumerate(reference.cases):
             width = case.tensors.ids.shape[1]
             if 2 < width <= widest:
-                results.append(judge.case(index, run, ", past state", unscored_column=width // 2))
+                unscored_column = width // 2 if manifest.options.shift else 0
+                results.append(judge.case(index, run, ", past state", unscored_column))
     return results
 
 
@@ -145,44 +147,19 @@ class _Judge:
         except OnnxLossError as failure:
             return result(error=math.inf, passed=False, detail=str(failure))
         differences = np.nan_to_num(np.abs(found - expected), nan=math.inf, posinf=math.inf)
+        tokens_after_ties = self._discount_ties(index, differences)
         error = self.tolerance.error(differences, target_count)
         row, column = map(int, np.unravel_index(differences.argmax(), differences.shape))
         worst = WorstToken(row, column, float(expected[row, column]), float(found[row, column]))
-        return result(error=error, passed=error <= allowed, worst=worst)
+        return result(error=error, passed=error <= allowed, worst=worst, tokens_after_ties=tokens_after_ties)
 
-
-def _in_one_call(session: Session, batch: Tensors) -> np.ndarray:
-    outputs = bare.run(session, batch.ids, batch.mask, batch.labels)
-    _check_other_outputs(outputs, batch)
-    return outputs["token_loss"]
-
-
-def _row_by_row(session: Session, batch: Tensors) -> np.ndarray:
-    losses = []
-    for row in range(len(batch.ids)):
-        alone = slice(row, row + 1)
-        losses.append(_in_one_call(session, Tensors(batch.ids[alone], batch.mask[alone], batch.labels[alone])))
-    return np.concatenate(losses)
-
-
-def _in_two_calls(session: Session, batch: Tensors) -> np.ndarray:
-    """The second half of the columns follows the past state of the first."""
-    half = batch.ids.shape[1] // 2
-    first = bare.run(session, batch.ids[:, :half], batch.mask[:, :half], batch.labels[:, :half])
-    second = bare.run(session, batch.ids[:, half:], batch.mask, batch.labels[:, half:], previous_outputs=first)
-    return np.concatenate([first["token_loss"], second["token_loss"]], axis=1)
-
-
-def _check_other_outputs(outputs: dict[str, np.ndarray], batch: Tensors) -> None:
-    """The four means and counts must follow from `token_loss`, which is then compared with PyTorch."""
-    row_counts = batch.counted.sum(axis=1)
-    row_sums = outputs["token_loss"].sum(axis=1, dtype=np.float64)
-    implied = {
-        "token_count": row_counts.sum(),
-        "sequence_count": row_counts,
-        "loss": row_sums.sum() / max(row_counts.sum(), 1),
-        "sequence_loss": row_sums / np.maximum(row_counts, 1),
-    }
-    for name, value in implied.items():
-        if name not in outputs or not np.allclose(outputs[name], value, rtol=_RELATIVE_ERROR_OF_SUMS, equal_nan=True):
-            raise OnnxLossError(f"{name} is {outputs.get(name)}, and should be {value}.")
+    def _discount_ties(self, index: int, differences: np.ndarray) -> int:
+        batch, count = self.reference.cases[index].tensors, 0
+        for tied in self.reference.tied_rows:
+            if (tied.case, tied.precision) != (index, self.tolerance.rounded_as):
+                continue
+            real_tokens = (tied.row, batch.is_real[tied.row])
+            errors, rounding = differences[real_tokens], self.reference.rounding[tied.precision]
+            count += ties.discount(errors, batch.counted[real_tokens], tied.ties, self.tolerance.value, rounding)
+            differences[real_tokens] = errors
+        return count

@@ -1,6 +1,6 @@
 """A reference: some cases, and the true loss of each of their tokens."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,11 +8,19 @@ import numpy as np
 from onnxloss.checks.cases import Case
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
-from onnxloss.scoring.tensors import Tensors
+from onnxloss.row_answer import RowAnswer, RowTies
 
-# From the ids and labels of one unpadded row to its losses, each [sequence]. The third argument is None, or a
-# precision whose rounding is to be imitated.
-RowLosses = Callable[[np.ndarray, np.ndarray, str | None], np.ndarray]
+AnswerRow = Callable[[np.ndarray, np.ndarray], RowAnswer]  # from the ids and labels [sequence] of one unpadded row
+
+
+@dataclass(frozen=True)
+class TiedRow:
+    """The field names here and in `RowTies` are keys of the reference file."""
+
+    precision: str
+    case: int
+    row: int
+    ties: RowTies
 
 
 @dataclass(frozen=True)
@@ -23,27 +31,23 @@ class Reference:
     fingerprint: str | None = None  # of the weights that gave the losses
     tokenised: dict[str, list[int]] = field(default_factory=dict)  # texts, and the source tokenizer's ids for them
     notes: list[str] = field(default_factory=list)
+    tied_rows: list[TiedRow] = field(default_factory=list)
 
 
-def compute(cases: Sequence[Case], row_losses: RowLosses, precisions: Iterable[str]) -> Reference:
-    """Run every case once as it is, and once more with the rounding of each of `precisions`."""
-    exact = [_losses(case.tensors, row_losses, None) for case in cases]
-    if not all(np.isfinite(losses).all() for losses in exact):
-        raise OnnxLossError("The model gives NaN or infinite losses in PyTorch itself. Check its weights.")
-    rounding = {}
-    for precision in precisions:
-        rounded = [_losses(case.tensors, row_losses, precision) for case in cases]
-        changes = np.abs(np.concatenate(rounded, axis=None) - np.concatenate(exact, axis=None))
-        rounding[precision] = float(changes[np.isfinite(changes)].max())
-    return Reference(list(cases), exact, rounding)
-
-
-def _losses(batch: Tensors, row_losses: RowLosses, rounding: str | None) -> np.ndarray:
-    """[batch, sequence]. Each row runs alone and unpadded, so the truth owes nothing to masks or batching."""
-    counted = batch.counted
-    labels = np.where(counted, batch.labels, IGNORE)
-    losses = np.zeros(batch.ids.shape)
-    for row, is_real in enumerate(batch.is_real):
-        if counted[row].any():
-            losses[row, is_real] = row_losses(batch.ids[row, is_real], labels[row, is_real], rounding)
-    return losses
+def compute(cases: Sequence[Case], answer_row: AnswerRow) -> Reference:
+    """Each row runs alone and unpadded, so the truth owes nothing to masks or batching."""
+    losses = [np.zeros(case.tensors.ids.shape) for case in cases]
+    rounding: dict[str, float] = {}
+    tied_rows = []
+    for index, case in enumerate(cases):
+        batch = case.tensors
+        labels = np.where(batch.counted, batch.labels, IGNORE)
+        for row in np.flatnonzero(batch.counted.any(axis=1)).tolist():
+            is_real = batch.is_real[row]
+            answer = answer_row(batch.ids[row, is_real], labels[row, is_real])
+            if not np.isfinite(answer.losses).all():
+                raise OnnxLossError("The model gives NaN or infinite losses in PyTorch itself. Check its weights.")
+            losses[index][row, is_real] = answer.losses
+            rounding |= {name: max(error, rounding.get(name, 0)) for name, error in answer.rounding.items()}
+            tied_rows += [TiedRow(precision, index, row, ties) for precision, ties in answer.ties.items()]
+    return Reference(list(cases), losses, rounding, tied_rows=tied_rows)

@@ -1,14 +1,14 @@
 """The JSON file that carries a reference to a machine without PyTorch."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from onnxloss.checks.cases import Case
-from onnxloss.checks.reference import Reference
+from onnxloss.checks.reference import Reference, TiedRow
 from onnxloss.errors import OnnxLossError
 from onnxloss.scoring.tensors import Tensors
 from onnxloss.store import staging
@@ -38,6 +38,7 @@ class _StoredReference:
     tokenised: dict[str, list[int]]
     notes: list[str]
     cases: list[_StoredCase]
+    tied_rows: list[TiedRow] = field(default_factory=list)
 
 
 def refuse_overwrite(path: Path) -> None:
@@ -49,7 +50,9 @@ def save(reference: Reference, path: Path) -> None:
     for case, losses in zip(reference.cases, reference.losses, strict=True):
         matrices = (case.tensors.ids, case.tensors.mask, case.tensors.labels, losses)
         cases.append(_StoredCase(case.name, case.natural, *(matrix.tolist() for matrix in matrices)))
-    stored = _StoredReference(reference.rounding, reference.fingerprint, reference.tokenised, reference.notes, cases)
+    stored = _StoredReference(
+        reference.rounding, reference.fingerprint, reference.tokenised, reference.notes, cases, reference.tied_rows
+    )
     document = {"kind": _KIND, "format_version": FORMAT_VERSION, **msgspec.to_builtins(stored)}
     staging.write_text(path, json.dumps(document))
 
@@ -62,7 +65,7 @@ def load(path: Path) -> Reference:
         return _to_reference(msgspec.convert(document, _StoredReference))
     except OSError as error:
         raise OnnxLossError(f"Cannot read {path}: {error.strerror}. Make it with --save-reference.") from error
-    except (msgspec.ValidationError, ValueError, KeyError, TypeError, OverflowError) as error:
+    except (msgspec.ValidationError, ValueError, LookupError, TypeError, OverflowError) as error:
         raise OnnxLossError(
             f"{path} is not a whole reference file ({type(error).__name__}: {error}). "
             "Make it again with `onnxloss check --save-reference`."
@@ -78,7 +81,12 @@ def _to_reference(stored: _StoredReference) -> Reference:
         cases.append(Case(case.name, Tensors(ids, mask, labels), case.natural))
         losses.append(np.array(case.token_loss, np.float64).reshape(ids.shape))
     rounding = {precision: stored.rounding[precision] for precision in ("fp32", "fp16")}
-    every_figure = np.concatenate([*losses, list(rounding.values())], axis=None)
+    for tied in stored.tied_rows:
+        length = cases[tied.case].tensors.is_real[tied.row].sum()
+        if len(tied.ties.moves) != length or not all(0 < position < length for position in tied.ties.positions):
+            raise ValueError("its ties do not fit their row")
+    moves = [tied.ties.moves for tied in stored.tied_rows]
+    every_figure = np.concatenate([*losses, *moves, list(rounding.values())], axis=None)
     if not np.isfinite(every_figure).all():
         raise ValueError("it holds a figure that is not finite")
-    return Reference(cases, losses, rounding, stored.fingerprint, stored.tokenised, stored.notes)
+    return Reference(cases, losses, rounding, stored.fingerprint, stored.tokenised, stored.notes, stored.tied_rows)

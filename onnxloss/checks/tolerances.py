@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloss.checks.reference import Reference
+from onnxloss.row_answer import TIMES_ROUNDING_ERROR
 
 # All are in nats.
 _SMALLEST_TOLERANCE = {"fp32": 5e-5, "fp16": 2e-3}
 _QUANTISED_TOLERANCE = {"int8": 0.25, "int4": 0.75}
-_TIMES_ROUNDING_ERROR = 8
 
 
 @dataclass(frozen=True)
 class Tolerance:
     value: float
     measure: str = "max"  # what is judged, of the absolute differences between token losses: "max" or "mean"
+    rounded_as: str | None = None  # the precision whose rounding, and so whose ties, it allows for
 
     def error(self, differences: np.ndarray, target_count: int) -> float:
         """`differences` is [batch, sequence], and 0 where there is no target."""
@@ -37,4 +38,6 @@ def for_precision(precision: str, reference: Reference, tf32: bool = False) -> T
         return Tolerance(_QUANTISED_TOLERANCE[precision], "mean")
     if tf32:
         precision = "fp16"  # both keep ten bits of a number
-    return Tolerance(max(_SMALLEST_TOLERANCE[precision], _TIMES_ROUNDING_ERROR * reference.rounding[precision]))
+    return Tolerance(
+        max(_SMALLEST_TOLERANCE[precision], TIMES_ROUNDING_ERROR * reference.rounding[precision]), rounded_as=precision
+    )

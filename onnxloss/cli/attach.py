@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from onnxloss import stages
 from onnxloss.cli import options, terminal
 
 
@@ -20,7 +21,8 @@ def command(
     """Give an ONNX model from another exporter a labels input and a loss output. Needs no torch."""
     from onnxloss.jobs.attach import attach
 
-    with terminal.spinner(f"Attaching to {model}"):
+    with stages.shown():
+        stages.begin("Adding the loss, and comparing it with the original's logits")
         folder = attach(
             model,
             output,

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from onnxloss import stages
 from onnxloss.cli import options, terminal
 from onnxloss.errors import OnnxLossError
 
@@ -10,7 +11,11 @@ from onnxloss.errors import OnnxLossError
 def command(
     model: options.Model,
     reference: Annotated[
-        str | None, Option(help="The PyTorch model to compare with. Default: the one that MODEL was exported from.")
+        str | None,
+        Option(
+            help="The PyTorch model to compare with. --revision, --subfolder and --base then go with it. "
+            "Default: the one that MODEL was exported from."
+        ),
     ] = None,
     reference_file: Annotated[
         Path | None, Option(help="Compare with the answers in this file, from --save-reference. Needs no torch.")
@@ -52,6 +57,9 @@ def command(
     batch_tokens: options.BatchTokens = None,
     tf32: options.Tf32 = False,
     tokenizer: options.Tokenizer = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    base: options.Base = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -76,7 +84,7 @@ def command(
     if text_files and not texts:
         raise OnnxLossError(f"{', '.join(text_files)} holds no text to check.")
 
-    with terminal.spinner(f"Checking {model}"):
+    with stages.shown():
         report = check(
             model,
             reference,
@@ -90,6 +98,9 @@ def command(
             threads=threads,
             batch_tokens=batch_tokens,
             tf32=tf32,
+            revision=revision,
+            subfolder=subfolder,
+            base=base,
             trust_remote_code=trust_remote_code,
             provider_options=options.keys_and_values(provider_option),
         )

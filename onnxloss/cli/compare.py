@@ -1,3 +1,4 @@
+import dataclasses
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -33,6 +34,17 @@ def command(
     batch_tokens: options.BatchTokens = None,
     tf32: options.Tf32 = False,
     tokenizer: options.Tokenizer = None,
+    revision: Annotated[
+        str | None, Option(help="The branch, tag or commit of BASE on the Hub.", rich_help_panel=options.FINDING)
+    ] = None,
+    subfolder: Annotated[
+        str | None, Option(help="The folder inside BASE that holds the model.", rich_help_panel=options.FINDING)
+    ] = None,
+    other_revision: Annotated[str | None, Option(help="--revision for OTHER.", rich_help_panel=options.FINDING)] = None,
+    other_subfolder: Annotated[
+        str | None, Option(help="--subfolder for OTHER.", rich_help_panel=options.FINDING)
+    ] = None,
+    adapter_base: options.Base = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -53,9 +65,10 @@ def command(
     limits = compare.Limits(max_ppl_increase, max_kl)
     job = compare.CompareJob(inputs.options_for(files, method), limits, html, show_progress=True)
     run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
-    loading = LoadOptions(run, tokenizer=tokenizer, trust_remote_code=trust_remote_code)
+    loading = LoadOptions(run, None, tokenizer, trust_remote_code, revision, subfolder, adapter_base)
+    other_loading = dataclasses.replace(loading, revision=other_revision, subfolder=other_subfolder)
 
-    result = compare.run(base, other, documents, job, loading)
+    result = compare.run(compare.Side(base, loading), compare.Side(other, other_loading), documents, job)
 
     if json:
         terminal.print_json(vars(result))

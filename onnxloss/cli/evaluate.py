@@ -23,6 +23,9 @@ def command(
     tf32: options.Tf32 = False,
     precision: options.CachedPrecision = None,
     tokenizer: options.Tokenizer = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    base: options.Base = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -34,7 +37,7 @@ def command(
 
     job = evaluate.EvalJob(options.split_at_commas(tasks), include_path, num_fewshot, limit)
     run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
-    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)
+    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
 
     evaluation = evaluate.run(model, job, loading)
 

@@ -3,13 +3,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from onnxloss import stages
 from onnxloss.cli import options, terminal
 
 _FORM = "The form of model.onnx"
 
 
 def command(
-    model: Annotated[str, Argument(help="A Hub name or a transformers folder.")],
+    model: Annotated[str, Argument(help="A Hub name or a folder, of a transformers model or a LoRA adapter.")],
     output: Annotated[Path | None, Option("--output", "-o", help="The folder to write. Default: MODEL-onnx.")] = None,
     precision: Annotated[
         options.Precision, Option(help="How the weights are stored and multiplied. fp16 suits a GPU, and int8 a CPU.")
@@ -37,13 +38,26 @@ def command(
             "--single-file", help="Store the weights inside model.onnx. They must be under 2 GB.", rich_help_panel=_FORM
         ),
     ] = False,
-    opset: Annotated[int, Option(help="The ONNX opset, from 18 to 23.", rich_help_panel=_FORM)] = 18,
+    no_shift: Annotated[
+        bool,
+        Option(
+            "--no-shift",
+            help="Score each label against its own column's logits, so that a step of one token has a loss.",
+            rich_help_panel=_FORM,
+        ),
+    ] = False,
+    opset: Annotated[
+        int,
+        Option(help="The ONNX opset, from 18 to 23. 23 uses the standard Attention operator.", rich_help_panel=_FORM),
+    ] = 18,
     for_training: Annotated[
         bool,
         Option("--for-training", help="Also write the files that onnxruntime-training loads.", rich_help_panel=_FORM),
     ] = False,
     trainable: options.Trainable = None,
-    revision: Annotated[str | None, Option(help="Export this branch, tag or commit of a model on the Hub.")] = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    base: options.Base = None,
     context: Annotated[
         int | None, Option(help="The most tokens that the model takes at once. Default: what its config says.")
     ] = None,
@@ -58,7 +72,7 @@ def command(
     """Export a model to ONNX with labels in and loss out, and check it against PyTorch."""
     from onnxloss.jobs.export import export
 
-    with terminal.spinner(f"Exporting {model}"):
+    with stages.shown():
         folder = export(
             model,
             output,
@@ -69,10 +83,13 @@ def command(
             with_past=with_past,
             int32=int32,
             single_file=single_file,
+            shift=not no_shift,
             for_training=for_training,
             trainable=trainable,
             tokenizer=tokenizer,
             revision=revision,
+            subfolder=subfolder,
+            base=base,
             trust_remote_code=trust_remote_code,
             context=context,
             provider=provider,

@@ -1,6 +1,7 @@
 """The `onnxloss` command: its subcommands, its exit statuses, and what it lets other libraries print."""
 
 import functools
+import gc
 import io
 import logging
 import os
@@ -138,4 +139,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="onnxloss")
+    try:
+        app(prog_name="onnxloss")
+    finally:
+        gc.freeze()  # or Python would look through all of PyTorch's objects on its way out, for seconds

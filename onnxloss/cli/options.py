@@ -9,6 +9,7 @@ from typer import Argument, Option
 from onnxloss.errors import OnnxLossError
 
 FILES_HELP = "Files, folders or patterns to read; - for standard input; or wikitext2 for that test set."
+FINDING = "Finding the model"
 RUNNING = "Running the model"
 READING = "Reading the text"
 
@@ -27,8 +28,8 @@ class TextUnit(StrEnum):
 Model = Annotated[
     str,
     Argument(
-        help="An exported folder. A Hub name, a transformers folder or an ONNX file works too, and is prepared in "
-        "the cache on first use."
+        help="An exported folder. A Hub name, a transformers folder, a LoRA adapter or an ONNX file works too, and is "
+        "prepared in the cache on first use."
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
@@ -86,6 +87,18 @@ Tokenizer = Annotated[
     Option(
         help="Use this tokenizer in place of the model's own: a Hub name, a folder or a tokenizer.json.",
         rich_help_panel=RUNNING,
+    ),
+]
+Revision = Annotated[
+    str | None, Option(help="The branch, tag or commit of a model on the Hub.", rich_help_panel=FINDING)
+]
+Subfolder = Annotated[
+    str | None, Option(help="The folder, inside the one that is named, that holds the model.", rich_help_panel=FINDING)
+]
+Base = Annotated[
+    str | None,
+    Option(
+        help="For a LoRA adapter, the model to merge it into. Default: the one that it names.", rich_help_panel=FINDING
     ),
 ]
 TrustRemoteCode = Annotated[

@@ -42,6 +42,9 @@ def command(
     tf32: options.Tf32 = False,
     precision: options.CachedPrecision = None,
     tokenizer: options.Tokenizer = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    base: options.Base = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -64,7 +67,7 @@ def command(
     )
     documents = itertools.chain(text or [], inputs.documents(files, reading, method.protocol))
     run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
-    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)
+    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
     job = perplexity.PerplexityJob(inputs.options_for(files, method), per_token, html)
 
     result = perplexity.run(model, documents, job, loading)

@@ -60,6 +60,9 @@ def command(
     tf32: options.Tf32 = False,
     precision: options.CachedPrecision = None,
     tokenizer: options.Tokenizer = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    base: options.Base = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -87,7 +90,7 @@ def command(
         show_progress=not results_on_screen,
     )
     run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
-    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code)
+    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
 
     records: list[bytes] = []  # for --json, which prints them together
     is_shaded = results_on_screen and per_token and not (rank or entropy or per_word)  # shading shows only the loss

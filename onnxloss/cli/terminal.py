@@ -1,10 +1,10 @@
 """Results go to standard output; everything else goes to standard error."""
 
-import contextlib
 import dataclasses
 import re
+import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,11 @@ from onnxloss.progress import status
 _BACKGROUNDS = (231, 230, 223, 222, 216, 209, 202, 160)  # of a terminal's 256 colours, from white to red
 _BLACK_ON = "\x1b[38;5;16;48;5;{background}m"
 _RESET = "\x1b[0m"
+_ABOUT_PATH = {  # docs/architectures.md defines the paths
+    "fused, packed": "Scoring will use fast attention, and put several short texts in one row",
+    "fused": "Scoring will use fast attention, with a row for each text",
+    "plain": "Scoring will run the model's own layers as they are, with a row for each text",
+}
 _NOT_PLAIN = re.compile(r"[^\t\n -~]")
 
 
@@ -39,7 +44,7 @@ def print_table(table: Sequence[Sequence[str]]) -> None:
 def print_folder(folder: Path, as_json: bool) -> None:
     """Describe a folder that was just written."""
     from onnxloss.store import cache
-    from onnxloss.store.manifest import read_manifest
+    from onnxloss.store.manifest import TOKENIZER_FILE, read_manifest
 
     manifest = read_manifest(folder)
     path = manifest.capabilities.path
@@ -47,17 +52,22 @@ def print_folder(folder: Path, as_json: bool) -> None:
         print_json({"output": str(folder), "path": path, **dataclasses.asdict(manifest)})
         return
     size = cache.size_in_bytes(folder)
-    print(as_text(f"Wrote {folder} ({manifest.options.precision}, {size / 1e6:,.0f} MB, {path})"))
+    print(as_text(f"Wrote {folder}: {size / 1e6:,.0f} MB in {manifest.options.precision}"))
+    print(_ABOUT_PATH[path])
     parity, drift = manifest.parity, manifest.drift
     print(
-        f"Matches {parity['against']} in {parity['cases']} cases: worst error {parity['worst_error']:.1e}, "
-        f"tolerance {parity['tolerance']:.1e}"
+        f"Matches {parity['against']} in {parity['cases']} test cases: the largest error in a loss is "
+        f"{parity['worst_error']:.1e}, where {parity['tolerance']:.1e} is allowed"
     )
     if drift:
         change = drift["perplexity_change_percent"]
         print(f"Perplexity moved by {change:+.2f}% from fp32 on {drift['tokens']} tokens of {drift['measured_on']}")
     for note in manifest.notes:
         status.info(note)
+    if TOKENIZER_FILE in manifest.files:
+        print(as_text(f'Next: onnxloss perplexity {shlex.quote(str(folder))} --text "Some text to score."'))
+    else:
+        print(as_text(f"Next, in Python: onnxloss.load({str(folder)!r}).loss(input_ids=[[1, 2, 3]])"))
 
 
 def shaded(tokens: Iterable[tuple[str, float | None]]) -> str:
@@ -72,16 +82,3 @@ def shaded(tokens: Iterable[tuple[str, float | None]]) -> str:
             lines = [f"{colour}{line}{_RESET}" if line else "" for line in lines]
         parts.append("\n".join(lines))
     return "".join(parts)
-
-
-@contextlib.contextmanager
-def spinner(title: str) -> Iterator[None]:
-    """For work whose length is not known."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    with Console(file=sys.stderr).status(Text(as_text(title))):
-        yield

@@ -53,6 +53,9 @@ def command(
     ] = "cpu",
     threads: options.Threads = None,
     tokenizer: options.Tokenizer = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    base: options.Base = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -82,7 +85,7 @@ def command(
         save_every=save_every,
         seed=seed,
     )
-    loading = LoadOptions(RunOptions(provider, threads), tokenizer=tokenizer, trust_remote_code=trust_remote_code)
+    loading = LoadOptions(RunOptions(provider, threads), None, tokenizer, trust_remote_code, revision, subfolder, base)
     job = train.TrainJob(model, inputs.documents(files, reading), settings, loading, show_progress=True)
 
     if find_lr:

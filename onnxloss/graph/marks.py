@@ -9,7 +9,7 @@ and gives `logits`. Beside standard operators it holds these, in the domain `onn
 - RMSNorm(x, weight; epsilon): x / sqrt(mean(x * x) + epsilon) * weight, over the last axis.
 
 Stored folders hold these nodes, so their meaning is part of format 1. A trace also emits ExpertMatMul,
-Recurrence and Layer, which graph/normalise.py lowers before anything is stored.
+Recurrence, RunningMaximum and Layer, which graph/normalise.py lowers before anything is stored.
 """
 
 import math

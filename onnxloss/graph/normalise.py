@@ -34,6 +34,7 @@ def to_core(model: ir.Model, weight_names: Collection[str]) -> ir.Model:
             _gemm_to_matmul(op, node)
     marks.lower(op, "ExpertMatMul", _split_experts)
     marks.lower(op, "Recurrence", recurrence.to_scan)
+    marks.lower(op, "RunningMaximum", recurrence.running_maximum_to_scan)
     _name_layer_outputs(op)
     cleanup.finish(model)
 
@@ -110,4 +111,4 @@ def _split_experts(op: Ops, node: ir.Node) -> ir.Value:
 
 
 def _one_expert(stacked: ir.TensorProtocol, expert: int) -> np.ndarray:
-    return weights.to_array(stacked)[expert]
+    return weights.to_view(stacked)[expert]

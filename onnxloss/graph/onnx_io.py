@@ -52,11 +52,8 @@ def weight_files(model: ir.Model) -> set[Path]:
 def save(model: ir.Model, path: Path, single_file: bool) -> None:
     """Write the graph, and its weights one at a time to `path`.data unless `single_file`."""
     stored = [(value, value.const_value) for value in weights.initializers(model) if value.const_value is not None]
-    total_bytes = sum(data.nbytes for _, data in stored)
-    if single_file and total_bytes > _PROTOBUF_LIMIT:
-        raise OnnxLossError(
-            f"The weights take {total_bytes / 2**30:.1f} GB, and one ONNX file holds 2 GB. Leave out --single-file."
-        )
+    if single_file:
+        refuse_if_too_large_for_one_file(sum(data.nbytes for _, data in stored))
     large = []
     for value, data in stored:
         if single_file or data.nbytes < _INLINE_BYTES:
@@ -71,6 +68,13 @@ def save(model: ir.Model, path: Path, single_file: bool) -> None:
                 value.const_value = weights.on_disk(data, data_path, file.tell())
                 file.write(weights.to_bytes(data).data)
     path.write_bytes(ir.to_proto(model).SerializeToString())
+
+
+def refuse_if_too_large_for_one_file(weight_bytes: int) -> None:
+    if weight_bytes > _PROTOBUF_LIMIT:
+        raise OnnxLossError(
+            f"The weights take {weight_bytes / 2**30:.1f} GB, and one ONNX file holds 2 GB. Leave out --single-file."
+        )
 
 
 def load_core(folder: Path) -> ir.Model:

@@ -19,6 +19,8 @@ from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, describe, repl
 from onnxloss.store.manifest import ExportOptions, Manifest
 from onnxloss.version import VERSION
 
+_FIRST_OPSET_WITH_ATTENTION = 23
+
 CoreInputs = dict[str, ir.Value]  # by name. They are no longer inputs, and model.onnx must compute them.
 
 
@@ -53,7 +55,7 @@ def build(core: ir.Model, manifest: Manifest, for_gradients: bool = False) -> ir
         is_real = inputs.is_real
         logits = _feed_without_past(op, core_inputs, inputs, logits, manifest)
     marks.lower_to_standard_operators(op)
-    loss_options = LossOptions(vocab_size=None if for_gradients else vocab_size)
+    loss_options = LossOptions(options.shift, vocab_size=None if for_gradients else vocab_size)
     add_loss(op, logits, inputs.labels, loss_options, FedTokens(inputs.ids, is_real))
     if options.logits:
         op.output(op.cast(logits, FLOAT), "logits", FLOAT, [*BATCH_SEQUENCE, vocab_size])
@@ -131,9 +133,23 @@ def _lower_causal_attention(op: Ops, columns: ir.Value) -> None:
 
     def lower(op: Ops, node: ir.Node) -> ir.Value:
         layer = Attention.of(node)
-        return attention.with_standard_operators(op, layer, bias(layer.span))
+        if not _has_operator(op, layer):
+            return attention.with_standard_operators(op, layer, bias(layer.span))
+        return _attention_operator(op, layer, None if layer.span == Span() else bias(layer.span))
 
     marks.lower(op, "Attention", lower)
+
+
+def _has_operator(op: Ops, layer: Attention) -> bool:
+    """Whether ONNX's own Attention can compute this layer. It knows no sinks."""
+    return op.opset >= _FIRST_OPSET_WITH_ATTENTION and layer.sinks is None
+
+
+def _attention_operator(op: Ops, layer: Attention, bias: ir.Value | None) -> ir.Value:
+    """With no bias, it is plainly causal."""
+    attributes = {"scale": layer.scale, "softcap": layer.softcap, "is_causal": int(bias is None)}
+    result = op.Attention(layer.query, layer.key, layer.value, bias, **attributes)
+    return op.Transpose(result, perm=attention.SWAP_HEADS_AND_SEQUENCE)
 
 
 def _feed_with_past(op: Ops, core_inputs: CoreInputs, inputs: _Inputs) -> tuple[ir.Value, list[ir.Value]]:
@@ -172,7 +188,8 @@ def _feed_with_past(op: Ops, core_inputs: CoreInputs, inputs: _Inputs) -> tuple[
         value, present_value = _add_past(op, f"{number}.value", layer.value, layer.kv_heads, layer.value_size)
         presents += [present_key, present_value]
         with_past = dataclasses.replace(layer, key=key, value=value)
-        replace(node.outputs[0], attention.with_standard_operators(op, with_past, bias(layer.span)))
+        attend = _attention_operator if _has_operator(op, layer) else attention.with_standard_operators
+        replace(node.outputs[0], attend(op, with_past, bias(layer.span)))
         op.graph.remove(node, safe=True)
     return is_real, presents
 

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+_STRIP_WIDTH = 64
+
 
 def initializers(model: ir.Model) -> Iterator[ir.Value]:
     """Those of the main graph and of every subgraph."""
@@ -31,13 +33,37 @@ def to_bytes(data: ir.TensorProtocol) -> np.ndarray:
     return np.ascontiguousarray(data.numpy(), data.dtype.numpy()).reshape(-1).view(np.uint8)
 
 
+class _Lazy(ir.LazyTensor):
+    def __init__(self, dtype: ir.DataType, shape: Sequence[int], compute: Callable[..., np.ndarray]) -> None:
+        super().__init__(lambda: ir.Tensor(_contiguous(compute(), dtype.numpy())), dtype, ir.Shape(shape))
+        self.compute = compute
+
+
 def lazy(dtype: ir.DataType, shape: Sequence[int], compute: Callable[..., np.ndarray]) -> ir.TensorProtocol:
-    """A weight that is computed as it is written, so that only one is in memory at a time."""
-    return ir.LazyTensor(lambda: ir.Tensor(np.ascontiguousarray(compute())), dtype, ir.Shape(shape))
+    """A weight that is computed as it is written, so that only one is in memory at a time.
+
+    `compute` may give a view, in a narrower type too.
+    """
+    return _Lazy(dtype, shape, compute)
+
+
+def to_view(data: ir.TensorProtocol) -> np.ndarray:
+    """`to_array` for one who takes a part of it: a lazy weight is not yet copied into its final type and order."""
+    return data.compute() if isinstance(data, _Lazy) else to_array(data)
 
 
 def transposed(matrix: ir.TensorProtocol) -> ir.TensorProtocol:
-    return lazy(matrix.dtype, matrix.shape.numpy()[::-1], lambda: to_array(matrix).T)
+    return lazy(matrix.dtype, matrix.shape.numpy()[::-1], lambda: to_view(matrix).T)
+
+
+def _contiguous(view: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """NumPy transposes a large matrix several times faster in strips, which stay in the processor's cache."""
+    if view.ndim != 2 or view.flags.c_contiguous:
+        return np.ascontiguousarray(view, dtype)
+    result = np.empty(view.shape, dtype)
+    for start in range(0, view.shape[1], _STRIP_WIDTH):
+        result[:, start : start + _STRIP_WIDTH] = view[:, start : start + _STRIP_WIDTH].astype(dtype, order="K")
+    return result
 
 
 def row_range(matrix: ir.TensorProtocol, start: int, stop: int) -> ir.TensorProtocol:

@@ -96,7 +96,7 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remot
         eos_token_id=eos_id,
         length_switch=model_config.length_switch(config),
     )
-    expected = reference.compute(cases.for_self_check(facts), original.row_losses, precisions=[])
+    expected = reference.compute(cases.for_self_check(facts), original.answer_row)
     del original  # its copy of the weights goes before the next is loaded
 
     manifest = Manifest(

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxloss.checks import cases, diagnosis, parity, tolerances
+from onnxloss import stages
+from onnxloss.checks import cases, diagnosis, parity, ties, tolerances
 from onnxloss.checks import reference_file as stored_references
 from onnxloss.checks.parity import CaseResult
 from onnxloss.checks.reference import Reference
@@ -38,9 +39,15 @@ def check(
     batch_tokens: int | None = None,
     tf32: bool = False,
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    base: str | Path | None = None,
     provider_options: Mapping[str, object] | None = None,
 ) -> Report:
-    """Compare every graph of `model` with PyTorch: with `reference`, or else with the model's recorded source."""
+    """Compare every graph of `model` with PyTorch: with `reference`, or else with the model's recorded source.
+
+    `revision`, `subfolder` and `base` go with `reference` where that is given, and else with `model`.
+    """
     providers = [provider] if isinstance(provider, str) else list(provider) or [CPU.name]
     shared = RunOptions(CPU.name, threads, batch_tokens, tf32)
     runs = _runs(providers, shared, option_pairs(provider_options))
@@ -57,7 +64,9 @@ def check(
     if save_reference is not None:
         stored_references.refuse_overwrite(Path(save_reference))
 
-    folder = find_folder(model, LoadOptions(runs[0], tokenizer=tokenizer, trust_remote_code=trust_remote_code))
+    loading = LoadOptions(runs[0], None, tokenizer, trust_remote_code, revision, subfolder, base)
+    reference_origin = None if reference is None else loading.origin(reference)
+    folder = find_folder(model, loading if reference is None else loading.without_place())
     manifest = read_manifest(folder)
     onnx_io.load_core(folder)  # a damaged folder is bad input, not a failed check
     folder_tokenizer = _tokenizer_of(folder, manifest)
@@ -67,7 +76,7 @@ def check(
         pytorch = stored_references.load(Path(reference_file))
     else:
         options = ReferenceOptions(
-            model=reference,
+            origin=reference_origin,
             texts=texts,
             max_length=max_length or cases.DEFAULT_MAX_LENGTH,
             trust_remote_code=trust_remote_code,
@@ -84,11 +93,13 @@ def check(
             allowed = tolerances.for_precision(manifest.options.precision, pytorch, tf32 and run.name == CUDA.name)
             if tolerance is not None:
                 allowed = dataclasses.replace(allowed, value=tolerance)
+            stages.begin(f"Comparing the model on {run.provider} with PyTorch")
             results += parity.check_folder(folder, manifest, run, pytorch, allowed)
     results = [_with_worst_token(result, pytorch, folder_tokenizer) for result in results]
 
     is_recorded_source = reference is None and reference_file is None
     notes = pytorch.notes + provider_warnings + _notes_on_weights(manifest, pytorch, is_recorded_source)
+    notes += ties.notes([result.tokens_after_ties for result in results])
     if layer_outputs is not None and not manifest.source.attached:
         notes += _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)
     name = str(model) if isinstance(model, str | Path) else str(folder)

@@ -14,6 +14,7 @@ from onnxloss.checks.page import Page, refuse_overwrite
 from onnxloss.corpus import sources
 from onnxloss.corpus.reader import Reader, ReadOptions
 from onnxloss.errors import OnnxLossError, warn
+from onnxloss.exporters.origin import Origin
 from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring import protocols
@@ -64,6 +65,43 @@ class CompareJob:
             )
 
 
+@dataclass(frozen=True)
+class Side:
+    """One of the two models, as the user named it."""
+
+    model: Any
+    loading: LoadOptions
+
+    @property
+    def _origin(self) -> Origin:
+        return dataclasses.replace(self.loading, base=None).origin(self.model)
+
+    @property
+    def is_exported(self) -> bool:
+        if self._origin.is_live:
+            return isinstance(self.model, Model)
+        return layouts.our_folder(self._origin.path) is not None
+
+    @property
+    def is_adapter(self) -> bool:
+        origin = self._origin
+        if origin.is_live or self.is_exported or layouts.onnx_file(origin.path) is not None:
+            return False
+        return origin.location.adapter_config_file() is not None
+
+    def load(self) -> Model:
+        """Both sides are given the one tokenizer and the one base for an adapter. Each takes what it can use."""
+        if isinstance(self.model, Model):
+            return self.model
+        tokenizer = None if self.is_exported else self.loading.tokenizer
+        base = self.loading.base if self.is_adapter else None
+        return load_model(self.model, dataclasses.replace(self.loading, tokenizer=tokenizer, base=base))
+
+    def short_name(self, loaded: Model) -> str:
+        name = Path(self.model).name if isinstance(self.model, str | Path) else loaded.folder.name
+        return " ".join(filter(None, (name, self.loading.subfolder, self.loading.revision)))
+
+
 def compare(
     base: Any,
     other: Any,
@@ -78,22 +116,30 @@ def compare(
     wikitext: bool = False,
     html: str | Path | None = None,
     progress: bool = False,
+    other_revision: str | None = None,
+    other_subfolder: str | None = None,
+    adapter_base: str | Path | None = None,
     **load_keywords: Any,
 ) -> Comparison:
-    """Compare two models on a text, some documents, or the file at a `Path`. Other keywords go to `load`."""
+    """Compare two models on a text, some documents, or the file at a `Path`. Other keywords go to `load`.
+
+    `revision` and `subfolder` are those of `base`, and `other` has its own two. `adapter_base` is `load`'s `base`.
+    """
     job = CompareJob(
         PerplexityOptions(protocols.by_name(protocol), window, stride, max_windows=max_windows, wikitext=wikitext),
         Limits(max_ppl_increase, max_kl),
         html=None if html is None else Path(html),
         show_progress=progress,
     )
-    return run(base, other, _documents(text), job, LoadOptions.from_keywords(**load_keywords))
+    loading = LoadOptions.from_keywords(**load_keywords, base=adapter_base)
+    other_loading = dataclasses.replace(loading, revision=other_revision, subfolder=other_subfolder)
+    return run(Side(base, loading), Side(other, other_loading), _documents(text), job)
 
 
-def run(base: Any, other: Any, documents: Iterable[str], job: CompareJob, loading: LoadOptions) -> Comparison:
+def run(base: Side, other: Side, documents: Iterable[str], job: CompareJob) -> Comparison:
     refuse_overwrite(job.html)
-    _check_loading(base, other, loading)
-    base_model, other_model = _load(base, loading), _load(other, loading)
+    _check_loading(base, other)
+    base_model, other_model = base.load(), other.load()
     context_lengths = (model.manifest.model.context_length for model in (base_model, other_model))
     shorter_context = min(filter(None, context_lengths), default=None)
     window = job.perplexity.windowing(shorter_context).window
@@ -116,7 +162,7 @@ def run(base: Any, other: Any, documents: Iterable[str], job: CompareJob, loadin
     failures = result.failures + job.limits.failures(result)
     result = dataclasses.replace(result, passed=not failures, failures=failures)
     if job.html is not None:
-        title = f"{_short_name(other, other_model)} against {_short_name(base, base_model)}"
+        title = f"{other.short_name(other_model)} against {base.short_name(base_model)}"
         page.write(job.html, title, result.table(), notes=[result.method, *result.notes, *failures])
     return result
 
@@ -131,25 +177,11 @@ def _documents(text: str | Path | Iterable[str]) -> Iterable[str]:
     return as_texts(text)
 
 
-def _check_loading(base: Any, other: Any, loading: LoadOptions) -> None:
-    if loading.tokenizer is not None and _is_exported(base) and _is_exported(other):
+def _check_loading(base: Side, other: Side) -> None:
+    loading = base.loading
+    if loading.tokenizer is not None and base.is_exported and other.is_exported:
         raise OnnxLossError("Both models are exported folders, with their own tokenizers. Leave out --tokenizer.")
-    if isinstance(base, Model) and isinstance(other, Model) and loading != LoadOptions(RunOptions()):
+    if loading.base is not None and not base.is_adapter and not other.is_adapter:
+        raise OnnxLossError("Neither model is an adapter. Leave out --adapter-base.")
+    if isinstance(base.model, Model) and isinstance(other.model, Model) and loading != LoadOptions(RunOptions()):
         warn("Both models are loaded already, so the keywords for `load` have no effect.")
-
-
-def _is_exported(model: Any) -> bool:
-    return isinstance(model, Model) or (isinstance(model, str | Path) and layouts.our_folder(Path(model)) is not None)
-
-
-def _load(model: Any, options: LoadOptions) -> Model:
-    """The tokenizer in `options` is for whichever model is not an exported folder."""
-    if isinstance(model, Model):
-        return model
-    if _is_exported(model):
-        options = dataclasses.replace(options, tokenizer=None)
-    return load_model(model, options)
-
-
-def _short_name(given: Any, model: Model) -> str:
-    return Path(given).name if isinstance(given, str | Path) else model.folder.name

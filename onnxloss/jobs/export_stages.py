@@ -1,14 +1,14 @@
-"""The four stages of an export in fp32. jobs/export.py runs them.
+"""The stages of an export in fp32. jobs/export.py runs them, and none holds all the weights in memory.
 
 1. `load`: the PyTorch model and its tokenizer, and what can be learnt about them.
 2. `trace`: the core graph, whose weights are still PyTorch's tensors.
-3. `write`: PyTorch's answers to the self-check, and the folder's files.
-4. `prove`: both ways of running the folder against those answers. This needs no PyTorch model.
+3. `ask_pytorch`: its answers to the self-check.
+4. `write`: the folder's files, one weight at a time.
+5. `prove`: both ways of running the folder against those answers.
 """
 
 import dataclasses
 import functools
-import gc
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +17,15 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
+from onnxloss import stages
 from onnxloss.checks import cases, parity, reference, tolerances
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import MachineError, OnnxLossError, recording_warnings, warn
+from onnxloss.exporters.origin import Origin
 from onnxloss.graph import packing
 from onnxloss.jobs import folders
 from onnxloss.runtime.providers import RunOptions
-from onnxloss.store import hub, model_config
+from onnxloss.store import model_config
 from onnxloss.store.manifest import (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
@@ -38,9 +40,8 @@ from onnxloss.training import artifacts
 if TYPE_CHECKING:
     from onnxloss.exporters.behaviour import Behaviour
 
-# In a mixture of experts, a token whose best experts tie within rounding can go to either, and so fail a right graph.
-# A real fault fails on any ids. So such a model gets this many sets of cases, and must pass one of them whole.
-_CASE_SETS_WITH_EXPERTS = 3
+# Each run of a row reads all the weights. The longer rows hold most of the tokens, and show the rounding error alone.
+_SHORTEST_ROUNDED_ROW = 16
 
 
 class PathFailedError(Exception):
@@ -49,19 +50,18 @@ class PathFailedError(Exception):
 
 @dataclass(frozen=True)
 class ExportJob:
-    model: Any  # a Hub name, a folder or a PyTorch module
+    origin: Origin
     options: ExportOptions
     run: RunOptions  # for the self-check
     tokenizer: Any = None
-    revision: str | None = None
-    trust_remote_code: bool = False
     context_length: int | None = None  # in place of the config's
     trainable: Sequence[str] = ()  # patterns
 
 
 @dataclass(frozen=True)
 class LoadedSource:
-    model: Any  # a private float32 copy
+    model: Any  # a private float32 copy, to trace
+    reference_model: Any  # the same, but where an adapter was merged into that one, this has it unmerged
     tokenizer: Any  # transformers', or None if there is none that a folder can hold
     config: dict[str, Any]
     behaviour: "Behaviour"
@@ -78,15 +78,16 @@ class TracedCore:
 def load(job: ExportJob) -> LoadedSource:
     from onnxloss.exporters import hf_tokenizer, inspection, loading
     from onnxloss.exporters.behaviour import PositionIds, observe
-    from onnxloss.exporters.origin import Origin
 
-    origin = Origin(job.model, job.revision, job.trust_remote_code)
+    stages.begin("Loading the model")
+    origin = job.origin
     with recording_warnings() as load_warnings:
-        model = loading.load(origin)
+        reference_model = loading.load(origin)
         found = hf_tokenizer.load(origin, job.tokenizer)
     if found.problem is not None:
         warn(f"The folder will score token ids, but no text. {found.problem}")
-    behaviour = observe(model)
+    behaviour = observe(reference_model)
+    model = loading.for_export(reference_model, origin)
     if job.options.position_ids and behaviour.position_ids is PositionIds.OFFSET:
         raise OnnxLossError("This model does not count its positions from 0. Leave out --position-ids.")
     if job.options.position_ids and behaviour.position_ids is PositionIds.UNUSED:
@@ -103,25 +104,35 @@ def load(job: ExportJob) -> LoadedSource:
         eos_token_id=eos_id,
         embedded_ids=behaviour.input_vocab_size if behaviour.input_vocab_size < behaviour.vocab_size else None,
         why_no_tokenizer=found.problem,
+        key_budget=inspection.key_budget(model),
     )
     config = inspection.config_document(model)
     source = Source(
         name=origin.name,
         model_type=config["model_type"],
-        fingerprint=inspection.fingerprint(model),
-        revision=None if origin.is_live else hub.commit(str(job.model), job.revision),
+        fingerprint=inspection.fingerprint(reference_model),
         live=origin.is_live,
-        state=inspection.buffers_digest(model),
+        state=inspection.buffers_digest(reference_model),
     )
     manifest = Manifest(
-        source=source,
+        source=source if origin.is_live else _with_its_place(source, origin),
         options=dataclasses.replace(job.options, precision="fp32", single_file=False),
         model=facts,
         capabilities=Capabilities(positions=behaviour.takes_position_ids),
         warnings=load_warnings,
         trainable=trainable_parameters(model, job.trainable) if job.options.for_training else [],
     )
-    return LoadedSource(model, found.tokenizer if found.can_be_saved else None, config, behaviour, manifest)
+    tokenizer = found.tokenizer if found.can_be_saved else None
+    return LoadedSource(model, reference_model, tokenizer, config, behaviour, manifest)
+
+
+def _with_its_place(source: Source, origin: Origin) -> Source:
+    """All that `check` needs to find the same files again, whatever has been pushed since."""
+    source = dataclasses.replace(source, revision=origin.location.commit(), subfolder=origin.subfolder)
+    base = origin.checkpoint.weights
+    if base == origin.location:
+        return source
+    return dataclasses.replace(source, base=base.recorded_name, base_revision=base.commit())
 
 
 def trainable_parameters(model: Any, patterns: Sequence[str]) -> list[str]:
@@ -139,6 +150,7 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
     """`fused` marks attention."""
     from onnxloss.exporters.trace import trace as trace_model
 
+    stages.begin("Tracing it into an ONNX graph" if fused else "Tracing it again, with its own attention")
     manifest = source.manifest
     try:
         traced = trace_model(source.model, source.behaviour, manifest, fused)
@@ -169,42 +181,41 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
     return TracedCore(traced.core, manifest, traced.doubtful_lengths)
 
 
-def write(
-    folder: Path, source: LoadedSource, traced: TracedCore, final_precision: str
-) -> tuple[Manifest, list[Reference]]:
-    """Write all but the manifest. Returns that, and the references of which the folder must match one."""
-    from onnxloss.exporters import hf_tokenizer, inspection, torch_losses
+def ask_pytorch(source: LoadedSource, traced: TracedCore, final_precision: str) -> Reference:
+    from onnxloss.exporters import torch_losses
 
-    row_losses = functools.partial(torch_losses.token_losses, source.model)
+    stages.begin("Computing PyTorch's losses, to compare with")
     roundings = ["fp32", "fp16"] if final_precision == "fp16" else ["fp32"]
-    references = []
-    for seed in range(_CASE_SETS_WITH_EXPERTS if model_config.has_experts(source.config) else 1):
-        own_cases = cases.for_self_check(traced.manifest.model, traced.doubtful_lengths, seed)
-        references.append(reference.compute(own_cases, row_losses, roundings))
+    own_cases = cases.for_self_check(traced.manifest.model, traced.doubtful_lengths)
+    shortest = min(_SHORTEST_ROUNDED_ROW, traced.manifest.model.context_length or _SHORTEST_ROUNDED_ROW)
+    answer_row = functools.partial(
+        torch_losses.answer_row, source.reference_model, roundings, shortest_rounded=shortest
+    )
+    return reference.compute(own_cases, answer_row)
 
+
+def write(folder: Path, source: LoadedSource, traced: TracedCore) -> None:
+    """Write all but the manifest."""
+    from onnxloss.exporters import hf_tokenizer, inspection
+
+    stages.begin("Writing the graph and its fp32 weights")
     if source.tokenizer is not None:
         hf_tokenizer.save(source.tokenizer, folder)
     (folder / CONFIG_FILE).write_text(json.dumps(source.config, indent=2, default=str) + "\n")
     if generation := inspection.generation_document(source.model):
         (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2, default=str) + "\n")
     folders.write_graphs(folder, traced.core, traced.manifest)
-    return traced.manifest, references
 
 
-def prove(
-    folder: Path, manifest: Manifest, run: RunOptions, references: Sequence[Reference]
-) -> tuple[Manifest, Reference]:
-    """Returns the manifest with what was proved, and the reference that the folder matched."""
-    for candidate in references:
-        try:
-            return _prove_against(folder, manifest, run, candidate), candidate
-        except MachineError:
-            raise
-        except OnnxLossError as error:
-            reason = str(error)
-        note = f"Checked again on other ids, since experts can tie within rounding. Before, {reason}"
-        manifest = dataclasses.replace(manifest, notes=[*manifest.notes, note])
-    raise PathFailedError(reason)
+def prove(folder: Path, manifest: Manifest, run: RunOptions, expected: Reference) -> Manifest:
+    """Returns the manifest with what was proved."""
+    stages.begin("Comparing the fp32 model with PyTorch")
+    try:
+        return _prove_against(folder, manifest, run, expected)
+    except MachineError:
+        raise
+    except OnnxLossError as error:
+        raise PathFailedError(str(error)) from error
 
 
 def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, expected: Reference) -> Manifest:
@@ -227,5 +238,4 @@ def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, expected: 
             unpacked = dataclasses.replace(manifest.capabilities, packed=False)
             notes = [*manifest.notes, f"Not packed: {error}"]
             manifest = dataclasses.replace(manifest, capabilities=unpacked, notes=notes)
-        gc.collect()  # the failed runner's copy of the weights
     return with_proved_runner(manifest)

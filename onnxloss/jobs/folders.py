@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxloss.checks import parity, tolerances
+from onnxloss.checks import parity, ties, tolerances
 from onnxloss.checks.parity import CaseResult
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import MachineError, OnnxLossError
@@ -51,4 +51,5 @@ def with_parity(manifest: Manifest, passed_results: list[CaseResult], against: s
         "tolerance": worst.tolerance,
         "provider": worst.provider,
     }
-    return dataclasses.replace(manifest, parity=summary)
+    notes = manifest.notes + ties.notes([result.tokens_after_ties for result in passed_results])
+    return dataclasses.replace(manifest, parity=summary, notes=list(dict.fromkeys(notes)))

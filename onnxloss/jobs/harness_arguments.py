@@ -8,7 +8,6 @@ from onnxloss.errors import OnnxLossError, warn
 from onnxloss.jobs.load import load
 from onnxloss.runtime import installation
 from onnxloss.runtime.providers import CPU
-from onnxloss.store import hub
 
 _HARNESS_DEFAULT_DEVICE = "cuda:0"  # its command line passes this unasked
 _PRECISION_BY_DTYPE = {"auto": None, "float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16"}
@@ -32,8 +31,6 @@ _FIXED = {
     "softmax_dtype": ((None, "float32"), "The softmax is always in float32, so leave it out"),
     "mixed_precision_dtype": ((None,), "Pass dtype=float16 for half precision"),
     "parallelize": ((None, False), "A model runs on one device, so leave it out"),
-    "peft": ((None,), "Merge the adapter with merge_and_unload(), save the model, and pass that as pretrained"),
-    "subfolder": ((None, ""), "Download the repository, and pass that folder of it as pretrained"),
     "load_in_8bit": ((None, False), "Pass precision=int8"),
     "load_in_4bit": ((None, False), _USE_HF),
     "autogptq": ((None, False), _USE_HF),
@@ -46,11 +43,17 @@ _FIXED = {
 def for_load(pretrained: Any, device: str | None, arguments: dict[str, Any]) -> dict[str, Any]:
     """The keywords for `onnxloss.load`, the model among them."""
     keywords = {name: value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
-    if isinstance(pretrained, str | Path) and hub.is_local(pretrained):
-        pretrained = Path(pretrained, keywords.pop("subfolder", None) or "")
     revision = keywords.pop("revision", None)
     if revision not in (None, "main"):
         keywords["revision"] = str(revision)  # the harness reads revision=143000 as a number
+    if (adapter := keywords.pop("peft", None)) is not None:
+        if keywords.get("subfolder") or not isinstance(pretrained, str | Path):
+            raise OnnxLossError(
+                "With peft, pretrained must be the base's Hub name or its own folder, with no subfolder."
+            )
+        if "revision" in keywords:  # `hf` asks both repositories for it
+            raise OnnxLossError("With peft, leave out revision. Or pass the adapter as pretrained, with its revision.")
+        pretrained, keywords["base"] = adapter, pretrained
     _pop_fixed(keywords)
     precision = _precision(keywords.pop("dtype", None))
     if precision is not None and keywords.setdefault("precision", precision) != precision:

@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from onnxloss import stages
 from onnxloss.checks import cases, reference
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
+from onnxloss.exporters.origin import Origin
 from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.store.checkpoints import Location
 from onnxloss.store.manifest import Manifest, ModelFacts, Source
 
 LayerOutputs = Callable[[np.ndarray], list[np.ndarray]]  # from one row's ids to its hidden states after each layer
@@ -20,7 +23,7 @@ LayerOutputs = Callable[[np.ndarray], list[np.ndarray]]  # from one row's ids to
 
 @dataclass(frozen=True)
 class ReferenceOptions:
-    model: Any  # None for the folder's recorded source
+    origin: Origin | None  # None for the folder's recorded source
     texts: list[str]  # the user's own
     max_length: int
     trust_remote_code: bool
@@ -31,18 +34,15 @@ def ask_pytorch(
     folder: Path, manifest: Manifest, folder_tokenizer: Tokenizer | None, options: ReferenceOptions
 ) -> tuple[Reference, LayerOutputs]:
     require_torch("Checking without --reference-file")
+    stages.begin("Loading the PyTorch model")
     from onnxloss.exporters import hf_tokenizer, inspection, loading, torch_losses
-    from onnxloss.exporters.origin import Origin
     from onnxloss.exporters.quiet import quiet
 
-    if options.model is None:
-        origin = Origin(_recorded_source(folder, manifest), manifest.source.revision, options.trust_remote_code)
-    else:
-        origin = Origin(options.model, trust_remote_code=options.trust_remote_code)
+    origin = options.origin or _recorded_origin(folder, manifest, options.trust_remote_code)
     with quiet():
         model = loading.load(origin)
         fingerprint = inspection.fingerprint(model)
-        if options.model is None:
+        if options.origin is None:
             _refuse_other_than_live_source(manifest.source, fingerprint, inspection.buffers_digest(model))
         facts = _facts_of_both(model, manifest)
         source_tokenizer = hf_tokenizer.load(origin).tokenizer
@@ -51,7 +51,8 @@ def ask_pytorch(
             raise OnnxLossError("There is no tokenizer for your text. Export with --tokenizer.")
         all_cases, notes = cases.for_check(facts, encode, options.texts, options.max_length)
         roundings = ["fp32", "fp16"] if options.with_fp16_rounding else ["fp32"]
-        expected = reference.compute(all_cases, functools.partial(torch_losses.token_losses, model), roundings)
+        stages.begin("Computing PyTorch's losses, to compare with")
+        expected = reference.compute(all_cases, functools.partial(torch_losses.answer_row, model, roundings))
 
     tokenised = {}
     if source_tokenizer is not None and encode is not None:
@@ -62,18 +63,20 @@ def ask_pytorch(
     return expected, functools.partial(torch_losses.layer_outputs, model)
 
 
-def _recorded_source(folder: Path, manifest: Manifest) -> str:
+def _recorded_origin(folder: Path, manifest: Manifest, trust_remote_code: bool) -> Origin:
     source = manifest.source
     if any(name.endswith(".safetensors") for name in manifest.files):  # fine-tuned: it carries its own source
-        return str(folder)
+        return Origin(str(folder), trust_remote_code=trust_remote_code)
     if source.name is None or source.attached:
         raise OnnxLossError(
             "This model records no PyTorch source. Pass --reference with the model that it was made from, "
             "or --reference-file."
         )
-    if Path(source.name).is_absolute() and not Path(source.name).exists():
-        raise OnnxLossError(f"The recorded source, {source.name}, is gone. Pass --reference or --reference-file.")
-    return source.name
+    for path in (Path(source.name, source.subfolder or ""), Path(source.base or "")):
+        if path.is_absolute() and not path.exists():
+            raise OnnxLossError(f"The recorded source, {path}, is gone. Pass --reference or --reference-file.")
+    base = None if source.base is None else Location(source.base, source.base_revision)
+    return Origin(source.name, source.revision, source.subfolder, base, trust_remote_code)
 
 
 def _refuse_other_than_live_source(source: Source, fingerprint: str, buffers_digest: str) -> None:

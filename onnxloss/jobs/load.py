@@ -1,18 +1,21 @@
 """From whatever a user calls a model to a folder that can be scored."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxloss import stages
 from onnxloss.errors import OnnxLossError, check_choice, warn
+from onnxloss.exporters.origin import Origin
 from onnxloss.jobs import source_state
 from onnxloss.progress import status
 from onnxloss.runtime.providers import CUDA, RunOptions, option_pairs
 from onnxloss.scoring.model import Model
-from onnxloss.store import cache, hub, layouts, staging
+from onnxloss.store import cache, layouts, staging
 from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, read_manifest
 
 # Part of each cached folder's name. Raise it only when earlier releases' exports of common models may be wrong: every
@@ -32,6 +35,15 @@ class LoadOptions:
     tokenizer: Any = None  # in place of the model's own
     trust_remote_code: bool = False
     revision: str | None = None  # of a model on the Hub
+    subfolder: str | None = None
+    base: str | Path | None = None  # for an adapter, in place of the model that it names
+
+    def origin(self, model: Any) -> Origin:
+        return Origin.of(model, self.revision, self.subfolder, self.base, self.trust_remote_code)
+
+    def without_place(self) -> "LoadOptions":
+        """For another model than the one that the revision, the subfolder and the base are meant for."""
+        return dataclasses.replace(self, revision=None, subfolder=None, base=None)
 
     @classmethod
     def from_keywords(
@@ -46,6 +58,8 @@ class LoadOptions:
         trust_remote_code: bool = False,
         revision: str | None = None,
         provider_options: Mapping[str, object] | None = None,
+        subfolder: str | None = None,
+        base: str | Path | None = None,
     ) -> "LoadOptions":
         """The keywords are those of `load`."""
         if device is not None:
@@ -53,7 +67,7 @@ class LoadOptions:
                 raise OnnxLossError('device picks a GPU, so it needs provider="cuda".')
             provider = f"{provider}:{device}"
         run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(provider_options))
-        return cls(run, precision, tokenizer, trust_remote_code, revision)
+        return cls(run, precision, tokenizer, trust_remote_code, revision, subfolder, base)
 
 
 def load(
@@ -68,6 +82,8 @@ def load(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     revision: str | None = None,
+    subfolder: str | None = None,
+    base: str | Path | None = None,
     provider_options: Mapping[str, object] | None = None,
 ) -> Model:
     """Load an exported folder. Anything else is exported, or attached, into the cache once."""
@@ -82,6 +98,8 @@ def load(
         trust_remote_code,
         revision,
         provider_options,
+        subfolder,
+        base,
     )
     return load_model(model, options)
 
@@ -106,19 +124,21 @@ def find_folder(model: Any, options: LoadOptions) -> Path:
         check_choice("precision", options.precision, PRECISIONS)
     if isinstance(model, Model):
         model = model.folder
-    if options.revision is not None and hub.is_local(model):
-        raise OnnxLossError("revision picks a commit on the Hub, and this model is not from there. Leave it out.")
-    if not isinstance(model, str | Path):
-        return _exported(model, options)
+    origin = options.origin(model)
+    if origin.is_live:
+        return _exported(origin, options)
 
-    folder = layouts.our_folder(Path(model))
+    folder = layouts.our_folder(origin.path)
+    onnx_file = None if folder else layouts.onnx_file(origin.path)
+    if folder is None and onnx_file is None:
+        return _exported(origin, options)
+    if origin.base is not None:
+        raise OnnxLossError(f"--base names the model under an adapter, and {model} is ONNX already. Leave it out.")
     if folder is not None and options.tokenizer is not None:
         raise OnnxLossError(f"{folder} has its own tokenizer.json. Replace that file to use another.")
-    if folder is None:
-        onnx_file = layouts.onnx_file(Path(model))
-        if onnx_file is None:
-            return _exported(model, options)
+    if onnx_file is not None:
         folder = _attached(onnx_file, options)
+    assert folder is not None
     _refuse_other_precision(folder, options.precision)
     return folder
 
@@ -142,22 +162,19 @@ def _attached(file: Path, options: LoadOptions) -> Path:
     return _cached(file.stem, (file.absolute(), tokenizer_name), state, write)
 
 
-def _exported(model: Any, options: LoadOptions) -> Path:
+def _exported(origin: Origin, options: LoadOptions) -> Path:
     precision, tokenizer = options.precision or "fp32", options.tokenizer
 
     def write(folder: Path) -> None:
         from onnxloss.jobs import export
 
-        run = _for_self_check(options.run)
-        job = export.ExportJob(
-            model, ExportOptions(precision), run, tokenizer, options.revision, options.trust_remote_code
-        )
+        job = export.ExportJob(origin, ExportOptions(precision), _for_self_check(options.run), tokenizer)
         export.write(job, folder)
 
-    if isinstance(model, str | Path):
-        name, model_state = source_state.of_named_model(model, options.revision, options.trust_remote_code)
+    if origin.is_live:
+        name, model_state = source_state.of_live_model(origin.model, with_own_tokenizer=tokenizer is None)
     else:
-        name, model_state = source_state.of_live_model(model, with_own_tokenizer=tokenizer is None)
+        name, model_state = source_state.of_named_model(origin)
     tokenizer_name, tokenizer_state = source_state.of_tokenizer(tokenizer)
     return _cached(f"{Path(name).name}-{precision}", (name, tokenizer_name), (model_state, tokenizer_state), write)
 
@@ -176,7 +193,7 @@ def _cached(label: str, identity: object, state: object, write: Callable[[Path],
         stored = read_manifest(folder) if (folder / MANIFEST_FILE).exists() else None
         if stored is None or source_state.has_changed(stored.source):
             status.info("Preparing %s in the cache, once: %s", label, folder)
-            with staging.staged_folder(folder) as staged:
+            with stages.shown(status.isEnabledFor(logging.INFO)), staging.staged_folder(folder) as staged:
                 write(staged)
             for stale in set(folder.parent.glob(f"{prefix}-*")) - {folder}:
                 cache.remove(stale)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxloss import stages
 from onnxloss.checks import cases
 from onnxloss.checks.reference import Reference
 from onnxloss.graph import cleanup, fp16, int8, onnx_io, public
@@ -45,16 +46,23 @@ def convert(
     """`options` is the final form. Only that is run on the provider of `run`. Returns the new manifest."""
     fp32_folder = _set_aside(folder)
     core = onnx_io.load_core(fp32_folder)
+    if options.precision != "fp32":
+        stages.begin(f"Converting the weights to {options.precision}")
     if options.precision == "fp16":
         core = fp16.convert(core)
     if options.precision == "int8":
-        core = int8.convert(core, _calibrate(core, fp32_folder, fp32_manifest, run.on_cpu()))
+        core = int8.convert(core, _calibrate(core, fp32_folder, fp32_manifest, run.mapped_on_cpu()))
     manifest = dataclasses.replace(fp32_manifest, options=options)
     folders.write_graphs(folder, core, manifest)
 
+    # int8 is proved as it will be run. A CPU would hold the others in 4 bytes a parameter, which may not fit.
+    if run.find_provider().is_cpu and options.precision != "int8":
+        run = run.mapped_on_cpu()
+    stages.begin(f"Comparing the {options.precision} model with PyTorch")
     manifest = folders.prove_again(folder, manifest, run, reference)
     if options.precision != "fp32":
-        fp32_losses = _prose_losses(fp32_folder, fp32_manifest, run.on_cpu())
+        stages.begin(f"Measuring what {options.precision} costs in perplexity")
+        fp32_losses = _prose_losses(fp32_folder, fp32_manifest, run.mapped_on_cpu())
         drift = _drift(fp32_losses, _prose_losses(folder, manifest, run))
         measured_on = "built-in text" if (folder / TOKENIZER_FILE).exists() else "random ids"
         manifest = dataclasses.replace(manifest, drift={"measured_on": measured_on, **drift})

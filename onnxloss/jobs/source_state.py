@@ -3,30 +3,40 @@
 A source that an earlier release could key rightly keeps its key, so that its entry and its unfinished runs stay.
 """
 
+import dataclasses
 import importlib.util
 from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import require_torch
+from onnxloss.exporters.origin import Origin
 from onnxloss.store import cache, hub, layouts, model_config
+from onnxloss.store.checkpoints import Location
 from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, Source
 
 NameAndState = tuple[str, object]
 
 
-def of_named_model(model: str | Path, revision: str | None, trust_remote_code: bool) -> NameAndState:
-    """A Hub name or a checkpoint's folder."""
-    state: object
-    if Path(model).is_dir():
-        name = str(Path(model).resolve())
-        hub.config_file(name)  # refuses a folder that holds no model
-        state = _stamp_of_folders([Path(name)])
-    else:
-        name = str(model) if revision is None else f"{model}@{revision}"
-        state = hub.commit(str(model), revision)
+def of_named_model(origin: Origin) -> NameAndState:
+    """A Hub name or a folder, of a checkpoint or of an adapter."""
+    given, checkpoint = origin.location, origin.checkpoint
+    name, state = _of_location(given)
+    if checkpoint.weights != given:
+        base_name, base_state = _of_location(checkpoint.weights)
+        name, state = f"{name}+{cache.digest(base_name)[:8]}", (state, base_state)
     # A repository's own code can compute otherwise than the class that transformers has for it.
-    if trust_remote_code and _has_own_code(str(model), revision):
+    if origin.trust_remote_code and any(map(_has_own_code, (given, checkpoint.weights))):
         name += "+code"
+    return name, state
+
+
+def _of_location(location: Location) -> NameAndState:
+    name = str(dataclasses.replace(location, name=location.recorded_name))
+    if not location.is_local:
+        return name if location.revision is None else f"{name}@{location.revision}", location.commit()
+    state = _stamp_of_folders([location.folder])
+    if location.subfolder:  # the tokenizer may be the one above it
+        state = (state, cache.stamp(layouts.tokenizer_files(location.root.folder)))
     return name, state
 
 
@@ -34,7 +44,6 @@ def of_live_model(model: Any, with_own_tokenizer: bool) -> NameAndState:
     """Its state is in its name too, or two of one class would evict each other."""
     require_torch("Exporting")
     from onnxloss.exporters import behaviour, inspection, loading
-    from onnxloss.exporters.origin import Origin
 
     origin = Origin(model)
     module = loading.load(origin)
@@ -63,7 +72,6 @@ def of_tokenizer(tokenizer: Any) -> NameAndState:
         return str(None), None
     if not isinstance(tokenizer, str | Path):
         from onnxloss.exporters import hf_tokenizer
-        from onnxloss.exporters.origin import Origin
 
         return hf_tokenizer.digest(hf_tokenizer.load(Origin(None), tokenizer).tokenizer), None
     path = Path(tokenizer)
@@ -84,6 +92,6 @@ def _stamp_of_folders(folders: list[Path]) -> object:
     return (stamp, beyond_config) if beyond_config else stamp
 
 
-def _has_own_code(name: str, revision: str | None) -> bool:
-    configs = (hub.already_here(name, file, revision) for file in (CONFIG_FILE, TOKENIZER_CONFIG_FILE))
+def _has_own_code(location: Location) -> bool:
+    configs = map(location.already_here, (CONFIG_FILE, TOKENIZER_CONFIG_FILE))
     return any("auto_map" in model_config.read_json(config) for config in configs)

@@ -58,11 +58,14 @@ def train(
     provider: str = "cpu",
     threads: int | None = None,
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    base: str | Path | None = None,
     progress: bool = False,
     **settings: Any,
 ) -> Trained:
     """Fine-tune on texts, or on an iterable of dict batches. docs/training.md lists the settings."""
-    loading = LoadOptions(RunOptions(provider, threads), tokenizer=tokenizer, trust_remote_code=trust_remote_code)
+    loading = LoadOptions(RunOptions(provider, threads), None, tokenizer, trust_remote_code, revision, subfolder, base)
     return run(TrainJob(model, corpus, TrainSettings.from_keywords(settings), loading, progress), Path(output))
 
 
@@ -75,18 +78,22 @@ def find_lr(
     provider: str = "cpu",
     threads: int | None = None,
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    base: str | Path | None = None,
     progress: bool = False,
     **settings: Any,
 ) -> RangeTest:
     """Run a learning-rate range test on a throwaway copy of the weights."""
-    loading = LoadOptions(RunOptions(provider, threads), tokenizer=tokenizer, trust_remote_code=trust_remote_code)
+    loading = LoadOptions(RunOptions(provider, threads), None, tokenizer, trust_remote_code, revision, subfolder, base)
     job = TrainJob(model, corpus, TrainSettings.from_keywords(settings), loading, progress)
     return run_range_test(job, Path(plot) if plot else None)
 
 
 def run(job: TrainJob, output: Path) -> Trained:
     started = time.perf_counter()
-    if isinstance(job.model, str | Path) and Path(job.model).resolve() == output.resolve():
+    origin = job.loading.origin(job.model)
+    if not origin.is_live and origin.path.resolve() == output.resolve():
         raise OnnxLossError(f"{output} is the model that training starts from. Choose another -o.")
     staging.own_files(output)  # refuses somebody else's folder before the work
     setup = train_setup.load(job.model, job.corpus, job.settings, job.loading)

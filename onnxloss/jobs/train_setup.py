@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import OnnxLossError, require_torch
+from onnxloss.exporters.origin import Origin
 from onnxloss.graph.trainable import AdamW
 from onnxloss.jobs import export, export_stages
 from onnxloss.jobs.load import LoadOptions
@@ -40,7 +41,7 @@ class Setup:
     run: RunOptions
 
     def export_job(self) -> export.ExportJob:
-        return export.ExportJob(self.model, ExportOptions(), self.run, self.tokenizer)
+        return export.ExportJob(Origin(self.model), ExportOptions(), self.run, self.tokenizer)
 
 
 def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions) -> Setup:
@@ -51,14 +52,13 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
     corpus, corpus_is_text = _look_at(corpus)
     if not corpus_is_text:
         settings.warn_of_unused(("block", "batch_size", "held_out", "seed"), "on batches that are already made")
-    from onnxloss.exporters import hf_tokenizer, inspection, loading, parameters
-    from onnxloss.exporters.origin import Origin
+    from onnxloss.exporters import hf_tokenizer, inspection, lazy_weights, loading, parameters
     from onnxloss.exporters.quiet import quiet
 
     patterns = artifacts.as_patterns(settings.trainable)
-    folder = layouts.our_folder(Path(model)) if isinstance(model, str | Path) else None
+    origin = options.origin(model)
+    folder = None if origin.is_live else layouts.our_folder(origin.path)
     with quiet():
-        origin = Origin(model, trust_remote_code=options.trust_remote_code)
         found = hf_tokenizer.load(origin, options.tokenizer)
         if folder is not None:
             manifest = read_manifest(folder)
@@ -66,8 +66,9 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
             rebuilt = parameters.rebuild(folder, manifest)
             if rebuilt is None:
                 raise OnnxLossError(f"{folder} does not hold all of its source's fp32 weights. Train from that source.")
-            origin = dataclasses.replace(origin, model=rebuilt)
-        module = loading.load(origin)
+            origin = Origin(rebuilt, base=origin.base)
+        module = loading.for_export(loading.load(origin), origin)
+    lazy_weights.replace_all(module, lazy_weights.values)
     if corpus_is_text and not found.can_be_saved:
         raise OnnxLossError(f"Training on text needs a tokenizer. {found.problem or 'Pass --tokenizer.'}")
     block = _choose_block(settings.block, inspection.context_length(module))
@@ -130,7 +131,6 @@ def _digests(setup: Setup) -> dict[str, str]:
 
 def _stored_tokenizer(work_folder: Path) -> Any:
     from onnxloss.exporters import hf_tokenizer
-    from onnxloss.exporters.origin import Origin
 
     return hf_tokenizer.load(Origin(work_folder)).tokenizer
 

@@ -87,13 +87,15 @@ OptionPairs = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Where and how a model runs, as the user said it."""
+    """Where and how a model runs."""
 
     provider: str = "cpu"  # a provider's name; for CUDA, perhaps with ":N"
     threads: int | None = None
     batch_tokens: int | None = None
     tf32: bool = False
     provider_options: OptionPairs = ()  # from `option_pairs`
+    # Leave the weights in their file, for the system to page in. That is slower, but any model fits. For a CPU.
+    maps_weights: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.provider, str) or not re.fullmatch(r"[a-z0-9_]+|cuda:\d+", self.provider):
@@ -117,6 +119,9 @@ class RunOptions:
 
     def on_cpu(self) -> "RunOptions":
         return self if self.name == CPU.name else RunOptions(threads=self.threads)
+
+    def mapped_on_cpu(self) -> "RunOptions":
+        return dataclasses.replace(self.on_cpu(), maps_weights=True)
 
     def provider_settings(self) -> dict[str, str]:
         """What ONNX Runtime is given for the provider."""

@@ -55,6 +55,10 @@ class Session:
         settings.enable_mem_pattern = False  # it plans a block for each shape, and shapes keep changing
         if takes_turns:
             settings.add_session_config_entry("session.force_spinning_stop", "1")
+        if options.maps_weights:
+            settings.add_session_config_entry("session.disable_prepacking", "1")
+            # The level above this one would hold a float32 copy of each fp16 weight.
+            settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         if is_head:
             settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         if isinstance(graph, SerialisedGraph):

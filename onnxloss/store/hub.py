@@ -1,6 +1,7 @@
 """Files from a local folder or the Hugging Face Hub, with errors that say which of the two failed."""
 
 import re
+from http import HTTPStatus
 from pathlib import Path
 
 from onnxloss.errors import OnnxLossError, first_line
@@ -10,8 +11,13 @@ from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # gpt2, or owner/model
 
 
-def fetch(name: str, file: str, revision: str | None = None, repo_type: str | None = None) -> Path | None:
-    """The local path of `file` in the folder or repository `name`, or None if it has no such file."""
+def fetch(
+    name: str, file: str, revision: str | None = None, repo_type: str | None = None, optional: bool = False
+) -> Path | None:
+    """The local path of `file` in the folder or repository `name`, or None if it has no such file.
+
+    A mirror's 404 does not say whether the file or the repository is missing. It is an error unless `optional`.
+    """
     if Path(name).is_dir():
         path = Path(name) / file
         return path if path.is_file() else None
@@ -28,10 +34,16 @@ def fetch(name: str, file: str, revision: str | None = None, repo_type: str | No
     try:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=revision, repo_type=repo_type))
     except errors.LocalEntryNotFoundError as error:
+        answer = getattr(error.__cause__, "response", None)
+        is_not_found = getattr(answer, "status_code", None) == HTTPStatus.NOT_FOUND
+        if (optional and is_not_found) or is_known_to_lack(name, file, revision):
+            return None
         raise OnnxLossError(
             f"{name} is not a local folder and is not cached, and the Hub did not serve it "
             f"({first_line(error.__cause__ or error)}). Check the name, the network and HF_HUB_OFFLINE."
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise OnnxLossError(f"{name} has no branch, tag or commit {revision}. Check --revision.") from error
     except errors.EntryNotFoundError:
         return None
     except Exception as error:  # HTTP errors, and those of whichever client huggingface_hub uses
@@ -71,23 +83,14 @@ def out_of_reach(name: str) -> bool:
     return False
 
 
-def config_file(name: str, revision: str | None = None) -> Path:
-    path = fetch(name, CONFIG_FILE, revision)
-    if path is None:
-        raise OnnxLossError(
-            f"{name} has no {CONFIG_FILE}. Give an exported folder, an ONNX file, or a transformers model."
-        )
-    return path
-
-
 def tokenizer_commit(name: str) -> str | None:
     """`commit` for a repository that may hold only a tokenizer. None if it has no config, or cannot be reached."""
     path = already_here(name, TOKENIZER_CONFIG_FILE) if out_of_reach(name) else fetch(name, TOKENIZER_CONFIG_FILE)
     return None if path is None else path.parent.name
 
 
-def commit(name: str, revision: str | None = None) -> str | None:
-    """The commit that `revision` of a Hub model stands for now. None for a local folder."""
-    if Path(name).is_dir():
-        return None
-    return config_file(name, revision).parent.name  # the Hub's cache keeps files in snapshots/COMMIT/
+def is_known_to_lack(name: str, file: str, revision: str | None = None) -> bool:
+    """Whether the Hub has said before that this repository has no such file."""
+    import huggingface_hub
+
+    return huggingface_hub.try_to_load_from_cache(name, file, revision=revision) is huggingface_hub._CACHED_NO_EXIST

@@ -1,6 +1,7 @@
 """onnxloss.json: what a folder holds, and what its graph was proved to do.
 
-The field names of these dataclasses are the keys of the stored file, so they cannot change.
+The field names of these dataclasses are the keys of the stored file, so they cannot change. Unfinished runs store a
+digest of their `repr` (store/identity.py), so a field that is added has `repr=False`.
 """
 
 import dataclasses
@@ -41,6 +42,7 @@ class ExportOptions:
     int32: bool = False
     single_file: bool = False
     for_training: bool = False
+    shift: bool = field(default=True, repr=False)
 
     def validate(self) -> None:
         check_choice("precision", self.precision, PRECISIONS)
@@ -48,6 +50,8 @@ class ExportOptions:
             raise OnnxLossError(f"Opset {self.opset} is not supported. Choose {OPSETS[0]} to {OPSETS[-1]}.")
         if self.for_training and (self.precision != "fp32" or self.opset > _NEWEST_TRAINING_OPSET):
             raise OnnxLossError("Training needs fp32, and an opset of 21 or lower. Leave out --precision and --opset.")
+        if self.for_training and not self.shift:
+            raise OnnxLossError("Training takes labels as transformers does. Leave out --no-shift.")
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,9 @@ class Source:
     live: bool = False  # it was a model in memory, which need not equal the checkpoint that `name` stands for
     state: str | None = None  # a digest of the PyTorch buffers, or of the sizes and times of `files`
     files: list[str] = field(default_factory=list)  # an ONNX model's own, and those of its weights
+    subfolder: str | None = field(default=None, repr=False)
+    base: str | None = field(default=None, repr=False)  # where `name` is an adapter, the model that it was merged into
+    base_revision: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class ModelFacts:
     length_switch: int | None = None  # rotary scaling changes for rows longer than this
     embedded_ids: int | None = None  # read it as `input_vocab_size`
     why_no_tokenizer: str | None = None  # with the fix, where the source's own could not be stored
+    key_budget: int | None = field(default=None, repr=False)  # past this many tokens, a sparse indexer drops keys
 
     @property
     def context_length(self) -> int | None:

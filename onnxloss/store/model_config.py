@@ -72,17 +72,6 @@ def attention_sizes(config: Config) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size}
 
 
-def has_experts(config: Config) -> bool:
-    """Whether this is a mixture of experts: some key such as `num_local_experts` is set, at any depth."""
-    for name, value in config.items():
-        if isinstance(value, Mapping):
-            if has_experts(value):
-                return True
-        elif str(name).endswith("experts") and value:  # the keys of `id2label` are numbers
-            return True
-    return False
-
-
 def special_ids(of_tokenizer: Config, config: Config, vocab_size: int) -> tuple[int | None, int | None]:
     """BOS and EOS. The tokenizer's count, as they do in lm-eval. The model's config serves only if it names neither."""
     for source in (of_tokenizer, config):

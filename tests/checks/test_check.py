@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 import onnxloss
 from onnxloss.checks import cases, reference
-from onnxloss.exporters.torch_losses import token_losses
+from onnxloss.exporters.torch_losses import answer_row
 from onnxloss.testing import assert_parity
 from support import damage, tiny, truth
 
@@ -123,7 +123,7 @@ def negate(module):
 
 def test_the_rounding_estimate_is_near_pytorchs_true_error(gpt2):
     made = cases.for_self_check(gpt2.model.manifest.model)
-    answers = reference.compute(made, functools.partial(token_losses, gpt2.torch), ["fp32"])
+    answers = reference.compute(made, functools.partial(answer_row, gpt2.torch, ["fp32"]))
     wide = copying.deepcopy(gpt2.torch).double()
     exact = [truth.token_loss(wide, case.tensors.ids, case.tensors.mask, case.tensors.labels) for case in made]
     true_error = max(np.abs(a - b).max() for a, b in zip(answers.losses, exact, strict=True))

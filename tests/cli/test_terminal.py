@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import corpora
+from support.stage_lines import without_stages
 
 MAIN = "from onnxloss.cli.main import main; main()"
 COMMAND = [sys.executable, "-m", "onnxloss"]
@@ -98,5 +99,5 @@ def test_a_verdict_into_a_closed_pipe_still_writes_its_report(tmp_path):
     buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
     process = subprocess.Popen([*COMMAND, "check", *arguments], stdout=-1, stderr=-1, env=buffered)
     process.stdout.close()
-    assert (process.wait(), process.stderr.read()) == (141, b"")
+    assert (process.wait(), without_stages(process.stderr.read().decode())) == (141, [])
     assert 'failures="0"' in (tmp_path / "out.xml").read_text()

@@ -21,12 +21,17 @@ MODELS = {
     "gpt_oss": ({}, PACKED),  # sinks, experts with biases, YaRN
     "deepseek_v3": ({}, PACKED),  # latent attention
     "dbrx": ({}, PACKED),  # its own adapter
-    "phimoe": ({}, PACKED),  # a token of the first draw sits on its router's threshold
+    "phimoe": ({}, PACKED),  # its router has a threshold, and a test token sits on it
     "llama4_text": ({}, FUSED),  # chunked attention, complex rotary
     "roberta": ({}, FUSED),  # its own positions
     "qwen3_next": ({}, FUSED),  # linear attention
     "bloom": ({}, PLAIN),  # ALiBi
     "mamba": ({}, PLAIN),
+    "rwkv": ({"rescale_every": 1}, PLAIN),
+    "xlstm": ({}, PLAIN),
+    "recurrent_gemma": ({}, FUSED),
+    "deepseek_v32": ({}, PLAIN),  # an indexer that keeps 12 keys
+    "qwen4_text": ({}, PLAIN),  # one that keeps groups of keys
 }
 
 

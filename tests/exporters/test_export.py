@@ -1,6 +1,8 @@
 """What export accepts, refuses and leaves alone."""
 
 import json
+import re
+import shlex
 import shutil
 from importlib import metadata
 
@@ -83,6 +85,15 @@ def test_a_repositorys_code_runs_only_when_trusted(gpt2, cli, tmp_path):
     assert not (tmp_path / "ran").exists()
     cli("export", source, "-o", tmp_path / "out", "--trust-remote-code", status=2)
     assert (tmp_path / "ran").exists()
+
+
+def test_a_log_gets_each_stage_and_then_a_command_that_works(mistral, cli, tmp_path):
+    result = cli("export", mistral.source, "-o", tmp_path / "my model")
+    lines = result.err.splitlines()
+    assert len(lines) == 7 and all(re.fullmatch(r"\[\d+:\d\d\] [ -~]+", line) for line in lines)
+    _, *arguments = shlex.split(result.out.partition("Next: ")[2])
+    expected = truth.losses(mistral.torch, mistral.words(arguments[-1]).input_ids).mean()
+    assert cli(*arguments, "--json").json()["loss"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_somebody_elses_folder_is_never_overwritten(gpt2, cli):

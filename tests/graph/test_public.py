@@ -99,6 +99,29 @@ def test_two_calls_with_past_state(exported, model_type, opset):
     assert onnxloss.check(made.folder).passed
 
 
+def test_without_a_shift_each_label_goes_with_its_own_column(exported):
+    made = exported("gemma2", shift=False, opset=23)
+    ids, mask = truth.padded([12, 7, 9], tiny.VOCABULARY, left=[1])
+    labels = np.roll(ids, 1, axis=0)
+    labels[0, 3] = -100
+    found = run(made.folder, ids, mask, labels)
+    assert found["sequence_count"].tolist() == [11, 7, 9]
+    for row, is_real in enumerate(mask.astype(bool)):
+        logits = truth.logits(made.torch, ids[row, is_real])
+        expected = torch.nn.functional.cross_entropy(logits, torch.tensor(labels[row, is_real]), reduction="none")
+        np.testing.assert_allclose(found["token_loss"][row, is_real], expected, atol=2e-5)
+    # The flag changes model.onnx alone.
+    expected = truth.token_loss(made.torch, ids, mask)
+    np.testing.assert_allclose(made.model.loss(ids, attention_mask=mask).token_loss, expected, atol=2e-5)
+
+
+def test_opset_23_has_the_standard_attention_operator(exported):
+    for made in (exported("gemma2", shift=False, opset=23), exported("mistral", **EVERY_FORM, opset=23)):
+        onnx.checker.check_model(made.folder / "model.onnx", full_check=True)
+        operators = [(node.domain, node.op_type) for node in onnx.load(made.folder / "model.onnx").graph.node]
+        assert operators.count(("", "Attention")) == 2 and ("", "Softmax") not in operators
+
+
 def test_position_ids_and_logits_without_past(exported):
     made = exported("gpt2", position_ids=True, logits=True)
     ids, mask = truth.padded([9, 6], tiny.VOCABULARY, left=[1])

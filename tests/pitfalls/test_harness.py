@@ -2,6 +2,7 @@
 
 import shutil
 
+import peft
 import pytest
 import tokenizers
 import torch
@@ -69,13 +70,23 @@ def test_the_usual_arguments_and_the_default_device(gpt2, exported):
     [
         ({"dtype": "float16"}, "stored in fp32"),
         ({"revision": 143000}, "not from there"),
-        ({"peft": "adapter"}, "merge_and_unload"),
+        ({"peft": "adapter", "revision": "v2"}, "leave out revision"),
         ({"rope_theta": 5}, "no model argument 'rope_theta'"),
     ],
 )
 def test_an_argument_that_cannot_be_honoured_is_refused(gpt2, arguments, message):
     with pytest.raises(onnxloss.OnnxLossError, match=message):
         OnnxLossLM(str(gpt2.folder), **arguments)
+
+
+def test_an_adapter(gpt2, tmp_path):
+    """The vocabulary is the tokenizer's size, since `hf` would cut a larger one down to that."""
+    (base := tiny.model("gpt2", vocab_size=len(gpt2.words), n_layer=1)).save_pretrained(tmp_path / "base")
+    gpt2.words.save_pretrained(tmp_path / "base")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True))
+    adapted.save_pretrained(tmp_path / "adapter")
+    arguments = {"pretrained": str(tmp_path / "base"), "peft": str(tmp_path / "adapter"), "device": "cpu"}
+    assert_same_scores(OnnxLossLM(**arguments), HFLM(**arguments))
 
 
 def test_a_continuation_that_merges_with_its_context_fails_as_in_hf(gpt2):

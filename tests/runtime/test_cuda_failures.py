@@ -11,6 +11,7 @@ from onnxruntime import quantization
 import onnxloss
 import standin
 from support import corpora, signatures
+from support.stage_lines import without_stages
 
 pytestmark = pytest.mark.skipif(not standin.IS_BUILT, reason=standin.MISSING)
 needs_cpu_torch = pytest.mark.skipif(
@@ -62,7 +63,7 @@ def test_an_export_that_fills_the_gpu_says_so_and_caches_nothing(gpt2, tmp_path)
     flags = (*TEXT, *ON_CUDA, "--precision", "fp16")
     result = standin.command("perplexity", gpt2.source, *flags, memory_mib=1, ONNXLOSS_CACHE=str(tmp_path))
     assert refusal(result).startswith("Error: Out of memory")
-    assert result.stderr.startswith("Preparing") and result.stderr.count("\n") == 2
+    assert result.stderr.startswith("Preparing") and len(without_stages(result.stderr)) == 2
     assert not list(tmp_path.glob("exports/*/*.json"))
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import onnxloss
 from support import damage, tiny, truth
+from support.stage_lines import without_stages
 
 TEXT = "the cat sat on the mat"
 
@@ -89,7 +90,7 @@ def test_the_cache_is_shared_follows_its_source_and_clears(gpt2, cli, tmp_path, 
     both = [subprocess.Popen(command, stdout=-1, stderr=-1, text=True) for _ in range(2)]
     outputs, notices = zip(*(process.communicate() for process in both), strict=True)
     assert [json.loads(output)["loss"] for output in outputs] == [expected(gpt2.torch)] * 2
-    said = [line.split()[0] for line in "".join(notices).splitlines() if "uniform guess" not in line]
+    said = [line.split()[0] for line in without_stages("".join(notices)) if "uniform guess" not in line]
     assert said == ["Preparing"]  # once, and with no noise from other libraries
 
     (changed := tiny.model("gpt2", n_layer=1)).save_pretrained(source)

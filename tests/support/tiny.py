@@ -19,15 +19,18 @@ _SIZES = {
     "attention_hidden_size input_embedding_size output_embedding_size mamba_d_ssm embed_dim",
     48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff d_inner dim_ff "
     "intermediate_size_mlp shared_intermediate_size dense_intermediate_size prefix_dense_intermediate_size",
+    32: "index_n_heads indexer_n_heads",  # with few, many keys score exactly 0, and PyTorch takes any of those
     24: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size",
     16: "head_dim kv_lora_rank q_lora_rank v_head_dim kv_channels d_head linear_key_head_dim global_head_dim "
-    "linear_value_head_dim index_head_dim swa_head_dim attention_head_dim linear_head_dim o_lora_rank",
+    "linear_value_head_dim index_head_dim swa_head_dim attention_head_dim linear_head_dim o_lora_rank "
+    "indexer_head_dim",
+    12: "index_topk indexer_budget",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size laurel_rank "
     "hidden_size_per_layer_input time_step_rank mamba_dt_rank",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
     "attention_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads "
-    "index_n_heads swa_num_attention_heads linear_num_heads",
+    "swa_num_attention_heads linear_num_heads",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_key_value_heads "
     "num_experts_per_tok moe_k moe_topk moe_top_k linear_num_key_heads top_k_experts zero_expert_num "
     "swa_num_key_value_heads o_groups",
