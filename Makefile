@@ -21,7 +21,7 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
 .PHONY: demo test standin openvino lint test-train test-cuda test-cuda-here test-lowest test-makers \
-	test-install test-docs test-tokenizers test-large example-js lint-workflow \
+	test-install test-docs test-tokenizers test-large test-8b example-js lint-workflow \
 	bench bench-memory bench-files bench-int8 bench-train bench-dry-run architectures reproduce
 
 demo: $(VENV)/.demo
@@ -75,8 +75,11 @@ test-tokenizers: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --hypothesis-profile long tests/pitfalls/test_tokenizers.py
 
 test-large: $(VENV)/.dev
-	$(VENV)/bin/pytest -q -m large tests/test_real_models.py
-	$(BENCH).large
+	$(VENV)/bin/pytest -q -m large tests/test_real_models.py tests/checks/test_ties.py
+	$(BENCH).large 1.1b
+
+test-8b: $(VENV)/.dev
+	$(BENCH).large 8b
 
 example-js: $(VENV)/.demo
 	test -d gpt2-onnx || $(VENV)/bin/onnxloss export gpt2

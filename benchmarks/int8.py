@@ -8,7 +8,7 @@ import onnxloss
 from benchmarks.tables import markdown, write_section
 from support import data
 
-MODELS = ("gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m")
+MODELS = ("gpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M", "EleutherAI/pythia-70m")
 
 
 def measure(name, text, windows):

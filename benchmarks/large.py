@@ -1,32 +1,94 @@
-"""A random model of over 2 GB exports within 1.5x its weights plus 1 GB, moves, and matches PyTorch."""
+"""Export random Llamas that were saved in bf16, score a text with each, and write the docs' table.
 
+The argument chooses the sizes: 1.1b, or 8b, which takes 60 GB of disk. TMPDIR says where.
+"""
+
+import json
+import shutil
+import subprocess
 import sys
 import tempfile
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+import psutil
+import safetensors.torch
 import torch
 import transformers
 
-import onnxloss
 from benchmarks import timing
-from support import truth
+from benchmarks.tables import markdown, write_section
+from support import tiny
+
+OURS = [sys.executable, "-m", "onnxloss"]
+TEXT = "the cat sat on the mat and the dog ran in the park while it was raining " * 8
+NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
+SHAPES = {"1.1b": (32_000, 2048, 5632, 22, 4), "8b": (128_256, 4096, 14_336, 32, 8)}  # TinyLlama's and Llama 3's
+PRECISIONS = {"1.1b": ("int8", "fp16", "fp32"), "8b": ("int8",)}
+MOST_GB = {"1.1b": 3.1, "8b": 24}
+
+
+@dataclass
+class Usage:
+    seconds: float = 0
+    held: int = 0  # bytes of RssAnon, which the system cannot drop
+    resident: int = 0  # with the pages of mapped files, which it can
+    disk: int = 0
+
+    def cells(self):
+        return [f"{self.seconds:,.0f}", *(f"{size / 1e9:.1f}" for size in (self.held, self.resident, self.disk))]
+
+
+def save(folder, shape):
+    """A weight at a time, each in a shard of its own, so that the model is never in memory."""
+    config = transformers.LlamaConfig(**dict(zip(NAMES, shape, strict=True)), dtype="bfloat16")
+    config.max_position_embeddings, config.architectures = 8192, ["LlamaForCausalLM"]
+    with torch.device("meta"):
+        shapes = {name: weight.shape for name, weight in transformers.LlamaForCausalLM(config).named_parameters()}
+    config.save_pretrained(folder)
+    tiny.tokenizer(add_bos=True).save_pretrained(folder)
+    torch.manual_seed(0)
+    files = {name: f"model-{number:05}.safetensors" for number, name in enumerate(shapes)}
+    for name, size in shapes.items():
+        weight = torch.empty(size).normal_(mean=float(len(size) == 1), std=0.5 * size[-1] ** -0.5)
+        safetensors.torch.save_file({name: weight.bfloat16()}, folder / files[name], {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def watch(command, scratch):
+    """Run a command, and read its memory and the disk's every 20 ms."""
+    usage, started, free = Usage(), time.perf_counter(), shutil.disk_usage(scratch).free
+    process = psutil.Popen(list(map(str, command)))
+    while process.poll() is None:
+        memory = process.memory_info()
+        usage.held = max(usage.held, memory.rss - memory.shared)
+        usage.resident = max(usage.resident, memory.rss)
+        usage.disk = max(usage.disk, free - shutil.disk_usage(scratch).free)
+        time.sleep(0.02)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    usage.seconds = time.perf_counter() - started
+    return usage
 
 
 def main():
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 7, "num_attention_heads": 16}
-    torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).eval()
-    weights = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
+    size, usages = sys.argv[1], {}
     with tempfile.TemporaryDirectory() as scratch:
-        model.save_pretrained(source := Path(scratch) / "source", max_shard_size="1GB")
-        seconds, peak = timing.process([sys.executable, "-m", "onnxloss", "export", source, "-o", f"{scratch}/out"])
-        moved = (Path(scratch) / "out").rename(Path(scratch) / "moved")
-        ids = np.arange(5, 45)
-        error = np.abs(onnxloss.load(moved).loss(ids).token_loss[0, 1:] - truth.losses(model, ids)).max()
-    limit = 1.5 * weights + 1024
-    print(f"Weights {weights:,.0f} MB; export {seconds:.0f} s, peak {peak:,.0f} of {limit:,.0f} MB; error {error:.1e}")
-    sys.exit(0 if peak < limit and error < 1e-4 else 1)
+        source, folder = Path(scratch, "source"), Path(scratch, "onnx")
+        save(source, SHAPES[size])
+        for precision in PRECISIONS[size]:
+            export = [*OURS, "export", source, "-o", folder, "--precision", precision]
+            usages[f"`export --precision {precision}`"] = watch(export, scratch)
+            if precision == "int8":
+                usages["`perplexity` of a paragraph"] = watch([*OURS, "perplexity", folder, "--text", TEXT], scratch)
+            shutil.rmtree(folder)
+    header = ["Work", "Seconds", "Held, GB", "Whole peak, GB", "Disk, GB"]
+    print(table := markdown(header, [[work, *usage.cells()] for work, usage in usages.items()]))
+    write_section(
+        "performance.md", size, f"{timing.machine()}, {psutil.virtual_memory().total / 2**30:.0f} GiB.\n\n{table}"
+    )
+    sys.exit(0 if all(usage.held <= MOST_GB[size] * 1e9 for usage in usages.values()) else 1)
 
 
 if __name__ == "__main__":
