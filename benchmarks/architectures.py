@@ -75,7 +75,7 @@ def sweep(model_types):
 
 def short(reason):
     reason = reason.partition("exported right: ")[2] or reason
-    return reason.partition(". docs/")[0].partition(". Its loss")[0][:110].replace("|", "/")
+    return reason.partition(". docs/")[0].partition(". Its loss")[0].replace("|", "/")
 
 
 def write_table():

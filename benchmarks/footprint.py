@@ -1,6 +1,5 @@
 """Whole processes: peak memory, time to a first answer, and export. Writes the docs' table."""
 
-import shutil
 import sys
 
 import onnxloss
@@ -24,24 +23,28 @@ print(peers.summed(peers.stock("gpt2"), windows, 1))
 """
 
 
+def best_of_three(work, commands):
+    """The contestants take turns."""
+    turns = [{name: timing.process(command) for name, command in commands.items()} for _ in range(3)]
+    return {(work, name): min(turn[name] for turn in turns) for name in commands}
+
+
 def main():
     if data.folder() is None:
         print(f"benchmarks.footprint: {data.MISSING}")
         return
     work, results = peers.WORK / "gpt2", {}
     peers.stock_file("gpt2")
-    shutil.rmtree(work / "optimum", ignore_errors=True)
-    results["Export, self-check included", "onnxloss"] = timing.process([*OURS, "export", "gpt2", "-o", work / "ours"])
-    results["Export, self-check included", "optimum-cli"] = timing.process(
-        peers.optimum_command("gpt2", work / "optimum")
-    )
-
+    exports = {
+        "onnxloss": [*OURS, "export", "gpt2", "-o", work / "ours"],
+        "optimum-cli": peers.optimum_command("gpt2", work / "optimum"),
+    }
+    results |= best_of_three("Export, self-check included", exports)
     starts = {
         "onnxloss": [*OURS, "perplexity", work / "ours", "--text", SENTENCE],
         "transformers": [sys.executable, "-c", TRANSFORMERS],
     }
-    turns = [{name: timing.process(command) for name, command in starts.items()} for _ in range(3)]
-    results |= {("One sentence, from process start", name): min(turn[name] for turn in turns) for name in starts}
+    results |= best_of_three("One sentence, from process start", starts)
 
     text = (data.folder() / "wiki.test.joined.txt").read_text(encoding="utf-8")
     for size in (9_000, 90_000):

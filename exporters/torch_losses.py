@@ -34,7 +34,7 @@ class Rounding(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function not in _PRODUCTS:
+        if function not in _PRODUCTS or _is_outer_product(function, args):
             return function(*args, **kwargs)
         if self._precision == "fp16":
             operands = [x.half().to(x.dtype) if torch.is_tensor(x) else x for x in args]
@@ -49,6 +49,11 @@ class Rounding(torch.overrides.TorchFunctionMode):
         for part, own_row_noise in zip(parts, row_noise.split(_POSITIONS_AT_A_TIME), strict=True):
             part.addcmul_(part, torch.outer(own_row_noise, column_noise))
         return result
+
+
+def _is_outer_product(function: Callable, args: Any) -> bool:
+    """Some models get their rotary angles so. That has no sum whose order could matter, and stays in fp32."""
+    return function is not torch.addmm and args[0].shape[-1] == 1
 
 
 def _round_to_fp16(result: torch.Tensor) -> torch.Tensor:

@@ -58,6 +58,11 @@ class OnnxLossLM(LM):
                 warn(f"The model is loaded already, so these arguments have no effect: {', '.join(options)}.")
         else:
             self.model = load(**harness_arguments.for_load(pretrained, device, options))
+            if options.get("peft") and self.model.tokenizer.size < self.model.manifest.model.vocab_size:
+                warn(
+                    "With peft, the `hf` backend cuts the model's vocabulary down to the tokenizer's. This backend "
+                    "scores the whole model, as peft does, so its results may differ a little from those of `hf`."
+                )
         context_length = self.model.manifest.model.context_length
         self.max_length = protocols.LM_EVAL.windowing(context_length, window=max_length or context_length).window
         self._show_progress = show_progress

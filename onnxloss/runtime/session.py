@@ -59,7 +59,7 @@ class Session:
             settings.add_session_config_entry("session.disable_prepacking", "1")
             # The level above this one would hold a float32 copy of each fp16 weight.
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        if is_head:
+        if is_head or options.maps_weights:  # depth first, a CPU widens every fp16 weight before it uses one
             settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         if isinstance(graph, SerialisedGraph):
             folder_key = "session.model_external_initializers_file_folder_path"

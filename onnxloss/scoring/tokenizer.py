@@ -58,6 +58,11 @@ class Tokenizer:
         self.ids_before, self.ids_after = _added_ids(self._backend)
 
     @property
+    def size(self) -> int:
+        """With the added tokens. A model's vocabulary is often padded beyond it."""
+        return self._backend.get_vocab_size()
+
+    @property
     def added_bos_id(self) -> int | None:
         """The first token that this tokenizer puts in front of every text, whatever the configs call BOS."""
         return self.ids_before[0] if self.ids_before else None

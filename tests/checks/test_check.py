@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 import onnxloss
 from onnxloss.checks import cases, reference
-from onnxloss.exporters.torch_losses import answer_row
+from onnxloss.exporters.torch_losses import Rounding, answer_row
 from onnxloss.testing import assert_parity
 from support import damage, tiny, truth
 
@@ -119,6 +119,14 @@ def test_tolerances_follow_the_precision(exported, precision, tmp_path):
 def negate(module):
     if isinstance(module, torch.nn.LayerNorm):
         module.weight.neg_()
+
+
+def test_rotary_angles_are_not_rounded():
+    frequencies, positions = torch.rand(1, 8, 1), torch.arange(2048.0).reshape(1, 1, -1)
+    for precision in ("fp32", "fp16"):
+        with Rounding(precision):
+            angles = frequencies @ positions
+        assert torch.equal(angles, frequencies * positions)
 
 
 def test_the_rounding_estimate_is_near_pytorchs_true_error(gpt2):

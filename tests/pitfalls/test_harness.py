@@ -6,6 +6,7 @@ import peft
 import pytest
 import tokenizers
 import torch
+import transformers
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
@@ -87,6 +88,13 @@ def test_an_adapter(gpt2, tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     arguments = {"pretrained": str(tmp_path / "base"), "peft": str(tmp_path / "adapter"), "device": "cpu"}
     assert_same_scores(OnnxLossLM(**arguments), HFLM(**arguments))
+
+
+def test_an_adapter_on_a_padded_vocabulary_draws_a_warning(gpt2, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(gpt2.source)
+    peft.get_peft_model(base, peft.LoraConfig(fan_in_fan_out=True)).save_pretrained(tmp_path)
+    with pytest.warns(onnxloss.OnnxLossWarning, match="cuts the model's vocabulary"):
+        OnnxLossLM(str(gpt2.source), peft=str(tmp_path))
 
 
 def test_a_continuation_that_merges_with_its_context_fails_as_in_hf(gpt2):
