@@ -48,16 +48,20 @@ class _Ranking:
 
 @dataclass(frozen=True)
 class _Threshold:
-    """A choice of the scores that are above a constant, as in PhiMoE's router."""
+    """A choice of the scores that are above a constant, as in PhiMoE's router.
+
+    Only scores between 0 and twice the constant can tie. The best expert's is exactly 0, and far ones move too much.
+    """
 
     constant: float
     is_above: Tensor
 
     def deciding_scores(self, scores: Tensor) -> Tensor:
-        return scores
+        return (scores - self.constant).clamp(-abs(self.constant), abs(self.constant))
 
     def margins(self, scores: Tensor) -> Tensor:
-        return (scores - self.constant).abs()
+        distances = (scores - self.constant).abs()
+        return distances.where(distances < abs(self.constant), torch.inf)
 
     def outcome(self, turned: Tensor | None = None) -> Tensor:
         return self.is_above if turned is None else self.is_above ^ turned

@@ -1,8 +1,8 @@
 """The sparse indexers of DeepSeek V3.2, Qwen 4 and their kin, which let each query see only its best keys.
 
-transformers' functions also serve padding, caches and packed rows, with operators that ONNX lacks. A core's rows have
-none of those, so here a token's place among the real tokens is simply its column. The replacements keep transformers'
-argument names.
+transformers' functions also serve padding, caches and packed rows, with operators that ONNX lacks. The traced graph
+needs none of that: model.onnx moves padding behind the text, and the runner packs no model that computes with columns.
+So here a token's place among the real tokens is simply its column. The replacements keep transformers' argument names.
 """
 
 from typing import Any

@@ -31,7 +31,10 @@ _REARRANGEMENTS = (aten.cat.default, aten.stack.default, aten.clone.default)  # 
 
 
 class LazyWeight(Tensor):
-    """Its values are `stored` in float32. `stored` is a tensor, or a function that computes one on each call."""
+    """A float32 tensor whose values are kept in `stored`: a tensor, or a function that computes one on each call.
+
+    `LazyWeight(tensor)` stores that tensor. `LazyWeight(tensor, compute)` takes only its shape.
+    """
 
     stored: Tensor | Callable[[], Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -66,8 +69,8 @@ class LazyWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if operator is aten.detach.default:  # without computing it
-            return LazyWeight(args[0], args[0].stored) if callable(args[0].stored) else LazyWeight(args[0].stored)
+        if operator is aten.detach.default and callable(args[0].stored):  # as a view, it would be computed
+            return LazyWeight(args[0], compute=args[0].stored)
         if operator.is_view:
             return tree_map_only(Tensor, LazyWeight, operator(args[0].read(), *args[1:], **kwargs))
         if operator in _LOOKUPS and isinstance(args[0], LazyWeight):

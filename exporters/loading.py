@@ -8,14 +8,17 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.integrations import peft as peft_integration
+from transformers.models.auto import auto_factory
 
+from onnxloss import patching
 from onnxloss.errors import OnnxLossError, first_line, require, warn
 from onnxloss.exporters import lazy_weights, load_warnings, lora, memory, outline, rwkv
 from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.origin import Origin
 from onnxloss.exporters.outline import Outline
 from onnxloss.store import hub
-from onnxloss.store.checkpoints import Checkpoint
+from onnxloss.store.checkpoints import ADAPTER_CONFIG_FILE, Checkpoint
 
 _WRAPPER_PREFIXES = {r"_orig_mod\.": "", r"^module\.": ""}  # torch.compile and DataParallel put these in weights' names
 
@@ -110,8 +113,13 @@ def _from_pretrained(origin: Origin) -> torch.nn.Module:
     for module in model.modules():  # only parameters stay lazy
         for key, buffer in module._buffers.items():
             module._buffers[key] = lazy_weights.values(buffer)
-    if checkpoint.adapter not in (None, checkpoint.weights):  # transformers has applied one that lies beside them
-        model = lora.apply(model, checkpoint.adapter)
+    if checkpoint.adapter == checkpoint.weights:
+        warn(
+            f"{name} holds both a whole model and an adapter. As in transformers, the adapter is applied to it. "
+            f"If the adapter has been merged already, the scores are wrong: remove {ADAPTER_CONFIG_FILE}."
+        )
+    if checkpoint.adapter is not None:
+        model = lora.apply(model.requires_grad_(False), checkpoint.adapter)
     return model.requires_grad_(False)
 
 
@@ -156,18 +164,25 @@ def _read_config(origin: Origin) -> tuple[Any, dict[str, Any]]:
 def _read_checkpoint(origin: Origin, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' report of the weights that were missing, unexpected or of another shape."""
     config, keywords = _read_config(origin)
-    # Where peft is installed, transformers looks for an adapter too.
-    adapter_keywords = {name: keywords[name] for name in ("local_files_only", "subfolder")}
-    return outline.auto_class(config).from_pretrained(
-        origin.checkpoint.weights.name,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that the report names them
-        adapter_kwargs=adapter_keywords,
-        **keywords,
-        **options,
-    )
+    with _adapters_hidden():
+        return outline.auto_class(config).from_pretrained(
+            origin.checkpoint.weights.name,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+            **keywords,
+            **options,
+        )
+
+
+@contextlib.contextmanager
+def _adapters_hidden() -> Iterator[None]:
+    """transformers would apply an adapter that lies beside the weights, with none of the checks of `lora.apply`."""
+    with contextlib.ExitStack() as stack:
+        for module in (auto_factory, peft_integration):
+            stack.enter_context(patching.replaced(module, "find_adapter_config_file", lambda *_, **__: None))
+        yield
 
 
 def _has_wrapper_prefix(weight_name: str) -> bool:

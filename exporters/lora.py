@@ -46,6 +46,7 @@ def refuse_unless_mergeable(config: Any) -> None:
         raise OnnxLossError("This adapter puts learnt tokens before the text, which a graph of ids cannot hold.")
 
 
+@torch.no_grad()
 def apply(model: Any, adapter: Location) -> torch.nn.Module:
     """`model` with the adapter's modules inside it."""
     import peft
@@ -123,7 +124,14 @@ def _merged_weight(layer: Any, name: str) -> torch.Tensor:
     for weight in base_layer.parameters():
         weight.data = weight.data.clone()
     while layer is not base_layer:  # adapters of several parameters of one module are nested
-        layer.merge()
+        try:
+            layer.merge()
+        except (RuntimeError, ValueError, NotImplementedError) as error:
+            memory.raise_if_it_ran_out(error, "merged the adapter")
+            raise OnnxLossError(
+                f"peft cannot merge this adapter ({first_line(error)}). Load it with peft, and pass that model to "
+                "onnxloss.export in Python, which keeps the adapter apart."
+            ) from error
         layer = layer.base_layer
     return base_layer.get_parameter(name).detach().contiguous()
 

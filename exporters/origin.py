@@ -48,7 +48,7 @@ class Origin:
 
     @property
     def location(self) -> Location:
-        """Of one that is not live, as are the two below."""
+        """A live model has no `location`, `path` or `checkpoint`."""
         return Location(str(self.model), self.revision, self.subfolder)
 
     @property

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import MergeModulelist
 from transformers.models.auto import modeling_auto
 
 from onnxloss.errors import OnnxLossError
@@ -32,6 +34,7 @@ class Outline:
     is_tied: bool  # the output projection is the embedding table
     largest_matrix: int
     stored_bytes: int  # of all the weights, in the checkpoint's own type
+    stacked_bytes: int  # of the experts that are stored one by one, and that transformers stacks as it loads them
     has_other_state: bool  # it carries more than keys and values from token to token, as Mamba does
 
     @classmethod
@@ -46,8 +49,19 @@ class Outline:
             is_tied=bool(tables & projections),
             largest_matrix=max((weight.shape[-2:].numel() for weight in weights), default=0),
             stored_bytes=sum(weight.numel() * (stored_type or weight.dtype).itemsize for weight in model.parameters()),
+            stacked_bytes=sum(weight.numel() * stored_type.itemsize for weight in _stacked(model))
+            if stored_type
+            else 0,
             has_other_state=_has_other_state(model),
         )
+
+
+def _stacked(model: Any) -> list[torch.Tensor]:
+    transforms = get_model_conversion_mapping(model)
+    steps = [step for transform in transforms for step in getattr(transform, "operations", None) or []]
+    if not any(isinstance(step, MergeModulelist) for step in steps):
+        return []
+    return [weight for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name]
 
 
 def _has_other_state(model: Any) -> bool:

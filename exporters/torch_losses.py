@@ -15,7 +15,8 @@ from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.mark_modules import on_layer_outputs
 from onnxloss.row_answer import RowAnswer, RowTies
 
-_PRODUCTS = (functional.linear, torch.addmm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_PRODUCTS = (functional.linear, torch.addmm, *_MATMULS)
 _LAST_PLACE = 2**-23  # of a float32, relative to its size
 _POSITIONS_AT_A_TIME = 64  # logits can take gigabytes, so no step copies all of them
 
@@ -53,7 +54,7 @@ class Rounding(torch.overrides.TorchFunctionMode):
 
 def _is_outer_product(function: Callable, args: Any) -> bool:
     """Some models get their rotary angles so. That has no sum whose order could matter, and stays in fp32."""
-    return function is not torch.addmm and args[0].shape[-1] == 1
+    return function in _MATMULS and bool(args) and args[0].shape[-1] == 1
 
 
 def _round_to_fp16(result: torch.Tensor) -> torch.Tensor:
@@ -83,6 +84,7 @@ def answer_row(
         tied_columns = np.flatnonzero(replayed.is_tied[:-1].numpy()) + 1  # a token's prediction is of the next one
         if len(tied_columns):
             moves = np.abs(_token_losses(model, ids, labels, choices.TurnTies(replayed)) - exact)
+            moves = np.nan_to_num(moves, nan=0, posinf=0)  # where PyTorch gives no figure, nothing is allowed for
             ties[precision] = RowTies(tied_columns.tolist(), moves.tolist())
     return RowAnswer(exact, rounding, ties)
 

@@ -19,7 +19,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import core_names, decompositions, families, guards, inspection, lazy_weights, memory, rotary
+from onnxloss.exporters import conversion, core_names, families, guards, inspection, lazy_weights, memory, rotary
 from onnxloss.exporters.adapter import Adapter
 from onnxloss.exporters.behaviour import Behaviour
 from onnxloss.exporters.copying import private_copy
@@ -97,7 +97,7 @@ def _trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fus
     left_out = lazy_weights.replace_all(model, lambda weight: torch.empty(weight.shape))
     program = _export_program(call)
     doubtful_lengths = guards.doubtful_lengths(program, context_length, trace_at)
-    core = decompositions.to_onnx(program, options.opset)
+    core = conversion.to_onnx(program, options.opset)
     weight_names = core_names.name_weights(core.graph, first_names)
     for name in weight_names & left_out.keys():
         read = functools.partial(lazy_weights.as_array, left_out[name])

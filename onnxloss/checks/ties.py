@@ -24,11 +24,13 @@ def discount(errors: np.ndarray, is_counted: np.ndarray, ties: RowTies, toleranc
     too_large = np.flatnonzero(errors > tolerance)
     if not len(too_large) or not np.isfinite(errors).all():
         return 0
-    # A turned tie shows in its own target, if it has one, and comes no later than the first large error.
-    turned = [tie for tie in ties.positions if tie <= too_large[0] and (errors[tie] > rounding or not is_counted[tie])]
+    early_ties = [tie for tie in ties.positions if tie <= too_large[0]]  # a later one cannot explain that error
+    # A tie that turned has moved its own token's loss. Where that label is ignored, it may have, so it counts too.
+    turned = [tie for tie in early_ties if errors[tie] > rounding or not is_counted[tie]]
     if not turned:
         return 0
-    after = turned[-1] + np.flatnonzero(is_counted[turned[-1] :])
+    start = turned[-1]  # every token before the last of them has passed as it is
+    after = start + np.flatnonzero(is_counted[start:])
     moves = np.array(ties.moves)
     for stretch in np.array_split(after, math.ceil(len(after) / _STRETCH)):
         errors[stretch] = max(np.median(errors[stretch]) - TIMES_ROUNDING_ERROR * np.median(moves[stretch]), 0)
@@ -41,5 +43,5 @@ def notes(token_counts: Sequence[int]) -> list[str]:
         return []
     return [
         f"In {np.count_nonzero(token_counts)} case(s), a router's scores tied within rounding, and ONNX Runtime chose "
-        "otherwise than PyTorch. That is no fault. The tokens from there on were judged by their median error."
+        "otherwise than PyTorch, as it may. The tokens from there on were judged by their median error."
     ]

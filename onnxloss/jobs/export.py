@@ -1,6 +1,6 @@
 """Export a PyTorch model, and keep the folder only if it gives PyTorch's answers.
 
-jobs/export_stages.py has the stages: load, trace, write, prove. The last three are tried with marked attention first,
+jobs/export_stages.py has the stages. The model is loaded once. The other stages are tried with marked attention first,
 and then with the model's own. fp16 and int8 are made from the proved fp32 folder, and proved again.
 
 The fp32 proof runs on the CPU, so what a folder can do never depends on a device or its free memory. Another provider
@@ -94,7 +94,7 @@ def write(job: ExportJob, folder: Path) -> None:
     stages.begin("Starting PyTorch, and reading the model's config")
     from onnxloss.exporters.quiet import quiet
 
-    with quiet():
+    with quiet():  # a block of its own, since warnings show when it ends, and these must come before the slow work
         _refuse_from_config(job, folder)
     with quiet():
         manifest, reference = _write_proved_fp32(job, folder)

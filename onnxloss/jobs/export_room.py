@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from onnxloss.errors import MachineError, OutOfMemoryError, warn
 from onnxloss.exporters.origin import Origin
+from onnxloss.store import cache
 from onnxloss.store.manifest import ExportOptions
 
 if TYPE_CHECKING:
@@ -39,12 +40,30 @@ class Needs:
         return cls(output, scratch, _LIBRARY_BYTES + held, memory_to_score)
 
 
+@dataclass(frozen=True)
+class _DiskUse:
+    purpose: str
+    size: int
+    folder: Path
+    option: str  # that moves it
+
+
 def ensure(outline: "Outline", origin: Origin, options: ExportOptions, folder: Path) -> None:
     """Refuses what cannot fit, and warns of what may not."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
     needs = Needs.of(outline, options)
     title = f"Exporting {outline.parameter_count / 1e9:.2g} billion parameters in {options.precision}"
     _ensure_memory(title, needs, options.precision)
-    _ensure_disk(title, needs, folder, 0 if _is_downloaded(origin) else outline.stored_bytes)
+    download = 0 if _is_downloaded(origin) else outline.stored_bytes
+    for_folder = "-o, or with ONNXLOSS_CACHE for the cache"
+    parts = [
+        _DiskUse("the folder", needs.output, folder.parent, for_folder),
+        _DiskUse("fp32 weights that are removed at the end", needs.scratch, folder.parent, for_folder),
+        _DiskUse("a copy of the experts, removed at the end", outline.stacked_bytes, cache.root(), "ONNXLOSS_CACHE"),
+        _DiskUse("the download", download, Path(HF_HUB_CACHE), "HF_HOME"),
+    ]
+    _ensure_disk(title, parts)
 
 
 def memory_of_this_machine() -> tuple[int, int]:
@@ -74,26 +93,22 @@ def _ensure_memory(title: str, needs: Needs, precision: str) -> None:
         )
 
 
-def _ensure_disk(title: str, needs: Needs, folder: Path, download: int) -> None:
-    parts = {"for the folder": needs.output, "for fp32 weights that are removed at the end": needs.scratch}
-    if download:
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        if Path(HF_HUB_CACHE).stat().st_dev == folder.stat().st_dev:
-            parts["for the download"] = download
-        else:
-            _ensure_space(title, Path(HF_HUB_CACHE), {"for the download": download}, "set HF_HOME to another disk")
-    _ensure_space(title, folder.parent, parts, "choose another disk with -o, or with ONNXLOSS_CACHE for the cache")
-
-
-def _ensure_space(title: str, folder: Path, parts: dict[str, int], fix: str) -> None:
-    needed, free = sum(parts.values()), shutil.disk_usage(folder).free
-    if needed > free:
-        listed = ", ".join(f"{_in_gb(size)} {purpose}" for purpose, size in parts.items() if size)
-        raise MachineError(
-            f"{title} needs {_in_gb(needed)} of disk ({listed}), and {folder} has {_in_gb(free)} free. "
-            f"Free some space, or {fix}."
-        )
+def _ensure_disk(title: str, parts: list[_DiskUse]) -> None:
+    """Parts that land on the same disk are added up."""
+    by_disk: dict[int, list[_DiskUse]] = {}
+    for part in parts:
+        if part.size:
+            part.folder.mkdir(parents=True, exist_ok=True)
+            by_disk.setdefault(part.folder.stat().st_dev, []).append(part)
+    for together in by_disk.values():
+        first = together[0]
+        needed, free = sum(part.size for part in together), shutil.disk_usage(first.folder).free
+        if needed > free:
+            listed = ", ".join(f"{_in_gb(part.size)} for {part.purpose}" for part in together)
+            raise MachineError(
+                f"{title} needs {_in_gb(needed)} of disk ({listed}), and {first.folder} has {_in_gb(free)} free. "
+                f"Free some space, or choose another disk with {first.option}."
+            )
 
 
 def _is_downloaded(origin: Origin) -> bool:

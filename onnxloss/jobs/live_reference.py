@@ -72,11 +72,17 @@ def _recorded_origin(folder: Path, manifest: Manifest, trust_remote_code: bool) 
             "This model records no PyTorch source. Pass --reference with the model that it was made from, "
             "or --reference-file."
         )
-    for path in (Path(source.name, source.subfolder or ""), Path(source.base or "")):
-        if path.is_absolute() and not path.exists():
-            raise OnnxLossError(f"The recorded source, {path}, is gone. Pass --reference or --reference-file.")
+    if _is_gone(path := Path(source.name, source.subfolder or "")):
+        raise OnnxLossError(f"The recorded source, {path}, is gone. Pass --reference or --reference-file.")
+    if source.base is not None and _is_gone(Path(source.base)):
+        raise OnnxLossError(f"The adapter's base, {source.base}, is gone. Pass --reference {path} --base NEW_PLACE.")
     base = None if source.base is None else Location(source.base, source.base_revision)
     return Origin(source.name, source.revision, source.subfolder, base, trust_remote_code)
+
+
+def _is_gone(recorded: Path) -> bool:
+    """A local source is recorded by its absolute path, and one on the Hub by its name."""
+    return recorded.is_absolute() and not recorded.exists()
 
 
 def _refuse_other_than_live_source(source: Source, fingerprint: str, buffers_digest: str) -> None:

@@ -58,7 +58,9 @@ class Location:
 
     def config_file(self) -> Path:
         """A model's config or an adapter's. Refuses a place that holds neither."""
-        path = self.fetch(CONFIG_FILE, optional=True) or self.fetch(ADAPTER_CONFIG_FILE, optional=True)
+        # One that is here comes first. With no network, the Hub's client would wait and retry for the other.
+        first, second = sorted((CONFIG_FILE, ADAPTER_CONFIG_FILE), key=lambda file: self.already_here(file) is None)
+        path = self.fetch(first, optional=True) or self.fetch(second, optional=True)
         path = path or self.fetch(CONFIG_FILE)  # for the Hub's own error, if it has one
         if path is None:
             raise OnnxLossError(
@@ -117,7 +119,7 @@ def find(given: Location, base: Location | None = None) -> Checkpoint:
         return Checkpoint(given, given)
     if base is None:
         base = _named_base(given, adapter_config)
-    if base.adapter_config_file() is not None:
+    if base != given and base.adapter_config_file() is not None:
         raise OnnxLossError(
             f"{base}, the base of {given}, is an adapter too. Merge that one with peft's merge_and_unload(), save it, "
             "and pass it as --base."

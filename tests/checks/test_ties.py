@@ -41,6 +41,15 @@ def test_two_experts_that_always_tie(tmp_path):
     assert not onnxloss.check(with_swapped_experts(folder, 1, 2, 3), reference_file=tmp_path / "reference.json").passed
 
 
+def test_a_router_with_a_threshold_in_fp16(tmp_path):
+    tiny.tokenizer().save_pretrained(tmp_path / "source")
+    tiny.model("phimoe").save_pretrained(tmp_path / "source")
+    folder = onnxloss.export(tmp_path / "source", tmp_path / "out", precision="fp16")
+    assert onnxloss.check(folder, save_reference=tmp_path / "reference.json").passed
+    assert onnxloss.check(folder, reference_file=tmp_path / "reference.json").passed
+    assert not onnxloss.check(with_swapped_experts(folder, 1, 2, 3), reference_file=tmp_path / "reference.json").passed
+
+
 @pytest.mark.large
 def test_16_layers_of_64_experts_at_full_length(tmp_path):
     sizes = {"num_hidden_layers": 16, "num_experts": 64, "num_experts_per_tok": 8, "max_position_embeddings": 2048}

@@ -59,6 +59,12 @@ def test_too_little_disk_or_memory_is_said_before_a_weight_is_fetched(only_a_con
     assert np.array(re.findall(r"([\d.]+) GB", message), float).tolist() == [56.7, 8.6, 32.1, 16.1, 30.0]
 
 
+def test_the_disk_for_stacked_experts_is_counted(only_a_config, cli, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=30e9))
+    export = only_a_config(transformers.MixtralConfig(dtype="bfloat16"))
+    assert f"{32 * 8 * 3 * 4096 * 14_336 * 2 / 1e9:.1f} GB for a copy of the experts" in cli(*export, status=2).err
+
+
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [

@@ -110,3 +110,20 @@ def test_added_tokens_never_get_random_embeddings(mistral, cli, tmp_path):
 def test_learnt_tokens_before_the_text_are_refused(mistral, cli, tmp_path):
     adapt(mistral.source, config=peft.PromptTuningConfig, num_virtual_tokens=2).save_pretrained(tmp_path / "adapter")
     assert "before the text" in cli("export", tmp_path / "adapter", "-o", tmp_path / "out", status=2).err
+
+
+def test_an_adapter_that_rewrites_a_bf16_base_and_lies_beside_it(cli, tmp_path):
+    place = tmp_path / "run" / "last"
+    tiny.model("llama", num_hidden_layers=1).bfloat16().save_pretrained(place)
+    (adapted := adapt(place, target_modules=["q_proj"], init_lora_weights="olora")).save_pretrained(place)
+    said = cli("export", tmp_path / "run", "--subfolder", "last", "-o", tmp_path / "out").err
+    assert "both a whole model and an adapter" in said
+    with pytest.warns(onnxloss.OnnxLossWarning, match="both a whole model and an adapter"):
+        assert truth.worst_error(adapted, onnxloss.load(tmp_path / "out")) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_adapter_that_peft_cannot_merge_is_exported_from_memory(mistral, cli, tmp_path):
+    (adapted := adapt(mistral.source, target_modules=["q_proj"], lora_bias=True)).save_pretrained(tmp_path / "adapter")
+    assert "pass that model to" in cli("export", tmp_path / "adapter", "-o", tmp_path / "out", status=2).err
+    assert truth.worst_error(adapted, onnxloss.load(onnxloss.export(adapted, tmp_path / "out"))) < 1e-4
