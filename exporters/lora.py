@@ -5,11 +5,12 @@ The self-check compares the merged graph with the model that is not merged, so i
 
 import functools
 import re
+import warnings
 from typing import Any
 
 import torch
 
-from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.errors import OnnxLossError, first_line, warn
 from onnxloss.exporters import lazy_weights, load_warnings, memory
 from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.lazy_weights import LazyWeight
@@ -18,6 +19,7 @@ from onnxloss.store.checkpoints import Location
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # With save_embedding_layers, peft stores these twice. It loads the other copy, and fails if that one is missing.
 _SECOND_COPIES = re.compile(r"\.modules_to_save\.\w+$|\.token_adapter\.trainable_tokens_delta$")
+_IGNORED_SETTINGS = re.compile(r"Unexpected keyword arguments \[(.*?)\]")
 
 
 def read_config(adapter: Location) -> Any:
@@ -27,9 +29,14 @@ def read_config(adapter: Location) -> Any:
     config_file = adapter.adapter_config_file()
     assert config_file is not None
     try:
-        config = peft.PeftConfig.from_pretrained(str(config_file.parent))
-    except Exception as error:  # a KeyError or a TypeError, for one from another library or a newer peft
-        raise OnnxLossError(f"peft cannot read {config_file} ({first_line(error)}). Upgrade peft.") from error
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            config = peft.PeftConfig.from_pretrained(str(config_file.parent))
+    except Exception as error:  # for one from another library or a newer peft
+        cause = f"it has no peft_type {error}" if isinstance(error, KeyError) else first_line(error)
+        raise OnnxLossError(f"peft cannot read {config_file} ({cause}). Correct it, or upgrade peft.") from error
+    for ignored in filter(None, (_IGNORED_SETTINGS.match(str(warning.message)) for warning in caught)):
+        warn(f"peft ignores {ignored[1]} in {config_file}, so it may apply the adapter wrongly. Upgrade peft.")
     refuse_unless_mergeable(config)
     if config.task_type not in (None, "CAUSAL_LM"):
         raise OnnxLossError(f"{adapter} was trained for {config.task_type}, so it has no next-token loss.")

@@ -9,6 +9,8 @@ import torch
 import transformers
 
 import onnxloss
+from onnxloss.exporters import lora
+from onnxloss.store.checkpoints import Location
 from support import damage, tiny, truth
 
 TEXT = "the cat sat on the mat"
@@ -127,3 +129,9 @@ def test_an_adapter_that_peft_cannot_merge_is_exported_from_memory(mistral, cli,
     (adapted := adapt(mistral.source, target_modules=["q_proj"], lora_bias=True)).save_pretrained(tmp_path / "adapter")
     assert "pass that model to" in cli("export", tmp_path / "adapter", "-o", tmp_path / "out", status=2).err
     assert truth.worst_error(adapted, onnxloss.load(onnxloss.export(adapted, tmp_path / "out"))) < 1e-4
+
+
+def test_a_setting_that_peft_does_not_know_draws_a_warning(adapter):
+    damage.edit_json(adapter / "adapter_config.json", lambda config: config.update(use_new_scaling=True))
+    with pytest.warns(onnxloss.OnnxLossWarning, match="peft ignores 'use_new_scaling'"):
+        lora.read_config(Location(str(adapter)))

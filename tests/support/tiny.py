@@ -54,6 +54,7 @@ _OVERRIDES = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
