@@ -54,7 +54,7 @@ class Comparison:
         if self.kl_mean is None:
             return table
         stderr = "" if self.perplexity_ratio_stderr is None else f" ± {self.perplexity_ratio_stderr:.2g}"
-        change = f"{self.probability_change_mean:+.3%} (rms {self.probability_change_rms:.3%})"
+        change = f"{self.probability_change_mean:+z.3%} (rms {self.probability_change_rms:.3%})"
         return [
             *table,
             ("Perplexity ratio", "", f"{self.perplexity_ratio:.4f}{stderr}"),

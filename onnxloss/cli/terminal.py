@@ -61,7 +61,7 @@ def print_folder(folder: Path, as_json: bool) -> None:
     )
     if drift:
         change = drift["perplexity_change_percent"]
-        print(f"Perplexity moved by {change:+.2f}% from fp32 on {drift['tokens']} tokens of {drift['measured_on']}")
+        print(f"Perplexity moved by {change:+z.2f}% from fp32 on {drift['tokens']} tokens of {drift['measured_on']}")
     for note in manifest.notes:
         status.info(note)
     if TOKENIZER_FILE in manifest.files:
