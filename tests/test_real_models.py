@@ -16,6 +16,7 @@ LOSSES = {
     "gpt2": 5.35063,
     "distilgpt2": 5.67944,
     "HuggingFaceTB/SmolLM2-135M": 5.03515,
+    "HuggingFaceTB/SmolLM2-360M": 3.54863,
     "EleutherAI/pythia-70m": 4.7118,
 }
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from onnxloss.exporters.outline import Outline
 
 _LIBRARY_BYTES = 600_000_000  # PyTorch, transformers and ONNX Runtime, once they have run
+_INT8_PROOF_BYTES = 500_000_000  # beside the weights, as benchmarks/large.py finds at both of its sizes
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -35,7 +36,7 @@ class Needs:
         output = {"fp32": in_fp32, "fp16": in_fp32 // 2, "int8": in_int8}[options.precision]
         memory_to_score = multiplied if options.precision == "int8" else 4 * multiplied
         # Export holds one fp32 matrix at a time, and later the int8 weights while it proves them.
-        held = max(4 * outline.largest_matrix, multiplied if options.precision == "int8" else 0)
+        held = max(4 * outline.largest_matrix, multiplied + _INT8_PROOF_BYTES if options.precision == "int8" else 0)
         scratch = in_fp32 if options.precision != "fp32" or options.single_file else 0
         return cls(output, scratch, _LIBRARY_BYTES + held, memory_to_score)
 

@@ -79,7 +79,7 @@ def load(job: ExportJob) -> LoadedSource:
     from onnxloss.exporters import hf_tokenizer, inspection, loading
     from onnxloss.exporters.behaviour import PositionIds, observe
 
-    stages.begin("Loading the model")
+    stages.begin("Loading the model, and trying it on a few short rows")
     origin = job.origin
     with recording_warnings() as load_warnings:
         reference_model = loading.load(origin)

@@ -52,7 +52,7 @@ def only_a_config(hub, tmp_path):
 def test_too_little_disk_or_memory_is_said_before_a_weight_is_fetched(only_a_config, cli, monkeypatch):
     export = (*only_a_config(transformers.LlamaConfig(**LLAMA_8B)), "--precision", "int8")
     monkeypatch.setattr(export_room, "memory_of_this_machine", lambda: (4e9, 3e9))
-    assert re.search(r"8 billion .* at least 8\.1 GB of memory, and this machine has 4\.0", cli(*export, status=2).err)
+    assert re.search(r"8 billion .* at least 8\.6 GB of memory, and this machine has 4\.0", cli(*export, status=2).err)
     monkeypatch.setattr(export_room, "memory_of_this_machine", lambda: (24e9, 20e9))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=30e9))
     message = cli(*export, status=2).err
