@@ -73,7 +73,7 @@ def main():
 
     cells = [[*key, f"{seconds:.1f}", f"{memory:,.0f}"] for key, (seconds, memory) in results.items()]
     print(table := markdown(["Work", "Contestant", "Seconds", "Peak MB"], cells))
-    write_section("performance.md", "footprint", table)
+    write_section("performance.md", "footprint", f"{timing.machine()}.\n\n{table}")
 
 
 if __name__ == "__main__":
