@@ -5,13 +5,25 @@ needs none of that: model.onnx moves padding behind the text, and the runner pac
 So here a token's place among the real tokens is simply its column. The replacements keep transformers' argument names.
 """
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnxloss.errors import OnnxLossError
+
 _NO_KEY = -1
+
+
+def refuse_if_it_loops(module: torch.nn.Module) -> None:
+    """In older transformers, Qwen 4's indexer is a Python loop over the tokens, with no function to replace."""
+    if not hasattr(sys.modules[type(module).__module__], "select_compression_indices"):
+        raise OnnxLossError(
+            "In this version of transformers, Qwen 4 picks its keys in a loop that cannot be traced. "
+            'Run: pip install "transformers>=5.27.1"'
+        )
 
 
 def keys_as_they_are(keys: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -7,6 +7,7 @@ import onnx
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import onnxloss
 from support import signatures, tiny, truth
@@ -31,8 +32,10 @@ MODELS = {
     "xlstm": ({}, PLAIN),
     "recurrent_gemma": ({}, FUSED),
     "deepseek_v32": ({}, PLAIN),  # an indexer that keeps 12 keys
-    "qwen4_text": ({}, PLAIN),  # one that keeps groups of keys
 }
+QWEN4_TRACES = Version(transformers.__version__) >= Version("5.27.1")
+if QWEN4_TRACES:
+    MODELS["qwen4_exp_text"] = ({}, PLAIN)  # an indexer that keeps groups of keys
 
 
 @pytest.mark.parametrize("model_type", MODELS)
@@ -43,6 +46,12 @@ def test_it_matches_pytorch_on_the_expected_path(model_type, tmp_path):
     assert loaded.path == path, loaded.manifest.notes
     assert truth.worst_error(model, loaded) < 1e-4
     onnx.checker.check_model(tmp_path / "out" / "model.onnx", full_check=True)
+
+
+@pytest.mark.skipif(QWEN4_TRACES, reason="needs an older transformers, which make test-lowest has")
+def test_qwen4_in_an_older_transformers_is_refused_with_a_version_that_works(tmp_path):
+    with pytest.raises(onnxloss.OnnxLossError, match='Run: pip install "transformers>='):
+        onnxloss.export(tiny.model("qwen4_exp_text"), tmp_path / "out")
 
 
 def test_longrope_switches_for_each_row(longrope):
