@@ -18,7 +18,7 @@ from onnxloss.exporters import dbrx, indexer, mark_recurrence, recurrent_gemma, 
 
 ADAPTERS: dict[str, Callable[[torch.nn.Module], None]] = {  # by the module's class name
     "DbrxExperts": dbrx.adapt,
-    "Qwen4ExpTextQSAIndexer": indexer.refuse_if_it_loops,
+    "Qwen4ExpTextQSAIndexer": indexer.refuse_if_it_loops,  # changes nothing: FUNCTIONS adapts this module
     "RecurrentGemmaRglru": recurrent_gemma.adapt,
     "xLSTMBackend": xlstm.adapt,
 }

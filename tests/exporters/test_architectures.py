@@ -35,7 +35,8 @@ MODELS = {
 }
 QWEN4_TRACES = Version(transformers.__version__) >= Version("5.27.1")
 if QWEN4_TRACES:
-    MODELS["qwen4_exp_text"] = ({}, PLAIN)  # an indexer that keeps groups of keys
+    MODELS["qwen4_text"] = ({}, PLAIN)  # an indexer that keeps groups of keys
+    MODELS["qwen4_exp_text"] = ({}, PLAIN)  # the type that an older transformers has too, where it is refused
 
 
 @pytest.mark.parametrize("model_type", MODELS)
