@@ -56,9 +56,9 @@ def pytorch(name, dtype):
     return loss
 
 
-def summed(mean_loss, requests, batch_size):
-    """Run (ids, first scored index) pairs through a function from a batch to its mean loss, sorted by length."""
-    requests, total = sorted(requests, key=lambda request: -len(request[0])), 0.0
+def padded(requests, batch_size):
+    """(ids, first scored index) pairs as batches, sorted by length. Each comes with its number of targets."""
+    requests = sorted(requests, key=lambda request: -len(request[0]))
     for start in range(0, len(requests), batch_size):
         group = requests[start : start + batch_size]
         ids, mask = (np.zeros((len(group), len(group[0][0])), np.int64) for _ in range(2))
@@ -66,8 +66,12 @@ def summed(mean_loss, requests, batch_size):
         for row, (tokens, first) in enumerate(group):
             ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
             labels[row, first : len(tokens)] = tokens[first:]
-        total += mean_loss({"input_ids": ids, "attention_mask": mask, "labels": labels}) * (labels != -100).sum()
-    return total
+        yield {"input_ids": ids, "attention_mask": mask, "labels": labels}, (labels != -100).sum()
+
+
+def summed(mean_loss, requests, batch_size):
+    """Run (ids, first scored index) pairs through a function from a batch to its mean loss."""
+    return sum(mean_loss(batch) * count for batch, count in padded(requests, batch_size))
 
 
 def harness(backend, name):

@@ -69,7 +69,7 @@ class _Side:
 
         ranges = _target_ranges(requests)
         with self._timed():
-            for targets_of, states in engine.run_batches(requests, self._runner.run_body):
+            for targets_of, states in engine.run_batches(requests, self._runner.run_bodies):
                 for request_number, indices_in_batch in targets_of.items():
                     start, stop = ranges[request_number]
                     self.batch_of_target[start:stop] = len(self._states)

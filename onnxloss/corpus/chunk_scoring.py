@@ -10,7 +10,7 @@ from onnxloss import progress
 from onnxloss.corpus.chunks import Chunk
 from onnxloss.corpus.figures import Figures, of_text
 from onnxloss.scoring import texts
-from onnxloss.scoring.engine import RunBatch
+from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.texts import ContextAndText, PreparedText, ScoreOptions
@@ -39,9 +39,9 @@ def score(
     task: Task,
     prepared: Sequence[PreparedText],
     advance: progress.Advance = progress.ignore,
-    run_batch: RunBatch | None = None,
+    run_batches: RunBatches | None = None,
 ) -> list[Figures]:
-    answers = texts.answer(model.engine, prepared, task.options.reduction, advance, run_batch)
+    answers = texts.answer(model.engine, prepared, task.options.reduction, advance, run_batches)
     results = []
     for text, values in zip(prepared, answers, strict=True):
         figures = of_text(model.tokenizer, text, values, task.options)
@@ -75,12 +75,12 @@ def take_unread(figures: Figures) -> Unread:
 
 
 def in_this_process(
-    model: Model, task: Task, chunks: Iterable[Chunk], advance: progress.Advance, run_batch: RunBatch | None = None
+    model: Model, task: Task, chunks: Iterable[Chunk], advance: progress.Advance, run_batches: RunBatches | None = None
 ) -> ScoredChunks:
     """Score chunks in order. `advance` counts records."""
     for chunk, prepared in _prepared_ahead(model, task, chunks):
         advance_by_tokens = _as_share_of_records(advance, len(prepared), texts.count_scored_tokens(prepared))
-        figures = score(model, task, prepared, advance_by_tokens, run_batch)
+        figures = score(model, task, prepared, advance_by_tokens, run_batches)
         advance_by_tokens(0)  # completes a chunk that had no token to score
         yield chunk, figures
 

@@ -11,7 +11,7 @@ from onnxloss.corpus.chunks import Chunk
 from onnxloss.corpus.figures import Figures, ScoredRecord
 from onnxloss.corpus.reader import Reader, Record
 from onnxloss.errors import OnnxLossError
-from onnxloss.scoring.engine import RunBatch
+from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.measure import LossObserver
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.totals import warn_if_guessing
@@ -88,10 +88,10 @@ class CorpusRun:
     show_progress: bool = True
 
     def score(
-        self, waiting: Iterable[Chunk], advance: progress.Advance, run_batch: RunBatch | None = None
+        self, waiting: Iterable[Chunk], advance: progress.Advance, run_batches: RunBatches | None = None
     ) -> ScoredChunks:
         if self.ray_address is None:
-            return chunk_scoring.in_this_process(self.model, self.task, waiting, advance, run_batch)
+            return chunk_scoring.in_this_process(self.model, self.task, waiting, advance, run_batches)
         from onnxloss.corpus import cluster
 
         return cluster.score(self.ray_address, self.model, self.task, waiting, advance)

@@ -1,4 +1,4 @@
-"""What a scoring run has done so far, in an SQLite file beside its output. A kill costs one batch.
+"""What a scoring run has done so far, in an SQLite file beside its output. A kill costs the batches in hand.
 
 Each of the three tables maps keys to values:
 
@@ -15,7 +15,7 @@ import io
 import itertools
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import Reduction
 from onnxloss.runtime.batch import Batch
 from onnxloss.runtime.runner import TargetValues
-from onnxloss.scoring.engine import RunBatch
+from onnxloss.scoring.engine import RunBatches
 from onnxloss.store import staging
 
 FORMAT_VERSION = 2
@@ -72,20 +72,19 @@ class Journal:
                 if table != "facts" or not keep_facts:
                     self._database.execute(f"DELETE FROM {table}")
 
-    def remembering(self, run_batch: RunBatch) -> RunBatch:
-        """Like `run_batch`, but each result is saved, and a batch that was run before is read back."""
+    def remembering(self, run_batches: RunBatches) -> RunBatches:
+        """Like `run_batches`, but each result is saved, and a batch that was run before is read back."""
 
-        def run_once(batch: Batch, reduction: Reduction) -> TargetValues:
-            key = _digest(batch)
-            stored = self._get("batches", key)
-            if stored is not None:
-                return dict(np.load(io.BytesIO(stored)))
-            values = run_batch(batch, reduction)
-            buffer = io.BytesIO()
-            np.savez(buffer, allow_pickle=False, **values)
+        def run_once(batches: Sequence[Batch], reduction: Reduction) -> list[TargetValues]:
+            keys = [_digest(batch) for batch in batches]
+            new = {key: batch for key, batch in zip(keys, batches, strict=True) if self._get("batches", key) is None}
+            results = run_batches(list(new.values()), reduction) if new else []
             with self._database:
-                self._put("batches", key, buffer.getvalue())
-            return values
+                for key, values in zip(new, results, strict=True):
+                    buffer = io.BytesIO()
+                    np.savez(buffer, allow_pickle=False, **values)
+                    self._put("batches", key, buffer.getvalue())
+            return [dict(np.load(io.BytesIO(self._get("batches", key)))) for key in keys]
 
         return run_once
 

@@ -1,4 +1,4 @@
-"""The marked attention node in standard operators, and in blocks for a CPU. gpu_attention.py has it for a GPU.
+"""The marked attention node in standard operators. block_attention.py has it for a CPU, and gpu_attention.py for a GPU.
 
 Each form computes, for every head,
 
@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxloss.graph.contract import MASKED, Span
-from onnxloss.graph.ops import BATCH_SEQUENCE, BOOL, FLOAT, INT64, Ops, input_of, tensor, tensor_sequence
+from onnxloss.graph.ops import BATCH_SEQUENCE, INT64, Ops, input_of
 
 SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
 
@@ -43,11 +43,6 @@ class Attention:
         return cls(input_of(node, 0), input_of(node, 1), input_of(node, 2), sinks, span, **attributes)
 
     @property
-    def has_kernel(self) -> bool:
-        """Whether MultiHeadAttention can compute the blocks of a CPU."""
-        return self.sinks is None and not self.softcap and self.head_size == self.value_size
-
-    @property
     def kv_head_of_each_head(self) -> np.ndarray:
         return np.arange(self.heads, dtype=np.int64) // (self.heads // self.kv_heads)
 
@@ -71,23 +66,6 @@ class Trees:
         before_end = op.Less(op.unsqueeze(query_columns, 0, 2), op.unsqueeze(self.subtree_ends, 1))
         is_ancestor = op.And(causal_mask(op, query_columns, self.columns), before_end)
         return _within_span(op, is_ancestor, span, op.Gather(self.depths, query_columns, axis=1), self.depths)
-
-
-@dataclass(frozen=True)
-class BlockInputs:
-    """Four body inputs, each a list with one tensor for each block. runtime/blocks.py explains and fills them."""
-
-    queries: ir.Value
-    open_range: ir.Value
-    edge_keys: ir.Value
-    edge_bias: ir.Value
-
-    @classmethod
-    def add_to(cls, graph: ir.Graph, span: Span) -> "BlockInputs":
-        types = {"queries": INT64, "open_range": INT64, "edge_keys": INT64, "edge_bias": FLOAT}
-        inputs = {part: tensor_sequence(span.input_name(part), dtype) for part, dtype in types.items()}
-        graph.inputs.extend(inputs.values())
-        return cls(**inputs)
 
 
 def causal_mask(op: Ops, query_columns: ir.Value, key_columns: ir.Value) -> ir.Value:
@@ -126,72 +104,26 @@ def with_standard_operators(op: Ops, attention: Attention, bias: ir.Value) -> ir
     return softmax_attention(op, attention, attention.query, key, value, bias)
 
 
-def in_blocks(op: Ops, attention: Attention, blocks: BlockInputs, use_kernel: bool) -> ir.Value:
-    """A loop over blocks of queries, each against only the keys that it can see, which suits a CPU."""
-    use_kernel = use_kernel and attention.has_kernel
-    all_queries = merge_heads(op, attention.query) if use_kernel else attention.query
-    all_keys, all_values = _key_and_value_for_every_head(op, attention)
-
-    number = tensor("block", INT64, [])
-    keep_going = tensor("keep_going", BOOL, [])
-    results_so_far = tensor_sequence("results_so_far", FLOAT)
-    loop = op.subgraph("attention", [number, keep_going, results_so_far])
-    query_columns, key_columns, bias = _read_block(loop, blocks, number)
-    key = loop.Gather(all_keys, key_columns, axis=2)
-    value = loop.Gather(all_values, key_columns, axis=2)
-    if use_kernel:
-        query = loop.Gather(all_queries, query_columns, axis=1)
-        result = multi_head(loop, attention, query, key, value, bias)
-    else:
-        query = loop.Gather(all_queries, query_columns, axis=2)
-        result = softmax_attention(loop, attention, query, key, value, bias)
-    with_this_result = loop.SequenceInsert(results_so_far, result)
-    with_this_result.type = results_so_far.type
-    loop.output(keep_going, "still_going", BOOL, [])
-    loop.graph.outputs.append(with_this_result)
-
-    results = op.Loop(op.SequenceLength(blocks.queries), True, op.SequenceEmpty(), body=loop.graph)
-    return split_heads(op, attention, op.ConcatFromSequence(results, axis=1))
-
-
-def _read_block(op: Ops, blocks: BlockInputs, number: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """One block's query columns, its key columns, and its bias [batch, 1, queries, keys].
-
-    The open keys come first. Every query sees them, so their bias is the zeros that Pad puts in front.
-    """
-    open_range = op.SequenceAt(blocks.open_range, number)
-    open_keys = op.Range(op.Gather(open_range, 0), op.Gather(open_range, 1), 1)
-    key_columns = op.join(open_keys, op.SequenceAt(blocks.edge_keys, number))
-    padding_before_and_after = op.join([0, 0, 0], op.Shape(open_keys), [0, 0, 0, 0])
-    bias = op.Pad(op.SequenceAt(blocks.edge_bias, number), padding_before_and_after)
-    return op.SequenceAt(blocks.queries, number), key_columns, bias
-
-
-def multi_head(
-    op: Ops, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value
-) -> ir.Value:
-    """The query and the result are [batch, queries, heads * size]."""
-    input_bias = padding_mask = None
-    inputs = (query, key, value, input_bias, padding_mask, bias)
-    return op.contrib("MultiHeadAttention", *inputs, num_heads=attention.heads, scale=attention.scale)
-
-
 def softmax_attention(
     op: Ops, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value
 ) -> ir.Value:
     """The inputs are [batch, heads, queries or keys, size], and the result is [batch, queries, heads, size]."""
     scores = op.MatMul(op.Mul(query, attention.scale), op.Transpose(key, perm=[0, 1, 3, 2]))
+    shares = shares_of(op, attention, scores, bias)
+    return op.Transpose(op.MatMul(shares, value), perm=SWAP_HEADS_AND_SEQUENCE)
+
+
+def shares_of(op: Ops, attention: Attention, scores: ir.Value, bias: ir.Value) -> ir.Value:
+    """From scaled scores to the share that each query gives each key. Both are [batch, heads, queries, keys]."""
     if attention.softcap:
         scores = op.Mul(op.Tanh(op.Div(scores, attention.softcap)), attention.softcap)
     scores = op.Add(scores, bias)
     if attention.sinks is None:
-        shares = op.Softmax(scores, axis=-1)
-    else:
-        zero_column = op.full(op.join(op.sizes(scores, 0, 1, 2), [1]), np.float32(0))
-        sink_column = op.Add(zero_column, op.Reshape(attention.sinks, [1, -1, 1, 1]))
-        shares_with_sink = op.Softmax(op.Concat(scores, sink_column, axis=3), axis=-1)
-        shares = op.slice(shares_with_sink, 0, -1, axis=3)
-    return op.Transpose(op.MatMul(shares, value), perm=SWAP_HEADS_AND_SEQUENCE)
+        return op.Softmax(scores, axis=-1)
+    zero_column = op.full(op.join(op.sizes(scores, 0, 1, 2), [1]), np.float32(0))
+    sink_column = op.Add(zero_column, op.Reshape(attention.sinks, [1, -1, 1, 1]))
+    shares_with_sink = op.Softmax(op.Concat(scores, sink_column, axis=3), axis=-1)
+    return op.slice(shares_with_sink, 0, -1, axis=3)
 
 
 def _key_and_value_for_every_head(op: Ops, attention: Attention) -> tuple[ir.Value, ir.Value]:

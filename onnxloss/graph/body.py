@@ -16,8 +16,20 @@ import functools
 
 import onnx_ir as ir
 
-from onnxloss.graph import attention, cleanup, embeddings, gpu_attention, head, marks, narrow, stay_in_fp16
-from onnxloss.graph.attention import Attention, BlockInputs, Trees
+from onnxloss.graph import (
+    attention,
+    block_attention,
+    cleanup,
+    embeddings,
+    gpu_attention,
+    head,
+    int8,
+    marks,
+    narrow,
+    stay_in_fp16,
+    uneven_rows,
+)
+from onnxloss.graph.attention import Attention, Trees
 from onnxloss.graph.contract import AttentionLowering, BodySignature, Lowering, Span
 from onnxloss.graph.ops import INT64, Ops, describe
 from onnxloss.graph.projection import Projection
@@ -46,8 +58,9 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
     block_spans: list[Span] = []
     if is_marked:
         match lowering.attention:
-            case AttentionLowering.BLOCKS | AttentionLowering.BLOCKS_STANDARD:
-                block_spans = _attend_in_blocks(op, use_kernel=lowering.attention is AttentionLowering.BLOCKS)
+            case AttentionLowering.BLOCKS:
+                # The kernel differs in the last bit, and int8 would carry that into the scores of stored folders.
+                block_spans = block_attention.lower(op, fuse_rotations=not int8.is_first_layout(core.graph))
             case AttentionLowering.GPU_KERNELS | AttentionLowering.GPU_KERNELS_WITH_FLASH:
                 gpu_attention.lower(op, in_fp16, has_flash)
             case AttentionLowering.WHOLE_ROWS:
@@ -58,35 +71,22 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
         marks.lower_to_kernels(op)
     if in_fp16 and lowering.stay_in_fp16 and not manifest.source.attached:
         stay_in_fp16.convert(core)
+    widest_product = _widest_product(core.graph)
+    if lowering.uneven_rows and not manifest.source.attached:
+        uneven_rows.split_products(op)
     tables = embeddings.take_as_inputs(op)
 
     for value in core.graph.outputs:
         value.shape = None
     cleanup.forget_shapes(core.graph)  # those after the last attention have changed
     cleanup.finish(core)
-    return BodySignature(
-        block_spans, tables, scored_only, _widest_product(core.graph), has_own_softmax, masks_lose_the_kernel
-    )
+    return BodySignature(block_spans, tables, scored_only, widest_product, has_own_softmax, masks_lose_the_kernel)
 
 
 def _widest_product(graph: ir.Graph) -> int:
     factors = [value for node in graph if "MatMul" in node.op_type for value in node.inputs if value is not None]
     weights = [value.const_value for value in factors if value.const_value is not None]
     return max((size for weight in weights if len(weight.shape) == 2 for size in weight.shape.numpy()), default=1)
-
-
-def _attend_in_blocks(op: Ops, use_kernel: bool) -> list[Span]:
-    """Returns the spans whose blocks the body now takes. Layers with one span share their blocks."""
-    inputs: dict[Span, BlockInputs] = {}
-
-    def lower(op: Ops, node: ir.Node) -> ir.Value:
-        layer = Attention.of(node)
-        if layer.span not in inputs:
-            inputs[layer.span] = BlockInputs.add_to(op.graph, layer.span)
-        return attention.in_blocks(op, layer, inputs[layer.span], use_kernel)
-
-    marks.lower(op, "Attention", lower)
-    return list(inputs)
 
 
 def _attend_over_whole_rows(op: Ops) -> None:

@@ -14,8 +14,7 @@ WIDTH_MULTIPLE = 16  # with a mask, a GPU's fused attention takes only rows whos
 class AttentionLowering(Enum):
     """What a marked attention node becomes in the body. graph/body.py builds each."""
 
-    BLOCKS = "a loop over blocks of queries, with MultiHeadAttention inside"
-    BLOCKS_STANDARD = "the same loop, with standard operators inside"
+    BLOCKS = "a loop over blocks of queries"
     GPU_KERNELS = "a causal kernel where each row holds one text, and else a masked one"
     GPU_KERNELS_WITH_FLASH = "the same, with grouped heads, windows, soft caps and sinks inside fp16's causal kernel"
     WHOLE_ROWS = "whole rows at once, in standard operators"
@@ -38,6 +37,7 @@ class Lowering:
     standard_operators: bool = False  # Gelu and RMSNorm are spelt out, and no head has an If
     portable_int8: bool = False  # see graph/portable_int8.py
     stay_in_fp16: bool = False  # see graph/stay_in_fp16.py
+    uneven_rows: bool = False  # see graph/uneven_rows.py
 
 
 @dataclass(frozen=True)

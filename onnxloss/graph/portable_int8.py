@@ -17,6 +17,10 @@ def convert(graph: ir.Graph) -> None:
             continue
         values, weight, token_scales, column_scales = (input_of(node, index) for index in range(4))
         quantiser = producer(values)
+        if "axis" in quantiser.attributes:  # few providers take a scale for each token there
+            del quantiser.attributes["axis"]
+            quantiser.replace_input_with(0, op.Div(quantiser.inputs[0], token_scales))
+            quantiser.replace_input_with(1, op.constant(1.0))
         quantiser.replace_input_with(2, op.constant(np.int8(0)))
         values.type = ir.TensorType(ir.DataType.INT8)
         sums = op.cast(op.MatMulInteger(values, weight), FLOAT)

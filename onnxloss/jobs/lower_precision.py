@@ -12,6 +12,7 @@ from onnxloss import stages
 from onnxloss.checks import cases
 from onnxloss.checks.reference import Reference
 from onnxloss.graph import cleanup, fp16, int8, onnx_io, public
+from onnxloss.graph.int8_activation import ChannelStatistics
 from onnxloss.graph.ops import FLOAT, Ops, input_of
 from onnxloss.jobs import folders
 from onnxloss.runtime import bare, lowered
@@ -79,7 +80,7 @@ def _set_aside(folder: Path) -> Path:
     return copy
 
 
-def _calibrate(core: ir.Model, folder: Path, manifest: Manifest, run: RunOptions) -> dict[str, int8.ChannelStatistics]:
+def _calibrate(core: ir.Model, folder: Path, manifest: Manifest, run: RunOptions) -> dict[str, ChannelStatistics]:
     """Run the fp32 model on the calibration text, with one more output for each activation that will be rounded."""
     watched = public.build(core, manifest)
     activation_of_weight = _activations_by_weight(watched.graph)
@@ -93,7 +94,7 @@ def _calibrate(core: ir.Model, folder: Path, manifest: Manifest, run: RunOptions
     statistics = {}
     for name in weight_names:
         activation = outputs[f"input of {name}"]
-        statistics[name] = int8.ChannelStatistics.of(activation.reshape(-1, activation.shape[-1]))
+        statistics[name] = ChannelStatistics.of(activation.reshape(-1, activation.shape[-1]))
     return statistics
 
 

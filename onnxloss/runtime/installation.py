@@ -1,10 +1,12 @@
-"""Which ONNX Runtime is installed, and what stands between it and a GPU."""
+"""Which ONNX Runtime is installed, what the CPU offers it, and what stands between it and a GPU."""
 
 import ctypes
 import functools
 import os
 import re
 from typing import Any
+
+import numpy as np
 
 from onnxloss.errors import OnnxLossError, first_line, install_command
 from onnxloss.version import RUNTIMES, installed
@@ -39,9 +41,23 @@ def runtime() -> Any:
 
 
 def is_old() -> bool:
-    """onnxruntime-training ended at 1.19, before the attention bias and the weights folder that we rely on."""
+    """onnxruntime-training ended at 1.19, before the weights folder that we rely on."""
     major, minor = runtime().__version__.split(".")[:2]
     return (int(major), int(minor)) < (1, 22)
+
+
+@functools.cache
+def has_avx512() -> bool:
+    found = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
+    return "AVX512F" in found or "X86_V4" in found  # NumPy's names before and since 2.4
+
+
+def cores() -> int:
+    """How many physical cores this process may use."""
+    import psutil
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def driver_version() -> tuple[int, int] | None:

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from onnxloss.errors import MachineError, OnnxLossError, check_count
 from onnxloss.graph.contract import AttentionLowering, Lowering
@@ -74,13 +75,12 @@ OTHER = Provider(
 )
 
 
-def _with_attention(provider: Provider, attention: AttentionLowering) -> Provider:
-    return dataclasses.replace(provider, lowering=dataclasses.replace(provider.lowering, attention=attention))
+def _with_lowering(provider: Provider, **changes: Any) -> Provider:
+    return dataclasses.replace(provider, lowering=dataclasses.replace(provider.lowering, **changes))
 
 
-CUDA_WITHOUT_FLASH = _with_attention(CUDA, AttentionLowering.GPU_KERNELS)
-# onnxruntime-training ended before MultiHeadAttention took the bias that our blocks need.
-_OLD_CPU = _with_attention(CPU, AttentionLowering.BLOCKS_STANDARD)
+CUDA_WITHOUT_FLASH = _with_lowering(CUDA, attention=AttentionLowering.GPU_KERNELS)
+CPU_WITH_AVX512 = _with_lowering(CPU, uneven_rows=True)
 
 OptionPairs = tuple[tuple[str, str], ...]
 
@@ -117,6 +117,11 @@ class RunOptions:
         """Which GPU."""
         return int(self.provider.partition(":")[2] or 0)
 
+    @property
+    def thread_count(self) -> int:
+        """On a CPU: all the threads that compute at one time."""
+        return self.threads or installation.cores()
+
     def on_cpu(self) -> "RunOptions":
         return self if self.name == CPU.name else RunOptions(threads=self.threads)
 
@@ -137,7 +142,7 @@ class RunOptions:
 
     def find_provider(self) -> Provider:
         if self.name == CPU.name:
-            return _OLD_CPU if installation.is_old() else CPU
+            return CPU_WITH_AVX512 if installation.has_avx512() else CPU
         if self.name != CUDA.name:
             return dataclasses.replace(OTHER, name=self.name)
         kernels = self.provider_settings()["sdpa_kernel"]

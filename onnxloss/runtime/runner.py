@@ -1,11 +1,15 @@
-"""Run a batch: the body once, then the head on one slice of its targets at a time."""
+"""Run batches: the body once for each, then the head on one slice of its targets at a time.
+
+A CPU runs several batches at once, and then several slices, one on each thread. Many of a model's small operators
+would otherwise leave all threads but one idle. The batches and slices, and so the results, stay the same.
+"""
 
 import ctypes
 import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +19,11 @@ import numpy as np
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, BodySignature, Reduction
-from onnxloss.runtime import blocks, lowered
+from onnxloss.runtime import blocks, installation, lowered
 from onnxloss.runtime.batch import Batch
 from onnxloss.runtime.cuda_limit import CudaLimit
 from onnxloss.runtime.embedding_reader import EmbeddingReader
-from onnxloss.runtime.providers import CUDA, Provider, RunOptions
+from onnxloss.runtime.providers import CPU, CUDA, Provider, RunOptions
 from onnxloss.runtime.session import Session
 from onnxloss.store import identity
 from onnxloss.store.manifest import MANIFEST_FILE, WEIGHTS_FILE, Manifest, read_manifest
@@ -64,6 +68,10 @@ class Runner:
         self.loaded_stamp = identity.of_files(folder)
         self._lowered = lowered.lower(folder, manifest, self.provider.lowering)  # refuses a damaged folder at once
         self._cuda_limit = CudaLimit(folder, self.signature) if self.provider.is_cuda else None
+        # Somebody else's graph may hold a window of logits for each batch, and mapped weights mean scarce memory.
+        runs_together = self.provider.is_cpu and options.name == CPU.name
+        runs_alone = manifest.source.attached or options.maps_weights or installation.is_old()
+        self.batches_at_once = options.thread_count if runs_together and not runs_alone else 1
         _runners.add(self)
 
     def open(self) -> Sessions:
@@ -108,12 +116,21 @@ class Runner:
             self._sessions = None
             self._was_forked_from_device = not self.provider.is_cpu
 
-    def run(self, batch: Batch, reduction: Reduction) -> TargetValues:
-        """The values for each of the batch's targets."""
-        states = self.run_body(batch)
-        slices = cut_into_slices(np.arange(len(batch.target_ids)), self.slice_size(reduction))
-        parts = [self.run_head(states, targets, reduction) for targets in slices]
-        return {name: np.concatenate([part[name] for part in parts]) for name in reduction.value}
+    def run(self, batches: Sequence[Batch], reduction: Reduction) -> list[TargetValues]:
+        """The values for each batch's targets. Pass at most `batches_at_once` batches, the largest first."""
+        slices = [
+            (number, self._head_feeds(states, targets, reduction))
+            for number, states in enumerate(self.run_bodies(batches))
+            for targets in cut_into_slices(np.arange(len(states.target_ids)), self.slice_size(reduction))
+        ]
+        # The other reductions hold all the logits of a slice, which is too much to hold once for each thread.
+        at_once = self.batches_at_once if reduction is Reduction.LOSS and self._head_has_threads else 1
+        parts: list[list[TargetValues]] = [[] for _ in batches]
+        for start in range(0, len(slices), at_once):
+            numbers, all_feeds = zip(*slices[start : start + at_once], strict=True)
+            for number, outputs in zip(numbers, self._head_for(reduction).run_together(all_feeds), strict=True):
+                parts[number].append(_asked_values(outputs, reduction))
+        return [{name: np.concatenate([part[name] for part in own]) for name in reduction.value} for own in parts]
 
     def slice_size(self, reduction: Reduction) -> int:
         """The most targets to pass to `run_head` at once."""
@@ -122,7 +139,29 @@ class Runner:
         # If the whole vocabulary is 1/k of a tile, k times as many targets fit in the same memory.
         return size * max(self.provider.lowering.tile_width // self.manifest.model.vocab_size, 1)
 
-    def run_body(self, batch: Batch) -> HiddenStates:
+    def run_bodies(self, batches: Sequence[Batch]) -> list[HiddenStates]:
+        all_feeds = [self._body_feeds(batch) for batch in batches]
+        body = self.open().body
+        if self.options.name == CUDA.name:
+            all_outputs = [body.run_on_device(feeds) for feeds in all_feeds]
+        else:
+            all_outputs = body.run_together(all_feeds)
+            for outputs in all_outputs:
+                outputs["hidden"] = outputs["hidden"].reshape(-1, outputs["hidden"].shape[-1])
+
+        def hidden_indices(batch: Batch) -> np.ndarray:
+            return batch.scored_indices if self.signature.scored_only else batch.scored[batch.scored_indices]
+
+        return [
+            HiddenStates(outputs, hidden_indices(batch), batch.target_ids)
+            for batch, outputs in zip(batches, all_outputs, strict=True)
+        ]
+
+    def run_head(self, states: HiddenStates, targets: np.ndarray, reduction: Reduction) -> TargetValues:
+        """The values for one slice: `targets` indexes the targets of `states`."""
+        return _asked_values(self._head_for(reduction).run(self._head_feeds(states, targets, reduction)), reduction)
+
+    def _body_feeds(self, batch: Batch) -> dict[str, Any]:
         if self._cuda_limit is not None:
             self._cuda_limit.refuse_overflow(*batch.input_ids.shape)
         sessions = self.open()
@@ -131,24 +170,16 @@ class Runner:
             feeds |= blocks.block_inputs(batch, span)
         if sessions.embeddings is not None:
             feeds |= sessions.embeddings.body_inputs(batch.input_ids)
-        if self.options.name == CUDA.name:
-            outputs = sessions.body.run_on_device(feeds)
-        else:
-            outputs = sessions.body.run(feeds)
-            outputs["hidden"] = outputs["hidden"].reshape(-1, outputs["hidden"].shape[-1])
-        if sessions.signature.scored_only:
-            return HiddenStates(outputs, batch.scored_indices, batch.target_ids)
-        return HiddenStates(outputs, batch.scored[batch.scored_indices], batch.target_ids)
+        return feeds
 
-    def run_head(self, states: HiddenStates, targets: np.ndarray, reduction: Reduction) -> TargetValues:
-        """The values for one slice: `targets` indexes the targets of `states`."""
+    def _head_feeds(self, states: HiddenStates, targets: np.ndarray, reduction: Reduction) -> dict[str, Any]:
         positions = states.hidden_indices[targets]
         if reduction is Reduction.LOG_PROBS:  # `log_probs` has a line for each position, so give each target its own
             slice_indices = np.arange(len(positions))
         else:  # the targets of one position share its logits
             positions, slice_indices = np.unique(positions, return_inverse=True)
         kept_positions = 0 if reduction is Reduction.LOSS else len(positions)
-        feeds = {
+        return {
             **states.head_inputs,
             "positions": positions,
             "slice_indices": slice_indices.astype(np.int64),
@@ -157,13 +188,11 @@ class Runner:
             "want_details": np.array(reduction is Reduction.DETAILS),
             "want_log_probs": np.array(reduction is Reduction.LOG_PROBS),
         }
-        outputs = self._head_for(reduction).run(feeds)
-        if np.isnan(outputs["loss"]).any():
-            raise OnnxLossError(
-                "The model gave NaN. In fp16 that is an overflow: export in fp32. Otherwise its "
-                "weights are damaged: run `onnxloss check`."
-            )
-        return {name: outputs[name] for name in reduction.value}
+
+    @property
+    def _head_has_threads(self) -> bool:
+        """A head of one tile is so little work that waking threads for it would cost more than they save."""
+        return self.manifest.model.vocab_size > self.provider.lowering.tile_width
 
     def _head_for(self, reduction: Reduction) -> Session:
         sessions = self.open()
@@ -190,8 +219,7 @@ class Runner:
         return Sessions(body, head, signature, embeddings)
 
     def _open_body_and_head(self) -> tuple[Session, Session]:
-        # A head of one tile is so little work that waking threads for it would cost more than they save.
-        head_has_threads = self.manifest.model.vocab_size > self.provider.lowering.tile_width
+        head_has_threads = self._head_has_threads
         head_options = self.options if head_has_threads else dataclasses.replace(self.options, threads=1)
 
         def open_body() -> Session:
@@ -202,7 +230,7 @@ class Runner:
             return Session(graph, head_options, is_head=True, takes_turns=head_has_threads)
 
         # Opening on another provider redirects standard output, which two threads must not do at once.
-        if not self.provider.is_cpu or not head_has_threads or self.options.threads == 1:
+        if not self.provider.is_cpu or not head_has_threads or self.options.thread_count == 1:
             return open_body(), open_head()
         # A CPU session repacks its weights on one core as it opens, so two can open in the time of one.
         with ThreadPoolExecutor(max_workers=1) as pool:
@@ -220,6 +248,15 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):  # Windows has no fork
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _asked_values(head_outputs: Mapping[str, np.ndarray], reduction: Reduction) -> TargetValues:
+    if np.isnan(head_outputs["loss"]).any():
+        raise OnnxLossError(
+            "The model gave NaN. In fp16 that is an overflow: export in fp32. Otherwise its "
+            "weights are damaged: run `onnxloss check`."
+        )
+    return {name: head_outputs[name] for name in reduction.value}
 
 
 def another_model(folder: Path) -> OnnxLossError:

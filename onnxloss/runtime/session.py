@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import queue
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,7 +53,7 @@ class Session:
         ort = installation.runtime()
         settings = ort.SessionOptions()
         settings.log_severity_level = _LOG_WARNINGS if is_verbose() else _LOG_ONLY_FATAL
-        settings.intra_op_num_threads = options.threads or 0
+        settings.intra_op_num_threads = options.thread_count if self._provider.is_cpu else options.threads or 0
         settings.enable_mem_pattern = False  # it plans a block for each shape, and shapes keep changing
         if takes_turns:
             settings.add_session_config_entry("session.force_spinning_stop", "1")
@@ -79,6 +81,30 @@ class Session:
         """Run on those of `feeds` that the graph takes."""
         with self._translated_errors():
             results = self._session.run(None, {name: feeds[name] for name in self.inputs})
+        return dict(zip(self.outputs, results, strict=True))
+
+    def run_together(self, all_feeds: Sequence[Mapping[str, Any]]) -> list[dict[str, np.ndarray]]:
+        """Several runs at once, on a CPU session with at least that many threads. Put the largest first.
+
+        The caller does the first, and the session's own threads one each of the others. Those of them that are left
+        over, or finish early, help with the products of the runs that go on. So no thread is added.
+        """
+        first, *others = all_feeds
+        if not others:
+            return [self.run(first)]
+        # These threads only wait. Ctrl-C cannot interrupt them, so no run outlives its inputs or the interpreter.
+        with ThreadPoolExecutor(len(others)) as waiters:
+            other_results = waiters.map(self._run_on_own_thread, others)
+            return [self.run(first), *other_results]
+
+    def _run_on_own_thread(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        # The callback is called with (results, user data, error text), and `put` keeps the first. A callback in Python
+        # could lose the interpreter's lock halfway, and a session that closed just then would wait for it for ever.
+        finished: queue.SimpleQueue[list[np.ndarray]] = queue.SimpleQueue()
+        self._session.run_async(self.outputs, {name: feeds[name] for name in self.inputs}, finished.put, None)
+        results = finished.get()
+        if not results:  # it failed, and an ordinary run raises the error
+            return self.run(feeds)
         return dict(zip(self.outputs, results, strict=True))
 
     def run_on_device(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ On a CPU, attention costs only what is visible. On an accelerator, which is any 
 square of its row's width, and kernels want aligned widths and few of them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -127,6 +127,25 @@ def plan(requests: Sequence[Request], layout: Layout) -> Iterator[PlannedBatch]:
     for alike in _keep_masks_apart(rows, layout):
         for group in _group_by_width(alike, layout):
             yield _assemble(group, layout.padded_width(group[0].width), requests)
+
+
+def in_waves(planned_batches: Iterable[PlannedBatch], at_once: int, layout: Layout) -> Iterator[list[PlannedBatch]]:
+    """Groups of batches to run at the same time, each with its largest batch first.
+
+    A wave has at most the tokens of `at_once` full batches. So long windows, which exceed a batch, go fewer at a time.
+    """
+
+    def tokens(planned: PlannedBatch) -> int:
+        return planned.batch.input_ids.size
+
+    wave: list[PlannedBatch] = []
+    for planned in planned_batches:
+        if wave and (len(wave) == at_once or sum(map(tokens, [*wave, planned])) > at_once * layout.batch_tokens):
+            yield wave
+            wave = []
+        wave = sorted([*wave, planned], key=tokens, reverse=True)
+    if wave:
+        yield wave
 
 
 def _ids_to_feed(request: Request, layout: Layout) -> np.ndarray:

@@ -14,7 +14,7 @@ from onnxloss.runtime.runner import Runner, TargetValues
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
 
-RunBatch = Callable[[Batch, Reduction], TargetValues]
+RunBatches = Callable[[Sequence[Batch], Reduction], list[TargetValues]]
 Result = TypeVar("Result")
 
 _STREAM_GROUP_TOKENS = 2**16  # of a stream, this many are sorted and packed together
@@ -27,19 +27,20 @@ class Engine:
         self.facts = runner.manifest.model
         layout = batching.Layout.of(runner.manifest, runner.provider, runner.options.batch_tokens)
         self.layout = dataclasses.replace(layout, side_by_side=not runner.signature.masks_lose_the_kernel)
+        self._batches_at_once = runner.batches_at_once
 
     def answer(
         self,
         requests: Sequence[Request],
         reduction: Reduction = Reduction.LOSS,
         advance: progress.Advance = progress.ignore,
-        run_batch: RunBatch | None = None,
+        run_batches: RunBatches | None = None,
     ) -> list[TargetValues]:
-        """The values for each request's targets. `run_batch` stands in for the runner, to record or replay it."""
-        run = run_batch or self.runner.run
+        """The values for each request's targets. `run_batches` stands in for the runner, to record or replay it."""
+        run = run_batches or self.runner.run
         no_targets = {name: np.zeros(0, np.float32) for name in reduction.value}
         answers = [no_targets] * len(requests)
-        for targets_of, values in self.run_batches(requests, lambda batch: run(batch, reduction)):
+        for targets_of, values in self.run_batches(requests, lambda batches: run(batches, reduction)):
             for number, targets in targets_of.items():
                 answers[number] = {name: values[name][targets] for name in reduction.value}
             advance(sum(len(targets) for targets in targets_of.values()))
@@ -54,11 +55,12 @@ class Engine:
                 yield request, answer["loss"]
 
     def run_batches(
-        self, requests: Sequence[Request], run: Callable[[Batch], Result]
+        self, requests: Sequence[Request], run: Callable[[Sequence[Batch]], list[Result]]
     ) -> Iterator[tuple[dict[int, np.ndarray], Result]]:
         """For each batch, its `PlannedBatch.targets_of` and what `run` gave.
 
-        When memory runs out, the requests that are left are planned again in smaller batches.
+        When memory runs out, batches run one at a time. If it does so again, the requests that are left are planned
+        again in smaller batches.
         """
         waiting = [number for number, request in enumerate(requests) if request.target_count]
         for request in (requests[number] for number in waiting):
@@ -67,20 +69,31 @@ class Engine:
         while waiting:
             layout = self.layout
             answered: set[int] = set()
-            for planned in batching.plan([requests[number] for number in waiting], layout):
+            plan = batching.plan([requests[number] for number in waiting], layout)
+            for wave in batching.in_waves(plan, self._batches_at_once, layout):
                 try:
-                    result = run(planned.batch)
+                    results = run([planned.batch for planned in wave])
                 except OutOfMemoryError:
-                    runner_shrank = self.runner.use_less_memory()
-                    if len(planned.targets_of) > 1 and layout.batch_tokens > _SMALLEST_BATCH_TOKENS:
-                        self._halve_batches(layout, failed_tokens=planned.batch.input_ids.size)
-                    elif not runner_shrank:
+                    if not self._use_less_memory(wave, layout):
                         raise
                     break
-                targets_of = {waiting[index]: targets for index, targets in planned.targets_of.items()}
-                answered.update(targets_of)
-                yield targets_of, result
+                for planned, result in zip(wave, results, strict=True):
+                    targets_of = {waiting[index]: targets for index, targets in planned.targets_of.items()}
+                    answered.update(targets_of)
+                    yield targets_of, result
             waiting = [number for number in waiting if number not in answered]
+
+    def _use_less_memory(self, failed: Sequence[batching.PlannedBatch], layout: batching.Layout) -> bool:
+        """Returns whether another try may succeed."""
+        if len(failed) > 1:
+            warn(f"Out of memory with {len(failed)} batches at once. Going on with one at a time.")
+            self._batches_at_once = 1
+            return True
+        runner_shrank = self.runner.use_less_memory()
+        if len(failed[0].targets_of) > 1 and layout.batch_tokens > _SMALLEST_BATCH_TOKENS:
+            self._halve_batches(layout, failed_tokens=failed[0].batch.input_ids.size)
+            return True
+        return runner_shrank
 
     def _halve_batches(self, layout: batching.Layout, failed_tokens: int) -> None:
         batch_tokens = max(min(layout.batch_tokens, failed_tokens) // 2, _SMALLEST_BATCH_TOKENS)

@@ -10,7 +10,7 @@ from onnxloss.errors import warn
 from onnxloss.graph.contract import Reduction
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring import continuations, protocols, unread
-from onnxloss.scoring.engine import Engine, RunBatch, count_targets
+from onnxloss.scoring.engine import Engine, RunBatches, count_targets
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
@@ -73,11 +73,11 @@ def answer(
     texts: Sequence[PreparedText],
     reduction: Reduction,
     advance: progress.Advance = progress.ignore,
-    run_batch: RunBatch | None = None,
+    run_batches: RunBatches | None = None,
 ) -> list[TargetValues]:
     """The values for each text's targets, joined over its windows. All the texts are batched together."""
     requests = [request for text in texts for request in text.requests]
-    window_answers = iter(engine.answer(requests, reduction, advance, run_batch))
+    window_answers = iter(engine.answer(requests, reduction, advance, run_batches))
     text_answers = []
     for text in texts:
         parts = [next(window_answers) for _ in text.requests]

@@ -115,12 +115,12 @@ def test_a_full_disk_then_resume(gpt2, cli, corpus, tmp_path, room):
 def test_no_batch_runs_twice_and_any_change_is_refused(copy, cli, tmp_path, monkeypatch):
     corpus, run, seen = corpora.write(tmp_path / "in.jsonl", 900), Runner.run, []
 
-    def interrupted(self, batch, reduction):
-        if len(seen) == 9 and not (tmp_path / "interrupted").exists():
+    def interrupted(self, batches, reduction):
+        if len(seen) >= 9 and not (tmp_path / "interrupted").exists():
             (tmp_path / "interrupted").touch()
             raise KeyboardInterrupt
-        seen.append(batch.input_ids.tobytes())
-        return run(self, batch, reduction)
+        seen.extend(batch.input_ids.tobytes() for batch in batches)
+        return run(self, batches, reduction)
 
     monkeypatch.setattr(Runner, "run", interrupted)
     arguments = ("score", copy, corpus, "-o", tmp_path / "out.csv")

@@ -37,7 +37,7 @@ def test_each_signature_gets_the_same_inputs_and_outputs(maker, tmp_path):
 def test_the_body_stops_before_the_logits_unless_they_are_made_in_a_branch(maker, width, tmp_path):
     model = onnxloss.load(signatures.write(maker, tmp_path))
     (planned,) = batching.plan([Request.next_tokens(np.arange(9))], model.engine.layout)
-    assert model.engine.runner.run_body(planned.batch).head_inputs["hidden"].shape == (9, width)
+    assert model.engine.runner.run_bodies([planned.batch])[0].head_inputs["hidden"].shape == (9, width)
 
     ids = tiny.tokenizer()(TEXT).input_ids
     logits = signatures.Model()(torch.tensor([ids]))[0].detach()

@@ -203,7 +203,7 @@ def test_rows_with_heavy_fields_are_not_all_held_at_once(gpt2, cli, tmp_path, mo
     )
     pyarrow.parquet.write_table(table, tmp_path / "in.parquet", compression="zstd")
     batches, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda self, batch, how: batches.append(batch) or run(self, batch, how))
+    monkeypatch.setattr(Runner, "run", lambda self, wave, how: batches.extend(wave) or run(self, wave, how))
     cli("score", gpt2.folder, tmp_path / "in.parquet", "-o", tmp_path / "out.parquet")
     assert len(batches) > 2  # all these texts would fit in one
     assert pyarrow.parquet.read_table(tmp_path / "out.parquet", columns=["text", "blob"]).equals(table)

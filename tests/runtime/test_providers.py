@@ -87,10 +87,10 @@ def test_a_ray_driver_needs_no_gpu(gpt2, cli, tmp_path, monkeypatch):
 def test_no_memory_in_the_self_check_is_not_a_reason_to_stop_packing(gpt2, tmp_path, monkeypatch):
     run = Runner.run
 
-    def too_small_for_packed_rows(runner, batch, reduction):
-        if not batch.has_one_text_a_row:
+    def too_small_for_packed_rows(runner, batches, reduction):
+        if not all(batch.has_one_text_a_row for batch in batches):
             raise OutOfMemoryError("Out of memory.")
-        return run(runner, batch, reduction)
+        return run(runner, batches, reduction)
 
     monkeypatch.setattr(Runner, "run", too_small_for_packed_rows)
     with pytest.raises(OutOfMemoryError, match=r"^Out of memory while checking runner on cpu"):

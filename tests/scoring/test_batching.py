@@ -62,13 +62,13 @@ def test_threads_share_one_model(gpt2):
 
 
 def test_out_of_memory_shrinks_the_batch_with_a_notice(gpt2):
-    def small_device(batch, reduction):
-        if batch.input_ids.size > 200:
+    def small_device(batches, reduction):
+        if sum(batch.input_ids.size for batch in batches) > 200:
             raise OutOfMemoryError("Out of memory.")
-        return gpt2.model.engine.runner.run(batch, reduction)
+        return gpt2.model.engine.runner.run(batches, reduction)
 
     requests = [Request.next_tokens(np.random.default_rng(seed).integers(3, 300, 60)) for seed in range(12)]
     with pytest.warns(onnxloss.OnnxLossWarning, match="--batch-tokens"):
-        answers = engine(gpt2, 1024).answer(requests, run_batch=small_device)
+        answers = engine(gpt2, 1024).answer(requests, run_batches=small_device)
     for request, answer in zip(requests, answers, strict=True):
         np.testing.assert_allclose(answer["loss"], truth.losses(gpt2.torch, request.ids), atol=2e-5)

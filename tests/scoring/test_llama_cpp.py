@@ -5,25 +5,17 @@ import re
 import shutil
 import subprocess
 
-import gguf
-import numpy as np
 import pytest
 
-from support import corpora, tiny
+from support import corpora, ggufs, tiny
 
 PROGRAM = shutil.which("llama-perplexity")
 pytestmark = pytest.mark.skipif(PROGRAM is None, reason="llama-perplexity is not on PATH")
 
 
 def write_gguf(made, path, add_bos):
-    config, bpe = made.torch.config, json.loads(made.words.backend_tokenizer.to_str())["model"]
-    writer = gguf.GGUFWriter(path, "gpt2")
-    writer.add_block_count(config.n_layer)
-    writer.add_context_length(config.n_positions)
-    writer.add_embedding_length(config.n_embd)
-    writer.add_feed_forward_length(config.n_inner)
-    writer.add_head_count(config.n_head)
-    writer.add_layer_norm_eps(config.layer_norm_epsilon)
+    bpe = json.loads(made.words.backend_tokenizer.to_str())["model"]
+    writer = ggufs.start(made.torch, path)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     tokens = sorted(bpe["vocab"], key=bpe["vocab"].get)
@@ -32,14 +24,7 @@ def write_gguf(made, path, add_bos):
     writer.add_bos_token_id(made.words.bos_token_id)
     writer.add_eos_token_id(made.words.eos_token_id)
     writer.add_add_bos_token(add_bos)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
-    for name, weight in made.torch.state_dict().items():
-        values = weight.numpy().T if ".c_" in name else weight.numpy()  # Conv1D stores [in, out]
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), np.ascontiguousarray(values))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    ggufs.finish(writer, made.torch)
 
 
 def final_estimate(*flags):

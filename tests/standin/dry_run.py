@@ -35,13 +35,13 @@ def jobs():
 
 def watch_batches():
     """The list gets each batch that runs."""
-    batches, run_body = [], Runner.run_body
+    batches, run_bodies = [], Runner.run_bodies
 
-    def watched(runner, batch):
-        batches.append(batch)
-        return run_body(runner, batch)
+    def watched(runner, wave):
+        batches.extend(wave)
+        return run_bodies(runner, wave)
 
-    Runner.run_body = watched
+    Runner.run_bodies = watched
     return batches
 
 

@@ -55,7 +55,7 @@ def test_an_unfinished_score_run_resumes_and_repeats_no_batch(source, cli, tmp_p
     """It was stopped after six of its eight batches: one whole chunk, and two batches of the next."""
     monkeypatch.chdir(shutil.copytree(FORMAT_1 / "score-run", tmp_path / "run"))
     batches, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda self, batch, how: batches.append(batch) or run(self, batch, how))
+    monkeypatch.setattr(Runner, "run", lambda self, wave, how: batches.extend(wave) or run(self, wave, how))
     options = ["-o", "scores.jsonl", "--batch-tokens", 256, "--html", "page.html"]
     assert "Resuming" in cli("score", FORMAT_1 / "fp32", "corpus.jsonl", *options).err
     assert len(batches) == 2

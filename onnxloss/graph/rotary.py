@@ -38,19 +38,19 @@ class Kernel:
         self._tables: dict[ir.Value, ir.Value] = {}
         self._lines: dict[ir.Value, ir.Value] = {}
 
-    def rotate(self, rotation: Rotation, merged: ir.Value, heads: int, size: int) -> ir.Value:
-        """`merged` is `rotation.x` as [batch, sequence, heads * size], and so is the result."""
+    def rotate(self, rotation: Rotation, x: ir.Value, heads: int, size: int, sequence_axis: int) -> ir.Value:
+        """`x` is `rotation.x`, as it is or as [batch, sequence, heads * size]. The result has the same shape."""
         op = self._op
         if rotation.cosines not in self._lines:
             shape = op.sizes(rotation.cosines, 0, 1)
             lines = op.Reshape(op.arange(op.Mul(op.slice(shape, 0, 1, axis=0), op.slice(shape, 1, 2, axis=0))), shape)
-            self._lines[rotation.cosines] = op.Expand(lines, op.sizes(merged, 0, 1))
+            self._lines[rotation.cosines] = op.Expand(lines, op.sizes(x, 0, sequence_axis))
         for table in (rotation.cosines, rotation.sines):
             if table not in self._tables:
                 first_half = op.slice(table, 0, size // 2, axis=2)
                 self._tables[table] = op.cast(op.Reshape(first_half, [-1, size // 2]), self._dtype)
         inputs = (self._lines[rotation.cosines], self._tables[rotation.cosines], self._tables[rotation.sines])
-        return op.contrib("RotaryEmbedding", merged, *inputs, num_heads=heads, rotary_embedding_dim=size)
+        return op.contrib("RotaryEmbedding", x, *inputs, num_heads=heads, rotary_embedding_dim=size)
 
 
 def _is_half_turn(value: ir.Value, x: ir.Value, size: int) -> bool:

@@ -1,0 +1,139 @@
+"""The other inference engines: CTranslate2, OpenVINO and llama.cpp.
+
+Each function takes a model's name and "fp32" or "int8", and yields the engine at several settings, as (settings, score).
+`score(texts, batch_size)` takes arrays of token ids, and gives the summed loss of all but each one's first token.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks import peers
+from support import ggufs
+
+CORES = os.cpu_count()
+
+
+def ctranslate2(name, precision):
+    import ctranslate2
+
+    folder = peers.WORK / Path(name).name / "ctranslate2"
+    if not (folder / "model.bin").exists():
+        ctranslate2.converters.TransformersConverter(name).convert(folder, quantization="float32", force=True)
+    words = transformers.AutoTokenizer.from_pretrained(name)
+    for at_once in sorted({1, CORES}):
+        generator = ctranslate2.Generator(
+            str(folder),
+            compute_type={"fp32": "float32", "int8": "int8"}[precision],
+            inter_threads=at_once,
+            intra_threads=CORES // at_once,
+        )
+
+        def score(texts, batch_size, generator=generator):
+            tokens = [words.convert_ids_to_tokens(ids.tolist()) for ids in texts]
+            results = generator.score_batch(tokens, max_batch_size=batch_size, max_input_length=0)
+            assert [len(result.log_probs) for result in results] == [len(ids) - 1 for ids in texts]
+            return -sum(sum(result.log_probs) for result in results)
+
+        yield f"{at_once} at once", score
+
+
+def openvino(name, precision):
+    """On the stock export. It is told to compute in float32, since it takes bf16 by itself where the CPU has that."""
+    import nncf
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(peers.stock_file(name))
+    if precision == "int8":
+        with contextlib.redirect_stdout(None):
+            model = nncf.compress_weights(model)
+    for at_once in sorted({1, CORES}):
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": at_once, "INFERENCE_NUM_THREADS": CORES}
+        queue = openvino.AsyncInferQueue(core.compile_model(model, "CPU", settings), at_once)
+
+        def score(texts, batch_size, queue=queue):
+            sums = []
+            queue.set_callback(lambda request, count: sums.append(request.get_output_tensor(0).data.item() * count))
+            for batch, count in peers.padded([(ids, 1) for ids in texts], batch_size):
+                queue.start_async(batch, count)
+            queue.wait_all()
+            return sum(sums)
+
+        yield f"{at_once} at once", score
+
+
+def llama_cpp(name, precision):
+    """Through its C interface, since llama-perplexity scores only the second half of each window."""
+    import llama_cpp
+
+    llama_cpp.llama_backend_init()
+    llama_cpp.llama_log_set(_SILENCE, None)
+    model = llama_cpp.llama_model_load_from_file(bytes(_gguf(name, precision)), llama_cpp.llama_model_default_params())
+    for flash, step in itertools.product((True, False), (512, 128)):
+        yield f"flash attention {'on' if flash else 'off'}, steps of {step}", _LlamaContext(model, flash, step).score
+
+
+_SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
+
+
+def _gguf(name, precision):
+    path = peers.WORK / Path(name).name / f"{precision}.gguf"
+    if not path.exists():
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        writer = ggufs.start(model, path)
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(model.config.vocab_size)
+        ggufs.finish(writer, model, in_q8=precision == "int8")
+    return path
+
+
+class _LlamaContext:
+    """The texts of a batch are fed end to end, `step` tokens at a time, with no padding."""
+
+    MOST_TOKENS, MOST_TEXTS = 8192, 64  # of one batch
+
+    def __init__(self, model, flash, step):
+        import llama_cpp
+
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx, settings.n_seq_max, settings.kv_unified = self.MOST_TOKENS, self.MOST_TEXTS, True
+        settings.n_batch = settings.n_ubatch = step
+        settings.n_threads = settings.n_threads_batch = CORES
+        settings.flash_attn_type = int(flash)
+        self.llama, self.step = llama_cpp, step
+        self.context = llama_cpp.llama_init_from_model(model, settings)
+        self.batch = llama_cpp.llama_batch_init(step, 0, 1)
+        self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+
+    def score(self, texts, batch_size):
+        total = 0.0
+        for start in range(0, len(texts), batch_size):
+            self.llama.llama_memory_clear(self.llama.llama_get_memory(self.context), False)
+            tokens = [
+                (text, position, token, target)
+                for text, ids in enumerate(texts[start : start + batch_size])
+                for position, (token, target) in enumerate(itertools.pairwise(ids.tolist()))
+            ]
+            total += sum(self._feed(tokens[first : first + self.step]) for first in range(0, len(tokens), self.step))
+        return total
+
+    def _feed(self, tokens):
+        batch = self.batch
+        batch.n_tokens = len(tokens)
+        for index, (text, position, token, _) in enumerate(tokens):
+            batch.token[index], batch.pos[index], batch.logits[index] = token, position, True
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, text
+        if status := self.llama.llama_decode(self.context, batch):
+            raise SystemExit(f"llama_decode returned {status}")
+        logits = np.ctypeslib.as_array(self.llama.llama_get_logits(self.context), (len(tokens), self.vocab_size))
+        targets = torch.tensor([target for *_, target in tokens])
+        # A few rows at a time, so that the log-probabilities stay in the processor's cache.
+        parts = zip(torch.from_numpy(logits).split(16), targets.split(16), strict=True)
+        return sum(torch.nn.functional.cross_entropy(*part, reduction="sum").item() for part in parts)
