@@ -95,8 +95,10 @@ bench: $(VENV)/.bench $(OPTIMUM)/.ready
 	$(BENCH).memory
 	$(BENCH).files
 	$(BENCH).footprint
-	$(BENCH).speed gpt2
-	$(BENCH).speed HuggingFaceTB/SmolLM2-135M
+	$(BENCH).speed gpt2 long pairs paragraphs choices
+	$(BENCH).speed HuggingFaceTB/SmolLM2-360M long
+	$(BENCH).speed HuggingFaceTB/SmolLM2-135M wide
+	$(BENCH).recurrent
 
 bench-memory: $(VENV)/.dev
 	$(BENCH).memory
@@ -146,8 +148,12 @@ $(VENV)/.demo: pyproject.toml constraints.txt
 $(VENV)/.dev: pyproject.toml constraints.txt
 	$(call environment,$(VENV),-e ".[dev]") $(VENV)/.demo
 
+# OpenVINO and its quantiser come without their dependencies, since one of those sends telemetry. The others are listed.
+# llama.cpp is compiled for this processor, which takes a C++ compiler and several minutes.
+$(VENV)/.bench: export CMAKE_ARGS = -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF
 $(VENV)/.bench: $(VENV)/.dev
-	$(call environment,$(VENV),minicons)
+	$(VENV)/bin/pip install --quiet --no-compile --no-deps openvino nncf
+	$(call environment,$(VENV),minicons ctranslate2 llama-cpp-python networkx ninja pydot scikit-learn scipy tabulate)
 
 $(TRAIN)/.ready: pyproject.toml constraints.txt
 	$(call environment,$(TRAIN),-e ".[train$(comma)test]")

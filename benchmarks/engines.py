@@ -1,12 +1,14 @@
 """The other inference engines: CTranslate2, OpenVINO and llama.cpp.
 
-Each function takes a model's name and "fp32" or "int8", and yields the engine at several settings, as (settings, score).
-`score(texts, batch_size)` takes arrays of token ids, and gives the summed loss of all but each one's first token.
+Each function takes a model's name and "fp32" or "int8", and yields the engine at several settings, each as
+(settings, score). `score(texts, batch_size)` takes arrays of token ids, and gives the summed loss of all but each
+one's first token.
 """
 
 import contextlib
 import ctypes
 import itertools
+import logging
 import os
 from pathlib import Path
 
@@ -52,6 +54,7 @@ def openvino(name, precision):
     core = openvino.Core()
     model = core.read_model(peers.stock_file(name))
     if precision == "int8":
+        nncf.set_log_level(logging.ERROR)
         with contextlib.redirect_stdout(None):
             model = nncf.compress_weights(model)
     for at_once in sorted({1, CORES}):

@@ -43,11 +43,11 @@ def stock(name):
     return lambda batch: float(session.run(None, batch)[0])
 
 
-def pytorch(name, dtype):
+def pytorch(name):
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
     def loss(batch):
         with torch.inference_mode():
@@ -72,6 +72,11 @@ def padded(requests, batch_size):
 def summed(mean_loss, requests, batch_size):
     """Run (ids, first scored index) pairs through a function from a batch to its mean loss."""
     return sum(mean_loss(batch) * count for batch, count in padded(requests, batch_size))
+
+
+def summed_whole(mean_loss, texts, batch_size):
+    """The same for arrays of ids that are scored from their second id on."""
+    return summed(mean_loss, [(ids, 1) for ids in texts], batch_size)
 
 
 def harness(backend, name):

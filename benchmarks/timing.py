@@ -1,35 +1,50 @@
-"""Timings swing from one minute to the next, so contestants take turns and each keeps its best."""
+"""Timings swing from one minute to the next, so contestants take turns and each keeps its median."""
 
-import math
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnxruntime
 
+SLOW_SECONDS = 30  # a contestant that takes this long, and twice as long as another, gets no second turn
+
+
+@dataclass
+class Result:
+    turns: list[float] = field(default_factory=list)  # seconds
+    answer: object = None
+
+    @property
+    def seconds(self):
+        return statistics.median(self.turns)
+
 
 def race(contestants, rounds):
-    """Each contestant is a function that returns its answer. Gives the best seconds and the answer of each."""
-    seconds, answers = dict.fromkeys(contestants, math.inf), {}
+    """Each contestant is a function that returns its answer. Gives a `Result` for each."""
+    results = {name: Result() for name in contestants}
     for number in range(rounds):
         for name, run in contestants.items():
-            if number and seconds[name] > 20 and seconds[name] > 3 * min(seconds.values()):
-                continue  # far behind and slow to run: a better turn would change little
+            result = results[name]
+            if number and result.seconds > max(SLOW_SECONDS, 2 * min(other.seconds for other in results.values())):
+                continue
             started = time.perf_counter()
-            answers[name] = run()
-            seconds[name] = min(seconds[name], time.perf_counter() - started)
-    return seconds, answers
+            result.answer = run()
+            result.turns.append(time.perf_counter() - started)
+    return results
 
 
 def best_batch(run, sample, sizes):
-    """The batch size at which `run(sample, size)` is fastest."""
-    run(sample[:2], 1)
-    seconds, _ = race({size: lambda size=size: run(sample, size) for size in sizes}, rounds=1)
-    return min(seconds, key=seconds.get)
+    """The batch size at which `run(sample, size)` is fastest, and its seconds."""
+    run(sample[:1], 1)
+    results = race({size: lambda size=size: run(sample, size) for size in sizes}, rounds=1)
+    best = min(results, key=lambda size: results[size].seconds)
+    return best, results[best].seconds
 
 
 def process(command):

@@ -24,6 +24,7 @@ from onnxloss.graph import (
     gpu_attention,
     head,
     int8,
+    linear_attention,
     marks,
     narrow,
     stay_in_fp16,
@@ -55,16 +56,19 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
     masks_lose_the_kernel = has_flash and gpu_attention.masks_lose_the_kernel(core.graph)
     is_marked = bool(marks.find(core.graph, "Attention"))
     has_own_softmax = not is_marked and any(node.op_type == "Softmax" for node in core.graph.all_nodes())
+    # Fused kernels differ in the last bit, and int8 would carry that into the scores of stored folders.
+    may_fuse = not int8.is_first_layout(core.graph)
     block_spans: list[Span] = []
     if is_marked:
         match lowering.attention:
             case AttentionLowering.BLOCKS:
-                # The kernel differs in the last bit, and int8 would carry that into the scores of stored folders.
-                block_spans = block_attention.lower(op, fuse_rotations=not int8.is_first_layout(core.graph))
+                block_spans = block_attention.lower(op, fuse_rotations=may_fuse)
             case AttentionLowering.GPU_KERNELS | AttentionLowering.GPU_KERNELS_WITH_FLASH:
                 gpu_attention.lower(op, in_fp16, has_flash)
             case AttentionLowering.WHOLE_ROWS:
                 _attend_over_whole_rows(op)
+    if lowering.linear_attention and may_fuse and not manifest.source.attached:
+        linear_attention.fuse_scans(op)
     if lowering.standard_operators:
         marks.lower_to_standard_operators(op)
     else:

@@ -38,6 +38,7 @@ class Lowering:
     portable_int8: bool = False  # see graph/portable_int8.py
     stay_in_fp16: bool = False  # see graph/stay_in_fp16.py
     uneven_rows: bool = False  # see graph/uneven_rows.py
+    linear_attention: bool = False  # see graph/linear_attention.py
 
 
 @dataclass(frozen=True)

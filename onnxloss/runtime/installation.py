@@ -42,8 +42,16 @@ def runtime() -> Any:
 
 def is_old() -> bool:
     """onnxruntime-training ended at 1.19, before the weights folder that we rely on."""
+    return _release() < (1, 22)
+
+
+def has_linear_attention() -> bool:
+    return _release() >= (1, 26)
+
+
+def _release() -> tuple[int, int]:
     major, minor = runtime().__version__.split(".")[:2]
-    return (int(major), int(minor)) < (1, 22)
+    return int(major), int(minor)
 
 
 @functools.cache

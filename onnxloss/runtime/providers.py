@@ -41,6 +41,9 @@ class Provider:
     def title(self) -> str:
         return self.name.upper() if self.is_cpu or self.is_cuda else f"The {self.name} provider"
 
+    def with_lowering(self, **changes: Any) -> "Provider":
+        return dataclasses.replace(self, lowering=dataclasses.replace(self.lowering, **changes))
+
 
 CPU = Provider(
     name="cpu",
@@ -75,12 +78,7 @@ OTHER = Provider(
 )
 
 
-def _with_lowering(provider: Provider, **changes: Any) -> Provider:
-    return dataclasses.replace(provider, lowering=dataclasses.replace(provider.lowering, **changes))
-
-
-CUDA_WITHOUT_FLASH = _with_lowering(CUDA, attention=AttentionLowering.GPU_KERNELS)
-CPU_WITH_AVX512 = _with_lowering(CPU, uneven_rows=True)
+CUDA_WITHOUT_FLASH = CUDA.with_lowering(attention=AttentionLowering.GPU_KERNELS)
 
 OptionPairs = tuple[tuple[str, str], ...]
 
@@ -142,7 +140,9 @@ class RunOptions:
 
     def find_provider(self) -> Provider:
         if self.name == CPU.name:
-            return CPU_WITH_AVX512 if installation.has_avx512() else CPU
+            return CPU.with_lowering(
+                uneven_rows=installation.has_avx512(), linear_attention=installation.has_linear_attention()
+            )
         if self.name != CUDA.name:
             return dataclasses.replace(OTHER, name=self.name)
         kernels = self.provider_settings()["sdpa_kernel"]

@@ -1,0 +1,59 @@
+"""Race onnxloss against peers that each run at their best settings, and make a table of it."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks import timing
+from benchmarks.tables import markdown
+
+ROUNDS = int(os.environ.get("ROUNDS", 3))
+OURS = "onnxloss"
+SAME_ANSWER = 1e-3  # relative. llama.cpp keeps keys and values in 16 bits, even with F32 weights.
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    settings: str
+    run: Callable[[], float]  # does the work, and gives its summed loss
+    precision: str = "fp32"
+
+
+def at_its_best(name, candidates, work, sample, batch_sizes, precision="fp32"):
+    """`candidates` yields (settings, score), as in engines.py. The fastest on `sample` gets the `work`."""
+    best_seconds, best = math.inf, None
+    for settings, score in candidates:
+        size, seconds = timing.best_batch(score, sample, batch_sizes)
+        if len(batch_sizes) > 1:
+            settings = ", ".join(filter(None, [settings, f"batch {size}"]))
+        print(f"{name}, {precision}, {settings}: {seconds:.2f} s for the sample", flush=True)
+        if seconds < best_seconds:
+            best_seconds = seconds
+            best = Contestant(name, settings, lambda score=score, size=size: score(work, size), precision)
+    return best
+
+
+def run(contestants, targets):
+    """Gives the table, and our seconds. All have one precision, and `targets` is how many tokens each scores."""
+    raced = timing.race({contestant: contestant.run for contestant in contestants}, ROUNDS)
+    ours = next(result for contestant, result in raced.items() if contestant.name == OURS)
+    rows = []
+    for contestant, result in sorted(raced.items(), key=lambda item: item[1].seconds):
+        if contestant.precision == "fp32" and not np.isclose(result.answer, ours.answer, rtol=SAME_ANSWER):
+            raise SystemExit(f"{contestant.name} did other work: it gives {result.answer}, and {OURS} {ours.answer}")
+        spread = f"{min(result.turns):.2f} to {max(result.turns):.2f}" if len(result.turns) > 1 else "one run"
+        rows.append(
+            [
+                contestant.name,
+                contestant.settings,
+                f"{result.seconds:.2f} ({spread})",
+                f"{result.seconds / ours.seconds:.2f}x",
+                f"{math.exp(result.answer / targets):.2f}",
+            ]
+        )
+    header = [f"Contestant, {contestants[0].precision}", "Settings", "Seconds", "Against onnxloss", "Perplexity"]
+    return markdown(header, rows), ours.seconds

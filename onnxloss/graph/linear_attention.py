@@ -1,0 +1,48 @@
+"""Run a core's recurrences in ONNX Runtime's LinearAttention kernel, in place of their Scan.
+
+A Scan starts seven operators for each token, and each passes over the whole state. The kernel takes one head through
+all tokens while its state stays in the processor's cache. graph/recurrence.py gives the formula, which both compute.
+"""
+
+import onnx_ir as ir
+
+from onnxloss.graph import recurrence
+from onnxloss.graph.ops import CONTRIB, FLOAT, Ops, input_of, replace
+
+
+def fuse_scans(op: Ops) -> None:
+    for scan in list(op.graph):
+        if recurrence.is_scan(scan) and _suits_the_kernel(scan):
+            replace(scan.outputs[1], _kernel(op, scan))
+
+
+def _suits_the_kernel(scan: ir.Node) -> bool:
+    """It is no faster where a head's value is a single number, as in the first Mamba. It has no other broadcasts."""
+    _, decay, key, value, query = (_step_shape(input_of(scan, index)) for index in range(5))
+    if decay is None or key is None or value is None or query is None or input_of(scan, 3).dtype != FLOAT:
+        return False
+    heads, _, value_size = value
+    return value_size > 1 and decay[0] == key[0] == query[0] == heads
+
+
+def _step_shape(x: ir.Value) -> tuple[int, ...] | None:
+    """The sizes after batch and sequence, if the trace fixed them."""
+    sizes = () if x.shape is None else tuple(size for size in x.shape[2:] if isinstance(size, int))
+    return sizes if len(sizes) == 3 else None
+
+
+def _kernel(op: Ops, scan: ir.Node) -> ir.Value:
+    """It takes [batch, sequence, heads * size], and the log of the decay. Its state starts at zero, as ours does."""
+    value_shape = _step_shape(input_of(scan, 3))
+    assert value_shape is not None
+    heads = value_shape[0]
+    decay, key, value, query, *beta = (op.Reshape(x, [0, 0, -1]) for x in scan.inputs[1:])
+    attributes = {
+        "q_num_heads": heads,
+        "kv_num_heads": heads,
+        "scale": 1.0,
+        "update_rule": "gated_delta" if beta else "gated",
+    }
+    inputs = [query, key, value, None, op.Log(decay), *beta]
+    outputs, _final_state = op.node("LinearAttention", inputs, attributes, outputs=2, domain=CONTRIB)
+    return op.Reshape(outputs, [0, 0, *value_shape])

@@ -1,0 +1,81 @@
+"""Batches that run side by side on a CPU."""
+
+import dataclasses
+
+import numpy as np
+import psutil
+import pytest
+
+import onnxloss
+from onnxloss.errors import OutOfMemoryError
+from onnxloss.graph.contract import Reduction
+from onnxloss.scoring import batching
+from onnxloss.scoring.request import Request
+from support import tiny, truth
+
+BATCH_TOKENS = 128
+
+
+def requests(lengths, vocab_size=tiny.VOCABULARY):
+    generator = np.random.default_rng(0)
+    return [Request.next_tokens(generator.integers(3, vocab_size, length)) for length in lengths]
+
+
+@pytest.fixture(scope="module", params=["fp32", "int8"])
+def wide(request, tmp_path_factory):
+    """Wide enough that ONNX Runtime shares its products between threads, and with a head of several tiles."""
+    model = tiny.model("llama", vocab_size=5000, hidden_size=256, intermediate_size=512)
+    folder = onnxloss.export(model, tmp_path_factory.mktemp("wide") / "onnx", precision=request.param)
+    return model, folder, {"fp32": 2e-5, "int8": 0.15}[request.param]
+
+
+@pytest.mark.parametrize("reduction", [Reduction.LOSS, Reduction.DETAILS])
+def test_every_thread_count_gives_the_same_bits(wide, reduction):
+    model, folder, mean_error = wide
+    work = requests([160, 130, 128, 100, 90, 70, 33, 9, 4, 3, 2], vocab_size=5000)
+    expected = np.concatenate([truth.losses(model, request.ids) for request in work])
+    results = []
+    for threads in (1, 2, 3, 8):
+        answers = onnxloss.load(folder, threads=threads, batch_tokens=BATCH_TOKENS).engine.answer(work, reduction)
+        results.append({name: np.concatenate([answer[name] for answer in answers]) for name in reduction.value})
+        np.testing.assert_equal(results[-1], results[0])
+    assert np.abs(results[0]["loss"] - expected).mean() < mean_error
+
+
+def test_a_session_adds_no_thread_for_its_batches(gpt2):
+    before = psutil.Process().num_threads()
+    model = onnxloss.load(gpt2.folder, threads=4, batch_tokens=BATCH_TOKENS)
+    model.engine.answer(requests([120] * 8))
+    assert psutil.Process().num_threads() - before <= 3  # the caller is the fourth
+
+
+@pytest.mark.parametrize(("length", "sizes"), [(120, [3, 3, 1]), (160, [2, 2, 2, 1])])
+def test_a_wave_holds_no_more_than_a_full_batch_for_each_thread(gpt2, length, sizes):
+    layout = onnxloss.load(gpt2.folder, batch_tokens=BATCH_TOKENS).engine.layout
+    waves = batching.in_waves(batching.plan(requests([length] * 7), layout), 3, layout)
+    assert [len(wave) for wave in waves] == sizes
+
+
+def test_without_memory_for_two_batches_they_run_one_at_a_time(gpt2):
+    engine = onnxloss.load(gpt2.folder, threads=2, batch_tokens=BATCH_TOKENS).engine
+
+    def room_for_one(batches, reduction):
+        if len(batches) > 1:
+            raise OutOfMemoryError("Out of memory.")
+        return engine.runner.run(batches, reduction)
+
+    work = requests([120] * 5)
+    with pytest.warns(onnxloss.OnnxLossWarning, match="one at a time"):
+        answers = engine.answer(work, run_batches=room_for_one)
+    assert engine.layout.batch_tokens == BATCH_TOKENS
+    for request, answer in zip(work, answers, strict=True):
+        np.testing.assert_allclose(answer["loss"], truth.losses(gpt2.torch, request.ids), atol=2e-5)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_failure_on_either_thread_is_raised(gpt2, failing):
+    engine = onnxloss.load(gpt2.folder, threads=2, batch_tokens=BATCH_TOKENS).engine
+    batches = [planned.batch for planned in batching.plan(requests([120] * 2), engine.layout)]
+    batches[failing] = dataclasses.replace(batches[failing], position_ids=batches[failing].position_ids + 1000)
+    with pytest.raises(onnxloss.OnnxLossError, match="could not run the model"):
+        engine.runner.run(batches, Reduction.LOSS)
