@@ -69,8 +69,8 @@ Threads = Annotated[int | None, Option(help="CPU threads to use. Default: one fo
 BatchTokens = Annotated[
     int | None,
     Option(
-        help="How many tokens to run together. Lower it to save memory. Default: 1,024 on a CPU, 8,192 on CUDA, and "
-        "2,048 on other providers.",
+        help="How many tokens make a batch. A CPU runs up to one batch on each thread. Lower it to save memory. "
+        "Default: 1,024 on a CPU, 8,192 on CUDA, and 2,048 on other providers.",
         rich_help_panel=RUNNING,
     ),
 ]
