@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxloss.errors import MachineError, OnnxLossError, first_line, install_command, raise_if_out_of_memory
 from onnxloss.progress import is_verbose
-from onnxloss.runtime import installation, other_providers, placement
+from onnxloss.runtime import denormals, installation, other_providers, placement
 from onnxloss.runtime.providers import CudaUnusableError, RunOptions
 
 _LOG_WARNINGS, _LOG_ONLY_FATAL = 2, 4
@@ -55,6 +55,10 @@ class Session:
         settings.log_severity_level = _LOG_WARNINGS if is_verbose() else _LOG_ONLY_FATAL
         settings.intra_op_num_threads = options.thread_count if self._provider.is_cpu else options.threads or 0
         settings.enable_mem_pattern = False  # it plans a block for each shape, and shapes keep changing
+        flushes = denormals.CAN_FLUSH and self._provider.is_cpu
+        self._arithmetic = denormals.flushed if flushes else contextlib.nullcontext
+        if flushes:
+            settings.add_session_config_entry("session.set_denormal_as_zero", "1")
         if takes_turns:
             settings.add_session_config_entry("session.force_spinning_stop", "1")
         if options.maps_weights:
@@ -71,7 +75,8 @@ class Session:
             if self._lent_weights:
                 settings.add_external_initializers(list(graph.arrays), self._lent_weights)
         source = graph.content if isinstance(graph, SerialisedGraph) else str(graph)
-        self._session = _open(source, settings, options)
+        with self._arithmetic():  # undoes what the first session does to this thread
+            self._session = _open(source, settings, options)
         if not self._provider.is_cpu:
             placement.report(self._session, self._provider, is_head)
         self.inputs = {value.name: value for value in self._session.get_inputs()}
@@ -79,7 +84,7 @@ class Session:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run on those of `feeds` that the graph takes."""
-        with self._translated_errors():
+        with self._translated_errors(), self._arithmetic():
             results = self._session.run(None, {name: feeds[name] for name in self.inputs})
         return dict(zip(self.outputs, results, strict=True))
 

@@ -1,6 +1,7 @@
 """Batches that run side by side on a CPU."""
 
 import dataclasses
+import sys
 
 import numpy as np
 import psutil
@@ -9,6 +10,7 @@ import pytest
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
 from onnxloss.graph.contract import Reduction
+from onnxloss.runtime import denormals
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
 from support import tiny, truth
@@ -79,3 +81,16 @@ def test_a_failure_on_either_thread_is_raised(gpt2, failing):
     batches[failing] = dataclasses.replace(batches[failing], position_ids=batches[failing].position_ids + 1000)
     with pytest.raises(onnxloss.OnnxLossError, match="could not run the model"):
         engine.runner.run(batches, Reduction.LOSS)
+
+
+def test_the_callers_own_arithmetic_keeps_its_denormals(gpt2, python):
+    """In a new process, since ONNX Runtime changes only the thread that opens its first session."""
+    code = "import onnxloss; onnxloss.load(sys.argv[1]).score('the cat'); print(sys.float_info.min / 2)"
+    assert float(python(code, gpt2.folder).stdout) == 2.0**-1023
+
+
+@pytest.mark.skipif(not denormals.CAN_FLUSH, reason="only on x86-64 Linux")
+def test_denormals_are_zero_while_they_are_flushed():
+    with denormals.flushed():
+        half = sys.float_info.min / 2
+    assert half == 0
