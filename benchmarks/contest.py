@@ -1,5 +1,7 @@
 """Race onnxloss against peers that each run at their best settings, and make a table of it."""
 
+import functools
+import itertools
 import math
 import os
 from collections.abc import Callable
@@ -25,16 +27,16 @@ class Contestant:
 
 def at_its_best(name, candidates, work, sample, batch_sizes, precision="fp32"):
     """`candidates` yields (settings, score), as in engines.py. The fastest on `sample` gets the `work`."""
-    best_seconds, best = math.inf, None
-    for settings, score in candidates:
-        size, seconds = timing.best_batch(score, sample, batch_sizes)
-        if len(batch_sizes) > 1:
-            settings = ", ".join(filter(None, [settings, f"batch {size}"]))
-        print(f"{name}, {precision}, {settings}: {seconds:.2f} s for the sample", flush=True)
-        if seconds < best_seconds:
-            best_seconds = seconds
-            best = Contestant(name, settings, lambda score=score, size=size: score(work, size), precision)
-    return best
+    options = {}
+    for (settings, score), size in itertools.product(candidates, batch_sizes):
+        label = ", ".join(filter(None, [settings, f"batch {size}" if len(batch_sizes) > 1 else ""]))
+        options[label] = functools.partial(score, batch_size=size)
+    best = next(iter(options))
+    if len(options) > 1:
+        # The first turn pays for taking memory, so the better of two counts.
+        tried = timing.race({label: functools.partial(score, sample) for label, score in options.items()}, rounds=2)
+        best = min(tried, key=lambda label: min(tried[label].turns))
+    return Contestant(name, best, functools.partial(options[best], work), precision)
 
 
 def run(contestants, targets):

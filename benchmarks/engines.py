@@ -1,6 +1,6 @@
 """The other inference engines: CTranslate2, OpenVINO and llama.cpp.
 
-Each function takes a model's name and "fp32" or "int8", and yields the engine at several settings, each as
+Each function takes a model's name and "fp32" or "int8", and yields the engine at the settings worth trying, each as
 (settings, score). `score(texts, batch_size)` takes arrays of token ids, and gives the summed loss of all but each
 one's first token.
 """
@@ -79,8 +79,7 @@ def llama_cpp(name, precision):
     llama_cpp.llama_backend_init()
     llama_cpp.llama_log_set(_SILENCE, None)
     model = llama_cpp.llama_model_load_from_file(bytes(_gguf(name, precision)), llama_cpp.llama_model_default_params())
-    for flash, step in itertools.product((True, False), (512, 128)):
-        yield f"flash attention {'on' if flash else 'off'}, steps of {step}", _LlamaContext(model, flash, step).score
+    yield "flash attention", _LlamaContext(model).score
 
 
 _SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
@@ -98,21 +97,25 @@ def _gguf(name, precision):
 
 
 class _LlamaContext:
-    """The texts of a batch are fed end to end, `step` tokens at a time, with no padding."""
+    """The texts of a batch are fed end to end, STEP tokens at a time, with no padding.
 
+    Without flash attention it is slower on short and long texts alike, and steps of 128 are no faster.
+    """
+
+    STEP = 512
     MOST_TOKENS, MOST_TEXTS = 8192, 64  # of one batch
 
-    def __init__(self, model, flash, step):
+    def __init__(self, model):
         import llama_cpp
 
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max, settings.kv_unified = self.MOST_TOKENS, self.MOST_TEXTS, True
-        settings.n_batch = settings.n_ubatch = step
+        settings.n_batch = settings.n_ubatch = self.STEP
         settings.n_threads = settings.n_threads_batch = CORES
-        settings.flash_attn_type = int(flash)
-        self.llama, self.step = llama_cpp, step
+        settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        self.llama = llama_cpp
         self.context = llama_cpp.llama_init_from_model(model, settings)
-        self.batch = llama_cpp.llama_batch_init(step, 0, 1)
+        self.batch = llama_cpp.llama_batch_init(self.STEP, 0, 1)
         self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
     def score(self, texts, batch_size):
@@ -124,7 +127,7 @@ class _LlamaContext:
                 for text, ids in enumerate(texts[start : start + batch_size])
                 for position, (token, target) in enumerate(itertools.pairwise(ids.tolist()))
             ]
-            total += sum(self._feed(tokens[first : first + self.step]) for first in range(0, len(tokens), self.step))
+            total += sum(self._feed(tokens[first : first + self.STEP]) for first in range(0, len(tokens), self.STEP))
         return total
 
     def _feed(self, tokens):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import onnxruntime
 
-SLOW_SECONDS = 30  # a contestant that takes this long, and twice as long as another, gets no second turn
+SLOW_SECONDS = 30  # a contestant that takes this long, and half as long again as the leader, gets no second turn
 
 
 @dataclass
@@ -31,20 +31,12 @@ def race(contestants, rounds):
     for number in range(rounds):
         for name, run in contestants.items():
             result = results[name]
-            if number and result.seconds > max(SLOW_SECONDS, 2 * min(other.seconds for other in results.values())):
+            if number and result.seconds > max(SLOW_SECONDS, 1.5 * min(other.seconds for other in results.values())):
                 continue
             started = time.perf_counter()
             result.answer = run()
             result.turns.append(time.perf_counter() - started)
     return results
-
-
-def best_batch(run, sample, sizes):
-    """The batch size at which `run(sample, size)` is fastest, and its seconds."""
-    run(sample[:1], 1)
-    results = race({size: lambda size=size: run(sample, size) for size in sizes}, rounds=1)
-    best = min(results, key=lambda size: results[size].seconds)
-    return best, results[best].seconds
 
 
 def process(command):
