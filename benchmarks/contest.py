@@ -40,7 +40,7 @@ def at_its_best(name, candidates, work, sample, batch_sizes, precision="fp32"):
 
 
 def run(contestants, targets):
-    """Gives the table, and our seconds. All have one precision, and `targets` is how many tokens each scores."""
+    """Gives the table. All have one precision, and `targets` is how many tokens each scores."""
     raced = timing.race({contestant: contestant.run for contestant in contestants}, ROUNDS)
     ours = next(result for contestant, result in raced.items() if contestant.name == OURS)
     rows = []
@@ -58,4 +58,4 @@ def run(contestants, targets):
             ]
         )
     header = [f"Contestant, {contestants[0].precision}", "Settings", "Seconds", "Against onnxloss", "Perplexity"]
-    return markdown(header, rows), ours.seconds
+    return markdown(header, rows)

@@ -1,11 +1,15 @@
-"""What int8 costs on WikiText-2, and how far batching moves its scores. WINDOWS=N takes only the first N."""
+"""What int8 costs on WikiText-2, and how far batching moves its scores. WINDOWS=N takes only the first N.
+
+python -m benchmarks.int8 [MODEL...]    The other models keep their rows in the docs.
+"""
 
 import os
+import sys
 
 import numpy as np
 
 import onnxloss
-from benchmarks.tables import markdown, write_section
+from benchmarks.tables import markdown, read_rows, write_section
 from support import data
 
 MODELS = ("gpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M", "EleutherAI/pythia-70m")
@@ -22,7 +26,7 @@ def measure(name, text, windows):
     return [name, f"{result.tokens:,}", change, f"{result.kl_mean:.4f}", f"{moves.mean():.4f}, {moves.max():.4f}"]
 
 
-def main():
+def main(*names):
     if data.folder() is None:
         print(f"benchmarks.int8: {data.MISSING}")
         return
@@ -35,9 +39,11 @@ def main():
         "Mean KL",
         "A row's loss, alone against batched: mean, most",
     ]
-    print(table := markdown(header, [measure(name, text, windows) for name in MODELS]))
-    write_section("performance.md", "int8", table)
+    for name in names or MODELS:
+        rows = {row[0]: row for row in [*read_rows("performance.md", "int8"), measure(name, text, windows)]}
+        print(table := markdown(header, rows.values()), flush=True)
+        write_section("performance.md", "int8", table)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -52,7 +52,7 @@ def main():
     ]
     for contestant in contestants:
         contestant.run()  # loads its weights
-    table, _ = contest.run(contestants, WINDOWS * (WINDOW - 1))
+    table = contest.run(contestants, WINDOWS * (WINDOW - 1))
     print(text := f"{timing.machine()}.\n\n{table}")
     write_section("performance.md", "recurrent", text)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import transformers
 
 import onnxloss
-from benchmarks import ceiling, contest, engines, peers, timing
+from benchmarks import contest, engines, peers, timing
 from benchmarks.contest import OURS, Contestant
 from benchmarks.tables import write_section
 from support import data
@@ -55,10 +55,7 @@ def long(name):
             return model.perplexity(text, protocol="gptq", window=WINDOW).nll
 
         contestants = [ours(model, run, precision), *other_contestants(name, windows, windows, [1], precision)]
-        table, seconds = contest.run(contestants, target_count(windows))
-        tables.append(table)
-        if precision == "fp32":
-            tables.append(ceiling.describe(name, windows, seconds))
+        tables.append(contest.run(contestants, target_count(windows)))
         del contestants  # the next precision needs their memory
     return "\n\n".join(tables)
 
@@ -70,7 +67,7 @@ def wide(name):
         ours(model, lambda: model.perplexity(text, protocol="gptq", window=WIDE_WINDOW).nll),
         *other_contestants(name, windows, [windows[0][: WIDE_WINDOW // 4]], [1]),
     ]
-    return contest.run(contestants, target_count(windows))[0]
+    return contest.run(contestants, target_count(windows))
 
 
 def pairs(name):
@@ -95,7 +92,7 @@ def _many_texts(name, texts, sample_step, batch_sizes, more=()):
         *other_contestants(name, encoded, encoded[::sample_step], batch_sizes),
         *more,
     ]
-    return contest.run(contestants, target_count(encoded))[0]
+    return contest.run(contestants, target_count(encoded))
 
 
 def choices(name):
@@ -108,7 +105,7 @@ def choices(name):
     for backend, batch_sizes in (("hf", [4, 16, 32]), ("onnxruntime", [1])):
         candidates = [("", peers.harness(backend, name))]
         contestants.append(contest.at_its_best(f"lm-eval `{backend}`", candidates, work, work[:32], batch_sizes))
-    return contest.run(contestants, targets)[0]
+    return contest.run(contestants, targets)
 
 
 JOBS = {job.__name__: job for job in (long, wide, pairs, paragraphs, choices)}

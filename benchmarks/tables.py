@@ -10,6 +10,12 @@ def markdown(header, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
+def read_rows(page, name):
+    """The cells of a section that holds one table, without its header."""
+    table = (DOCS / page).read_text().split(f"<!-- {name} -->\n")[1].split("<!-- end -->")[0]
+    return [line[2:-2].split(" | ") for line in table.splitlines()[2:]]
+
+
 def write_section(page, name, text):
     path = DOCS / page
     pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
