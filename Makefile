@@ -97,7 +97,7 @@ bench: $(VENV)/.bench $(OPTIMUM)/.ready
 	$(BENCH).footprint
 	$(BENCH).speed gpt2 long pairs paragraphs choices
 	$(BENCH).speed HuggingFaceTB/SmolLM2-360M long
-	$(BENCH).speed HuggingFaceTB/SmolLM2-135M wide
+	$(BENCH).wide
 	$(BENCH).recurrent
 
 bench-memory: $(VENV)/.dev

@@ -39,12 +39,15 @@ def at_its_best(name, candidates, work, sample, batch_sizes, precision="fp32"):
     return Contestant(name, best, functools.partial(options[best], work), precision)
 
 
-def run(contestants, targets):
+def run(contestants, targets, take_turn=timing.timed):
     """Gives the table. All have one precision, and `targets` is how many tokens each scores."""
-    raced = timing.race({contestant: contestant.run for contestant in contestants}, ROUNDS)
+    raced = timing.race({contestant: contestant.run for contestant in contestants}, ROUNDS, take_turn)
     ours = next(result for contestant, result in raced.items() if contestant.name == OURS)
     rows = []
     for contestant, result in sorted(raced.items(), key=lambda item: item[1].seconds):
+        if result.answer is None:
+            rows.append([contestant.name, contestant.settings, "Killed, for want of memory", "", ""])
+            continue
         if contestant.precision == "fp32" and not np.isclose(result.answer, ours.answer, rtol=SAME_ANSWER):
             raise SystemExit(f"{contestant.name} did other work: it gives {result.answer}, and {OURS} {ours.answer}")
         spread = f"{min(result.turns):.2f} to {max(result.turns):.2f}" if len(result.turns) > 1 else "one run"

@@ -1,4 +1,4 @@
-"""The other inference engines: CTranslate2, OpenVINO and llama.cpp.
+"""The peers that score token ids, behind one interface.
 
 Each function takes a model's name and "fp32" or "int8", and yields the engine at the settings worth trying, each as
 (settings, score). `score(texts, batch_size)` takes arrays of token ids, and gives the summed loss of all but each
@@ -7,6 +7,7 @@ one's first token.
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import logging
 import os
@@ -20,6 +21,16 @@ from benchmarks import peers
 from support import ggufs
 
 CORES = os.cpu_count()
+
+
+def pytorch(name, precision):
+    assert precision == "fp32"
+    yield "", functools.partial(peers.summed_whole, peers.pytorch(name))
+
+
+def stock_export(name, precision):
+    assert precision == "fp32"
+    yield "", functools.partial(peers.summed_whole, peers.stock(name))
 
 
 def ctranslate2(name, precision):

@@ -1,9 +1,8 @@
 """onnxloss beside its peers, in one run. Each job writes its section of the docs.
 
-python -m benchmarks.speed MODEL JOB...    with the jobs: long, wide, pairs, paragraphs, choices
+python -m benchmarks.speed MODEL JOB...    with the jobs: long, pairs, paragraphs, choices
 """
 
-import functools
 import sys
 import warnings
 from pathlib import Path
@@ -16,8 +15,9 @@ from benchmarks.contest import OURS, Contestant
 from benchmarks.tables import write_section
 from support import data
 
-WINDOW, WIDE_WINDOW = 1024, 8192
+WINDOW = 1024
 ENGINES = {"CTranslate2": engines.ctranslate2, "OpenVINO": engines.openvino, "llama.cpp": engines.llama_cpp}
+PEERS = {**ENGINES, "PyTorch": engines.pytorch, "Stock export": engines.stock_export}  # the last two in fp32 only
 
 
 def ours(model, run, precision="fp32"):
@@ -27,11 +27,10 @@ def ours(model, run, precision="fp32"):
 
 def other_contestants(name, texts, sample, batch_sizes, precision="fp32"):
     """All who can score `texts`, which are arrays of ids, in this precision."""
-    candidates = {title: engine(name, precision) for title, engine in ENGINES.items()}
-    if precision == "fp32":
-        for title, mean_loss in (("PyTorch", peers.pytorch(name)), ("Stock export", peers.stock(name))):
-            candidates[title] = [("", functools.partial(peers.summed_whole, mean_loss))]
-    return [contest.at_its_best(title, own, texts, sample, batch_sizes, precision) for title, own in candidates.items()]
+    return [
+        contest.at_its_best(title, peer(name, precision), texts, sample, batch_sizes, precision)
+        for title, peer in (PEERS if precision == "fp32" else ENGINES).items()
+    ]
 
 
 def target_count(texts):
@@ -58,16 +57,6 @@ def long(name):
         tables.append(contest.run(contestants, target_count(windows)))
         del contestants  # the next precision needs their memory
     return "\n\n".join(tables)
-
-
-def wide(name):
-    model = onnxloss.load(name)
-    text, windows = wikitext_windows(model, WIDE_WINDOW, 1)
-    contestants = [
-        ours(model, lambda: model.perplexity(text, protocol="gptq", window=WIDE_WINDOW).nll),
-        *other_contestants(name, windows, [windows[0][: WIDE_WINDOW // 4]], [1]),
-    ]
-    return contest.run(contestants, target_count(windows))
 
 
 def pairs(name):
@@ -108,7 +97,7 @@ def choices(name):
     return contest.run(contestants, targets)
 
 
-JOBS = {job.__name__: job for job in (long, wide, pairs, paragraphs, choices)}
+JOBS = {job.__name__: job for job in (long, pairs, paragraphs, choices)}
 
 
 def main(name, *chosen):

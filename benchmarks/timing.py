@@ -25,17 +25,23 @@ class Result:
         return statistics.median(self.turns)
 
 
-def race(contestants, rounds):
-    """Each contestant is a function that returns its answer. Gives a `Result` for each."""
+def timed(run):
+    """The seconds that a function takes, and its answer."""
+    started = time.perf_counter()
+    answer = run()
+    return time.perf_counter() - started, answer
+
+
+def race(contestants, rounds, take_turn=timed):
+    """Each contestant is a function. Gives a `Result` for each."""
     results = {name: Result() for name in contestants}
     for number in range(rounds):
         for name, run in contestants.items():
             result = results[name]
             if number and result.seconds > max(SLOW_SECONDS, 1.5 * min(other.seconds for other in results.values())):
                 continue
-            started = time.perf_counter()
-            result.answer = run()
-            result.turns.append(time.perf_counter() - started)
+            seconds, result.answer = take_turn(run)
+            result.turns.append(seconds)
     return results
 
 
