@@ -10,7 +10,6 @@ import ctypes
 import functools
 import itertools
 import logging
-import os
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +17,10 @@ import torch
 import transformers
 
 from benchmarks import peers
+from onnxloss.runtime import installation
 from support import ggufs
 
-CORES = os.cpu_count()
+CORES = installation.cores()
 
 
 def pytorch(name, precision):

@@ -56,18 +56,19 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
     masks_lose_the_kernel = has_flash and gpu_attention.masks_lose_the_kernel(core.graph)
     is_marked = bool(marks.find(core.graph, "Attention"))
     has_own_softmax = not is_marked and any(node.op_type == "Softmax" for node in core.graph.all_nodes())
-    # Fused kernels differ in the last bit, and int8 would carry that into the scores of stored folders.
-    may_fuse = not int8.is_first_layout(core.graph)
+    # Some shortcuts change a sum's last bit, and int8's rounding would carry that into the scores of stored folders.
+    # Somebody else's graph keeps its maker's arithmetic.
+    keeps_its_bits = manifest.source.attached or int8.is_from_before_0_5(core.graph)
     block_spans: list[Span] = []
     if is_marked:
         match lowering.attention:
             case AttentionLowering.BLOCKS:
-                block_spans = block_attention.lower(op, fuse_rotations=may_fuse)
+                block_spans = block_attention.lower(op, fuse_rotations=not keeps_its_bits)
             case AttentionLowering.GPU_KERNELS | AttentionLowering.GPU_KERNELS_WITH_FLASH:
                 gpu_attention.lower(op, in_fp16, has_flash)
             case AttentionLowering.WHOLE_ROWS:
                 _attend_over_whole_rows(op)
-    if lowering.linear_attention and may_fuse and not manifest.source.attached:
+    if lowering.linear_attention and not keeps_its_bits:
         linear_attention.fuse_scans(op)
     if lowering.standard_operators:
         marks.lower_to_standard_operators(op)
@@ -76,7 +77,7 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
     if in_fp16 and lowering.stay_in_fp16 and not manifest.source.attached:
         stay_in_fp16.convert(core)
     widest_product = _widest_product(core.graph)
-    if lowering.uneven_rows and not manifest.source.attached:
+    if lowering.uneven_rows and not keeps_its_bits:
         uneven_rows.split_products(op)
     tables = embeddings.take_as_inputs(op)
 

@@ -100,7 +100,7 @@ def convert(core: ir.Model, statistics: Mapping[str, ChannelStatistics]) -> ir.M
     return fp16.convert(cleanup.finish(core), embeddings_only=True)
 
 
-def is_first_layout(graph: ir.Graph) -> bool:
+def is_from_before_0_5(graph: ir.Graph) -> bool:
     """Whether this is an int8 core of release 0.4 or before, which divides by the scales in a node of its own."""
     return any(node.op_type == "QuantizeLinear" and "axis" not in node.attributes for node in graph)
 

@@ -17,7 +17,10 @@ def fuse_scans(op: Ops) -> None:
 
 
 def _suits_the_kernel(scan: ir.Node) -> bool:
-    """It is no faster where a head's value is a single number, as in the first Mamba. It has no other broadcasts."""
+    """Each head needs a decay, a key and a query of its own, and a value of more than one number.
+
+    With a single number, as in the first Mamba, the kernel is no faster.
+    """
     _, decay, key, value, query = (_step_shape(input_of(scan, index)) for index in range(5))
     if decay is None or key is None or value is None or query is None or input_of(scan, 3).dtype != FLOAT:
         return False

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import math
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from onnxloss.errors import OnnxLossError, first_line, install_command
 from onnxloss.version import RUNTIMES, installed
 
 CUDA_NAME = "CUDAExecutionProvider"
+CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")  # where `docker --cpus` and Kubernetes put their limit
 _COMPUTE_CAPABILITY_MAJOR = 75  # as cuda.h numbers it
 
 
@@ -61,11 +64,17 @@ def has_avx512() -> bool:
 
 
 def cores() -> int:
-    """How many physical cores this process may use."""
+    """The machine's physical cores, or fewer if the process's affinity or its container's quota allows fewer."""
     import psutil
 
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if CPU_QUOTA_FILE.exists():
+        quota, period = CPU_QUOTA_FILE.read_text().split()
+        if quota != "max":
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
 
 
 def driver_version() -> tuple[int, int] | None:

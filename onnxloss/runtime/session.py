@@ -103,10 +103,12 @@ class Session:
             return [self.run(first), *other_results]
 
     def _run_on_own_thread(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        # The callback is called with (results, user data, error text), and `put` keeps the first. A callback in Python
-        # could lose the interpreter's lock halfway, and a session that closed just then would wait for it for ever.
+        # The callback gets (results, user data, error text). `put` keeps the first, and takes the others as its `block`
+        # and `timeout`, which it ignores. A callback in Python could lose the interpreter's lock halfway, and a session
+        # that closed just then would wait for it for ever.
         finished: queue.SimpleQueue[list[np.ndarray]] = queue.SimpleQueue()
-        self._session.run_async(self.outputs, {name: feeds[name] for name in self.inputs}, finished.put, None)
+        with self._translated_errors():
+            self._session.run_async(self.outputs, {name: feeds[name] for name in self.inputs}, finished.put, None)
         results = finished.get()
         if not results:  # it failed, and an ordinary run raises the error
             return self.run(feeds)

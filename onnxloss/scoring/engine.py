@@ -59,8 +59,8 @@ class Engine:
     ) -> Iterator[tuple[dict[int, np.ndarray], Result]]:
         """For each batch, its `PlannedBatch.targets_of` and what `run` gave.
 
-        When memory runs out, batches run one at a time. If it does so again, the requests that are left are planned
-        again in smaller batches.
+        When memory runs out, the same batches run one at a time. If it does so again, the requests that are left are
+        planned again in smaller batches.
         """
         waiting = [number for number, request in enumerate(requests) if request.target_count]
         for request in (requests[number] for number in waiting):
@@ -70,28 +70,41 @@ class Engine:
             layout = self.layout
             answered: set[int] = set()
             plan = batching.plan([requests[number] for number in waiting], layout)
-            for wave in batching.in_waves(plan, self._batches_at_once, layout):
+            for planned, result in self._run_in_waves(plan, layout, run):
+                if result is None:
+                    try:
+                        (result,) = run([planned.batch])
+                    except OutOfMemoryError:
+                        if not self._use_less_memory(planned, layout):
+                            raise
+                        break
+                targets_of = {waiting[index]: targets for index, targets in planned.targets_of.items()}
+                answered.update(targets_of)
+                yield targets_of, result
+            waiting = [number for number in waiting if number not in answered]
+
+    def _run_in_waves(
+        self,
+        plan: Iterable[batching.PlannedBatch],
+        layout: batching.Layout,
+        run: Callable[[Sequence[Batch]], list[Result]],
+    ) -> Iterator[tuple[batching.PlannedBatch, Result | None]]:
+        """Each batch with its result, or with None if it is still to be run, by itself."""
+        for wave in batching.in_waves(plan, self._batches_at_once, layout):
+            results: Sequence[Result | None] = [None] * len(wave)
+            if len(wave) > 1 and self._batches_at_once > 1:
                 try:
                     results = run([planned.batch for planned in wave])
                 except OutOfMemoryError:
-                    if not self._use_less_memory(wave, layout):
-                        raise
-                    break
-                for planned, result in zip(wave, results, strict=True):
-                    targets_of = {waiting[index]: targets for index, targets in planned.targets_of.items()}
-                    answered.update(targets_of)
-                    yield targets_of, result
-            waiting = [number for number in waiting if number not in answered]
+                    warn(f"Out of memory with {len(wave)} batches at once. Going on with one at a time.")
+                    self._batches_at_once = 1
+            yield from zip(wave, results, strict=True)
 
-    def _use_less_memory(self, failed: Sequence[batching.PlannedBatch], layout: batching.Layout) -> bool:
+    def _use_less_memory(self, failed: batching.PlannedBatch, layout: batching.Layout) -> bool:
         """Returns whether another try may succeed."""
-        if len(failed) > 1:
-            warn(f"Out of memory with {len(failed)} batches at once. Going on with one at a time.")
-            self._batches_at_once = 1
-            return True
         runner_shrank = self.runner.use_less_memory()
-        if len(failed[0].targets_of) > 1 and layout.batch_tokens > _SMALLEST_BATCH_TOKENS:
-            self._halve_batches(layout, failed_tokens=failed[0].batch.input_ids.size)
+        if len(failed.targets_of) > 1 and layout.batch_tokens > _SMALLEST_BATCH_TOKENS:
+            self._halve_batches(layout, failed_tokens=failed.batch.input_ids.size)
             return True
         return runner_shrank
 

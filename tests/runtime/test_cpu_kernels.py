@@ -55,7 +55,7 @@ def test_a_product_whose_rows_would_clash_is_split(tmp_path):
 
 
 def test_int8_of_an_earlier_release_gets_no_new_kernel():
-    """Its scores would move."""
+    """A kernel would change last bits, and the rounding would carry that into its scores."""
     stored = Path(__file__).parents[1] / "fixtures" / "format-1"
     assert "RotaryEmbedding" in operators(stored / "fp32", CPU)
     assert "RotaryEmbedding" not in operators(stored / "int8", CPU)
@@ -63,8 +63,8 @@ def test_int8_of_an_earlier_release_gets_no_new_kernel():
 
 @pytest.mark.parametrize("length", [2, 100])
 def test_int8_experts_even_if_some_get_no_token(exported, length):
-    """One token visits two of the four experts."""
+    """One token visits two of the four experts. Rounding may send a few tokens to another."""
     made = exported("mixtral", precision="int8")
     ids = np.random.default_rng(0).integers(3, tiny.VOCABULARY, length)
     (found,) = made.model.engine.answer([Request.next_tokens(ids)])
-    assert np.median(np.abs(found["loss"] - truth.losses(made.torch, ids))) < 0.05
+    assert np.quantile(np.abs(found["loss"] - truth.losses(made.torch, ids)), 0.9) < 0.1

@@ -1,16 +1,17 @@
 """Batches that run side by side on a CPU."""
 
 import dataclasses
-import sys
 
 import numpy as np
-import psutil
+import onnx
 import pytest
 
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
 from onnxloss.graph.contract import Reduction
-from onnxloss.runtime import denormals
+from onnxloss.runtime import denormals, installation
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.runtime.session import Session
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
 from support import tiny, truth
@@ -44,11 +45,23 @@ def test_every_thread_count_gives_the_same_bits(wide, reduction):
     assert np.abs(results[0]["loss"] - expected).mean() < mean_error
 
 
-def test_a_session_adds_no_thread_for_its_batches(gpt2):
-    before = psutil.Process().num_threads()
-    model = onnxloss.load(gpt2.folder, threads=4, batch_tokens=BATCH_TOKENS)
-    model.engine.answer(requests([120] * 8))
-    assert psutil.Process().num_threads() - before <= 3  # the caller is the fourth
+def test_all_batches_of_a_wave_but_one_run_on_the_sessions_own_threads(gpt2, monkeypatch):
+    engine = onnxloss.load(gpt2.folder, threads=3, batch_tokens=BATCH_TOKENS).engine
+    body, ordinary_runs = engine.runner.open().body, []
+    monkeypatch.setattr(body, "run", lambda feeds: ordinary_runs.append(feeds) or Session.run(body, feeds))
+    work = requests([120] * 3)
+    for request, answer in zip(work, engine.answer(work), strict=True):
+        np.testing.assert_allclose(answer["loss"], truth.losses(gpt2.torch, request.ids), atol=2e-5)
+    assert len(ordinary_runs) == 1
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("150000 100000", 2), ("50000 100000", 1), ("max 100000", 32)])
+def test_a_containers_quota_limits_the_threads(quota, cores, tmp_path, monkeypatch):
+    (tmp_path / "cpu.max").write_text(f"{quota}\n")
+    monkeypatch.setattr(installation, "CPU_QUOTA_FILE", tmp_path / "cpu.max")
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 32)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(64), raising=False)
+    assert RunOptions().thread_count == cores
 
 
 @pytest.mark.parametrize(("length", "sizes"), [(120, [3, 3, 1]), (160, [2, 2, 2, 1])])
@@ -58,18 +71,20 @@ def test_a_wave_holds_no_more_than_a_full_batch_for_each_thread(gpt2, length, si
     assert [len(wave) for wave in waves] == sizes
 
 
-def test_without_memory_for_two_batches_they_run_one_at_a_time(gpt2):
+def test_without_memory_for_two_batches_the_same_ones_run_one_at_a_time(gpt2):
     engine = onnxloss.load(gpt2.folder, threads=2, batch_tokens=BATCH_TOKENS).engine
+    run = []
 
     def room_for_one(batches, reduction):
-        if len(batches) > 1:
+        if len(batches) > 1 and len(run) >= 2:  # the first wave fits
             raise OutOfMemoryError("Out of memory.")
+        run.extend(batch.input_ids.tolist() for batch in batches)
         return engine.runner.run(batches, reduction)
 
-    work = requests([120] * 5)
+    work = requests([120, 90, 70, 60, 50, 40, 30, 20, 10] * 2)
     with pytest.warns(onnxloss.OnnxLossWarning, match="one at a time"):
         answers = engine.answer(work, run_batches=room_for_one)
-    assert engine.layout.batch_tokens == BATCH_TOKENS
+    assert sorted(run) == sorted(planned.batch.input_ids.tolist() for planned in batching.plan(work, engine.layout))
     for request, answer in zip(work, answers, strict=True):
         np.testing.assert_allclose(answer["loss"], truth.losses(gpt2.torch, request.ids), atol=2e-5)
 
@@ -90,7 +105,10 @@ def test_the_callers_own_arithmetic_keeps_its_denormals(gpt2, python):
 
 
 @pytest.mark.skipif(not denormals.CAN_FLUSH, reason="only on x86-64 Linux")
-def test_denormals_are_zero_while_they_are_flushed():
-    with denormals.flushed():
-        half = sys.float_info.min / 2
-    assert half == 0
+def test_denormals_are_zero_on_every_thread_of_a_session(tmp_path):
+    graph = '<ir_version: 10, opset_import: ["": 18]> g (float[1] x) => (float[1] y) { y = Mul(x, x) }'
+    onnx.save(onnx.parser.parse_model(graph), tmp_path / "square.onnx")
+    x = np.array([1e-20], np.float32)
+    results = Session(tmp_path / "square.onnx", RunOptions(threads=2)).run_together([{"x": x}] * 2)
+    assert [result["y"].item() for result in results] == [0, 0]
+    assert x * x > 0
