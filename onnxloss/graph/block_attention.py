@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxloss.graph import attention, marks, rotary
+from onnxloss.graph import attention, marks, rotations
 from onnxloss.graph.attention import SWAP_HEADS_AND_SEQUENCE, Attention
 from onnxloss.graph.contract import Span
 from onnxloss.graph.ops import BOOL, FLOAT, INT64, Ops, tensor, tensor_sequence
@@ -34,10 +34,10 @@ class _BlockInputs:
 def lower(op: Ops, fuse_rotations: bool) -> list[Span]:
     """Replace every marked attention node. Returns the spans whose blocks the body now takes."""
     blocks_by_span: dict[Span, _BlockInputs] = {}
-    rotary_kernel = rotary.Kernel(op, FLOAT)
+    rotary_kernel = rotations.Kernel(op, FLOAT)
 
     def rotated(x: ir.Value, heads: int, size: int) -> ir.Value:
-        rotation = rotary.find(x, size) if fuse_rotations else None
+        rotation = rotations.find(x, size) if fuse_rotations else None
         return x if rotation is None else rotary_kernel.rotate(rotation, rotation.x, heads, size, sequence_axis=2)
 
     def lower_layer(op: Ops, node: ir.Node) -> ir.Value:

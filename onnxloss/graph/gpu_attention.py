@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.graph import attention, marks, rotary
+from onnxloss.graph import attention, marks, rotations
 from onnxloss.graph.attention import Attention, Trees
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, WIDTH_MULTIPLE
 from onnxloss.graph.ops import BOOL, CONTRIB, FLOAT, HALF, INT64, Ops, tensor
@@ -50,7 +50,7 @@ def lower(op: Ops, in_fp16: bool, has_flash: bool) -> None:
     one_text_a_row = op.input(ONE_TEXT_A_ROW, BOOL, [1])
     width = op.sizes(trees.depths, 1)
     dtype = HALF if in_fp16 else FLOAT
-    rotary_kernel = rotary.Kernel(op, dtype)
+    rotary_kernel = rotations.Kernel(op, dtype)
 
     @functools.cache
     def query_blocks(largest: int) -> ir.Value:
@@ -61,7 +61,7 @@ def lower(op: Ops, in_fp16: bool, has_flash: bool) -> None:
         return op.And(one_text_a_row, op.LessOrEqual(width, [widest])) if widest else one_text_a_row
 
     def rotated_and_merged(x: ir.Value, heads: int, size: int) -> ir.Value:
-        rotation = rotary.find(x, size)
+        rotation = rotations.find(x, size)
         if rotation is None:
             return _merged(op, x, dtype)
         return rotary_kernel.rotate(rotation, _merged(op, rotation.x, dtype), heads, size, sequence_axis=1)

@@ -151,7 +151,7 @@ def test_a_run_does_not_resume_with_other_settings_of_the_model(copy, cli, tmp_p
     arguments = ("score", copy, corpora.write(tmp_path / "in.jsonl", 200), "-o", tmp_path / "out.jsonl")
     with monkeypatch.context() as patch:
         damage.interrupt_after(patch, Runner, "run", calls=3)
-        cli(*arguments, status=130)
+        cli(*arguments, "--threads", 1, status=130)  # each call then runs one batch
     damage.edit_json(copy / file, change)
     assert "the model's settings changed" in cli(*arguments, status=2).err
 
@@ -160,6 +160,6 @@ def test_a_run_does_not_resume_on_the_same_bytes_in_another_format(gpt2, cli, tm
     corpus = corpora.write(tmp_path / "in.jsonl", 200)
     with monkeypatch.context() as patch:
         damage.interrupt_after(patch, Runner, "run", calls=3)
-        cli("score", gpt2.folder, corpus, "-o", tmp_path / "out.jsonl", status=130)
+        cli("score", gpt2.folder, corpus, "-o", tmp_path / "out.jsonl", "--threads", 1, status=130)
     renamed = corpus.rename(tmp_path / "in.txt")
     assert "format changed" in cli("score", gpt2.folder, renamed, "-o", tmp_path / "out.jsonl", status=2).err
