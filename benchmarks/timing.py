@@ -12,7 +12,7 @@ from pathlib import Path
 
 import onnxruntime
 
-SLOW_SECONDS = 30  # a contestant that takes this long, and half as long again as the leader, gets no second turn
+SLOW_SECONDS = 30  # a contestant that takes this long, and 1.5 times the leader's time, gets no further turn
 
 
 @dataclass

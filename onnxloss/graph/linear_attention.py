@@ -1,6 +1,6 @@
 """Run a core's recurrences in ONNX Runtime's LinearAttention kernel, in place of their Scan.
 
-A Scan starts seven operators for each token, and each passes over the whole state. The kernel takes one head through
+A Scan starts several operators for each token, and most pass over the whole state. The kernel takes one head through
 all tokens while its state stays in the processor's cache. graph/recurrence.py gives the formula, which both compute.
 """
 

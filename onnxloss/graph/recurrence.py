@@ -19,13 +19,13 @@ import onnx_ir as ir
 from onnxloss.graph.ops import FLOAT, Ops, tensor
 
 _INPUT_NAMES = ("state", "decay", "key", "value", "query", "beta")
-_BODY_NAME = "recurrence"  # stored folders are recognised by it
+_STEP_NAME = "recurrence"  # of the Scan's subgraph; `is_scan` looks for it in stored folders
 _RANK_2, _RANK_4 = [None] * 2, [None] * 4
 
 
 def to_scan(op: Ops, node: ir.Node) -> ir.Value:
     inputs = {name: tensor(f"step_{name}", FLOAT, _RANK_4) for name in _INPUT_NAMES[: len(node.inputs)]}
-    step = op.subgraph(_BODY_NAME, list(inputs.values()))
+    step = op.subgraph(_STEP_NAME, list(inputs.values()))
     key, value = inputs["key"], inputs["value"]
     state = step.Mul(inputs["state"], inputs["decay"])
     if "beta" in inputs:
@@ -38,7 +38,7 @@ def to_scan(op: Ops, node: ir.Node) -> ir.Value:
 
 def is_scan(node: ir.Node) -> bool:
     """Whether `to_scan` made this node."""
-    return node.op_type == "Scan" and node.attributes["body"].as_graph().name == _BODY_NAME
+    return node.op_type == "Scan" and node.attributes["body"].as_graph().name == _STEP_NAME
 
 
 def running_maximum_to_scan(op: Ops, node: ir.Node) -> ir.Value:

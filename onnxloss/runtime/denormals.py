@@ -20,7 +20,7 @@ _libm = ctypes.CDLL("libm.so.6") if CAN_FLUSH else None
 
 @contextlib.contextmanager
 def flushed() -> Iterator[None]:
-    """On this thread, which is as before afterwards."""
+    """Count denormals as zero on the calling thread, and restore its own setting afterwards."""
     if _libm is None:
         yield
         return
