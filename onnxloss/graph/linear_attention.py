@@ -12,20 +12,23 @@ from onnxloss.graph.ops import CONTRIB, FLOAT, Ops, input_of, replace
 
 def fuse_scans(op: Ops) -> None:
     for scan in list(op.graph):
-        if recurrence.is_scan(scan) and _suits_the_kernel(scan):
-            replace(scan.outputs[1], _kernel(op, scan))
+        if recurrence.is_scan(scan) and (value_shape := _value_shape_for_kernel(scan)):
+            replace(scan.outputs[1], _kernel(op, scan, value_shape))
 
 
-def _suits_the_kernel(scan: ir.Node) -> bool:
-    """Each head needs a decay, a key and a query of its own, and a value of more than one number.
+def _value_shape_for_kernel(scan: ir.Node) -> tuple[int, ...] | None:
+    """The shape of one token's value, or None if the kernel does not suit this recurrence.
 
-    With a single number, as in the first Mamba, the kernel is no faster.
+    Each head needs a decay, a key and a query of its own, and a value of more than one number. With a single number,
+    as in the first Mamba, the kernel is no faster.
     """
-    _, decay, key, value, query = (_step_shape(input_of(scan, index)) for index in range(5))
-    if decay is None or key is None or value is None or query is None or input_of(scan, 3).dtype != FLOAT:
-        return False
-    heads, _, value_size = value
-    return value_size > 1 and decay[0] == key[0] == query[0] == heads
+    _state, decay, key, value, query = (input_of(scan, index) for index in range(5))
+    value_shape = _step_shape(value)
+    if value_shape is None or value.dtype != FLOAT:
+        return None
+    heads, _, value_size = value_shape
+    each_has_its_own = all(shape is not None and shape[0] == heads for shape in map(_step_shape, (decay, key, query)))
+    return value_shape if each_has_its_own and value_size > 1 else None
 
 
 def _step_shape(x: ir.Value) -> tuple[int, ...] | None:
@@ -34,10 +37,8 @@ def _step_shape(x: ir.Value) -> tuple[int, ...] | None:
     return sizes if len(sizes) == 3 else None
 
 
-def _kernel(op: Ops, scan: ir.Node) -> ir.Value:
+def _kernel(op: Ops, scan: ir.Node, value_shape: tuple[int, ...]) -> ir.Value:
     """It takes [batch, sequence, heads * size], and the log of the decay. Its state starts at zero, as ours does."""
-    value_shape = _step_shape(input_of(scan, 3))
-    assert value_shape is not None
     heads = value_shape[0]
     decay, key, value, query, *beta = (op.Reshape(x, [0, 0, -1]) for x in scan.inputs[1:])
     attributes = {
