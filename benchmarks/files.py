@@ -8,7 +8,7 @@ import pyarrow.parquet
 
 import onnxloss
 from benchmarks import peers, timing
-from benchmarks.tables import markdown, write_section
+from benchmarks.tables import markdown, publish
 from support import corpora, tiny
 
 WORK = peers.WORK / "files"
@@ -48,7 +48,7 @@ def main():
         cells.append([title, f"{(WORK / name).stat().st_size / 2**20:,.0f}", f"{seconds:.1f}", f"{peak:,.0f}"])
         print(cells[-1], flush=True)
     table = markdown(["Input", "Output MB", "Seconds", "Peak MB"], cells)
-    write_section("performance.md", "files", f"{timing.machine()}.\n\n{table}")
+    publish("files", table)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import sys
 
 import onnxloss
 from benchmarks import peers, timing
-from benchmarks.tables import markdown, write_section
+from benchmarks.tables import markdown, publish
 from support import corpora, data
 
 OURS = [sys.executable, "-m", "onnxloss"]
@@ -72,8 +72,7 @@ def main():
         results[f"Scores of {count:,} rows, with a tiny model", "onnxloss"] = timing.process(command)
 
     cells = [[*key, f"{seconds:.1f}", f"{memory:,.0f}"] for key, (seconds, memory) in results.items()]
-    print(table := markdown(["Work", "Contestant", "Seconds", "Peak MB"], cells))
-    write_section("performance.md", "footprint", f"{timing.machine()}.\n\n{table}")
+    publish("footprint", markdown(["Work", "Contestant", "Seconds", "Peak MB"], cells))
 
 
 if __name__ == "__main__":

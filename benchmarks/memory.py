@@ -12,7 +12,7 @@ import transformers
 
 import onnxloss
 from benchmarks import peers, timing
-from benchmarks.tables import markdown, write_section
+from benchmarks.tables import markdown, publish
 from onnxloss.checks.cases import PROSE
 from support import tiny
 
@@ -118,7 +118,7 @@ def main():
         within_limits &= limit is None or peak < limit
         print(cells[-1], flush=True)
     table = markdown(["Model", "Work", "Seconds", "Peak MB", "Limit"], cells)
-    write_section("performance.md", "memory", f"{timing.machine()}.\n\n{table}")
+    publish("memory", table)
     sys.exit(0 if within_limits else 1)
 
 

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 import onnxloss
-from benchmarks import contest, peers, timing
+from benchmarks import contest, peers
 from benchmarks.contest import OURS, Contestant
-from benchmarks.tables import write_section
+from benchmarks.tables import publish
 from onnxloss.scoring.request import Request
 from support import lowerings
 
@@ -53,8 +53,7 @@ def main():
     for contestant in contestants:
         contestant.run()  # loads its weights
     table = contest.run(contestants, WINDOWS * (WINDOW - 1))
-    print(text := f"{timing.machine()}.\n\n{table}")
-    write_section("performance.md", "recurrent", text)
+    publish("recurrent", table)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from pathlib import Path
 import transformers
 
 import onnxloss
-from benchmarks import contest, engines, peers, timing
+from benchmarks import contest, engines, peers
 from benchmarks.contest import OURS, Contestant
-from benchmarks.tables import write_section
+from benchmarks.tables import publish
 from support import data
 
 WINDOW = 1024
@@ -107,8 +107,7 @@ def main(name, *chosen):
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     for job in chosen:
-        print(text := f"{timing.machine()}.\n\n{JOBS[job](name)}", flush=True)
-        write_section("performance.md", f"{job} {Path(name).name}", text)
+        publish(f"{job} {Path(name).name}", JOBS[job](name))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from benchmarks import timing
+
 DOCS = Path(__file__).parents[1] / "docs"
 
 
@@ -14,6 +16,12 @@ def read_rows(page, name):
     """The cells of a section that holds one table, without its header."""
     table = (DOCS / page).read_text().split(f"<!-- {name} -->\n")[1].split("<!-- end -->")[0]
     return [line[2:-2].split(" | ") for line in table.splitlines()[2:]]
+
+
+def publish(name, table, page="performance.md"):
+    """Print a table of timings, and write it into the docs, under the machine that it was measured on."""
+    print(text := f"{timing.machine()}.\n\n{table}", flush=True)
+    write_section(page, name, text)
 
 
 def write_section(page, name, text):

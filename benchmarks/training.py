@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.tables import markdown, write_section
+from benchmarks.tables import markdown, publish
 
 IDS = np.random.default_rng(0).integers(0, 50_000, (2, 128))
 
@@ -64,8 +64,7 @@ def main():
         for name, label in (("ours", "onnxruntime-training"), ("pytorch", "PyTorch")):
             _, peak = timing.process([sys.executable, "-m", "benchmarks.training", name, folder])
             cells.append([label, (folder / name).read_text(), f"{peak:,.0f}"])
-    print(table := f"{timing.machine()}.\n\n" + markdown(["Runtime", "Seconds a step", "Peak MB"], cells))
-    write_section("training.md", "step", table)
+    publish("step", markdown(["Runtime", "Seconds a step", "Peak MB"], cells), page="training.md")
 
 
 if __name__ == "__main__":

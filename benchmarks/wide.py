@@ -14,7 +14,7 @@ import sys
 import onnxloss
 from benchmarks import contest, peers, speed, timing
 from benchmarks.contest import OURS, Contestant
-from benchmarks.tables import write_section
+from benchmarks.tables import publish
 from support import data
 
 MODEL, WINDOW = "HuggingFaceTB/SmolLM2-135M", 8192
@@ -28,7 +28,8 @@ SETTINGS = {
 }
 
 
-def take_turn(title):
+def time_one(title):
+    """Prints its seconds and its summed loss, for `in_new_process` to read."""
     model = onnxloss.load(MODEL)
     text, windows = speed.wikitext_windows(model, WINDOW, 1)
     if title == OURS:
@@ -57,9 +58,8 @@ def main():
     peers.stock_file(MODEL)
     contestants = [Contestant(title, own, functools.partial(in_new_process, title)) for title, own in SETTINGS.items()]
     table = contest.run(contestants, WINDOW - 1, take_turn=lambda run: run())
-    print(text := f"{timing.machine()}.\n\n{table}")
-    write_section("performance.md", "wide", text)
+    publish("wide", table)
 
 
 if __name__ == "__main__":
-    take_turn(sys.argv[1]) if sys.argv[1:] else main()
+    time_one(sys.argv[1]) if sys.argv[1:] else main()
