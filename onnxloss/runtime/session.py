@@ -53,7 +53,8 @@ class Session:
         ort = installation.runtime()
         settings = ort.SessionOptions()
         settings.log_severity_level = _LOG_WARNINGS if is_verbose() else _LOG_ONLY_FATAL
-        settings.intra_op_num_threads = options.thread_count if self._provider.is_cpu else options.threads or 0
+        self._threads = options.thread_count if self._provider.is_cpu else options.threads or 0
+        settings.intra_op_num_threads = self._threads
         settings.enable_mem_pattern = False  # it plans a block for each shape, and shapes keep changing
         flushes = denormals.CAN_FLUSH and self._provider.is_cpu
         self._arithmetic = denormals.flushed if flushes else contextlib.nullcontext
@@ -89,14 +90,14 @@ class Session:
         return dict(zip(self.outputs, results, strict=True))
 
     def run_together(self, all_feeds: Sequence[Mapping[str, Any]]) -> list[dict[str, np.ndarray]]:
-        """Several runs at once, on a CPU session with at least that many threads. Put the largest first.
+        """Several runs at once, on a CPU session. Put the largest first.
 
         The caller does the first, and the session's own threads one each of the others. Those of them that are left
         over, or finish early, help with the products of the runs that go on. So no thread is added.
         """
         first, *others = all_feeds
-        if not others:
-            return [self.run(first)]
+        if not others or self._threads == 1:  # a process may have lost cores since it planned the runs
+            return [self.run(feeds) for feeds in all_feeds]
         # These threads only wait. Ctrl-C cannot interrupt them, so no run outlives its inputs or the interpreter.
         with ThreadPoolExecutor(len(others)) as waiters:
             other_results = waiters.map(self._run_on_own_thread, others)

@@ -27,7 +27,6 @@ class Engine:
         self.facts = runner.manifest.model
         layout = batching.Layout.of(runner.manifest, runner.provider, runner.options.batch_tokens)
         self.layout = dataclasses.replace(layout, side_by_side=not runner.signature.masks_lose_the_kernel)
-        self._batches_at_once = runner.batches_at_once
 
     def answer(
         self,
@@ -90,14 +89,14 @@ class Engine:
         run: Callable[[Sequence[Batch]], list[Result]],
     ) -> Iterator[tuple[batching.PlannedBatch, Result | None]]:
         """Each batch with its result, or with None if it is still to be run, by itself."""
-        for wave in batching.in_waves(plan, self._batches_at_once, layout):
+        for wave in batching.in_waves(plan, self.runner.batches_at_once, layout):
             results: Sequence[Result | None] = [None] * len(wave)
-            if len(wave) > 1 and self._batches_at_once > 1:
+            if self.runner.batches_at_once > 1:  # even a wave of one runs several slices of the head at once
                 try:
                     results = run([planned.batch for planned in wave])
                 except OutOfMemoryError:
-                    warn(f"Out of memory with {len(wave)} batches at once. Going on with one at a time.")
-                    self._batches_at_once = 1
+                    warn("Out of memory with several runs at once. Going on with one at a time.")
+                    self.runner.batches_at_once = 1
             yield from zip(wave, results, strict=True)
 
     def _use_less_memory(self, failed: batching.PlannedBatch, layout: batching.Layout) -> bool:

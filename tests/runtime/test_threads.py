@@ -89,6 +89,35 @@ def test_without_memory_for_two_batches_the_same_ones_run_one_at_a_time(gpt2):
         np.testing.assert_allclose(answer["loss"], truth.losses(gpt2.torch, request.ids), atol=2e-5)
 
 
+def test_without_memory_for_two_slices_of_the_head_they_run_one_at_a_time(wide, monkeypatch):
+    model, folder, mean_error = wide
+    engine = onnxloss.load(folder, threads=2).engine
+    head = engine.runner.open().head
+
+    def room_for_one(all_feeds):
+        if len(all_feeds) > 1:
+            raise OutOfMemoryError("Out of memory.")
+        return Session.run_together(head, all_feeds)
+
+    monkeypatch.setattr(head, "run_together", room_for_one)
+    monkeypatch.setattr(engine.runner, "slice_size", lambda reduction: 32)
+    (request,) = requests([120], vocab_size=5000)
+    with pytest.warns(onnxloss.OnnxLossWarning, match="one at a time"):
+        (answer,) = engine.answer([request])
+    assert np.abs(answer["loss"] - truth.losses(model, request.ids)).mean() < mean_error
+
+
+@pytest.mark.parametrize("cores_left", [1, 2])
+def test_a_process_may_lose_cores_after_it_loaded_the_model(gpt2, monkeypatch, cores_left):
+    """As a worker does that is forked and then pinned."""
+    monkeypatch.setattr(installation, "cores", lambda: 4)
+    engine = onnxloss.load(gpt2.folder, batch_tokens=BATCH_TOKENS).engine
+    monkeypatch.setattr(installation, "cores", lambda: cores_left)
+    work = requests([120] * 4)
+    for request, answer in zip(work, engine.answer(work), strict=True):
+        np.testing.assert_allclose(answer["loss"], truth.losses(gpt2.torch, request.ids), atol=2e-5)
+
+
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_failure_on_either_thread_is_raised(gpt2, failing):
     engine = onnxloss.load(gpt2.folder, threads=2, batch_tokens=BATCH_TOKENS).engine
