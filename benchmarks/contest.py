@@ -31,11 +31,10 @@ def at_its_best(name, candidates, work, sample, batch_sizes, precision="fp32"):
     for (settings, score), size in itertools.product(candidates, batch_sizes):
         label = ", ".join(filter(None, [settings, f"batch {size}" if len(batch_sizes) > 1 else ""]))
         options[label] = functools.partial(score, batch_size=size)
-    best = next(iter(options))
-    if len(options) > 1:
-        # The first turn pays for taking memory, so the better of two counts.
-        tried = timing.race({label: functools.partial(score, sample) for label, score in options.items()}, rounds=2)
-        best = min(tried, key=lambda label: min(tried[label].turns))
+    # The first turn pays for taking memory, so the better of two counts. A lone option takes one, to warm up.
+    trials = {label: functools.partial(score, sample) for label, score in options.items()}
+    tried = timing.race(trials, rounds=min(len(options), 2))
+    best = min(tried, key=lambda label: min(tried[label].turns))
     return Contestant(name, best, functools.partial(options[best], work), precision)
 
 
