@@ -40,7 +40,8 @@ def main(*names):
         "A row's loss, alone against batched: mean, most",
     ]
     for name in names or MODELS:
-        rows = {row[0]: row for row in [*read_rows("performance.md", "int8"), measure(name, text, windows)]}
+        measured = measure(name, text, windows)  # first, since another run may write its own row meanwhile
+        rows = {row[0]: row for row in [*read_rows("performance.md", "int8"), measured]}
         print(table := markdown(header, rows.values()), flush=True)
         write_section("performance.md", "int8", table)
 
