@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onnxloss.jobs.export import export
     from onnxloss.jobs.export_loss import export_loss
     from onnxloss.jobs.load import load
+    from onnxloss.jobs.score import score
     from onnxloss.jobs.train import find_lr, train
     from onnxloss.scoring.model import Model
 
@@ -28,6 +29,7 @@ __all__ = [
     "export_loss",
     "find_lr",
     "load",
+    "score",
     "train",
 ]
 
@@ -41,6 +43,7 @@ _MODULES = {
     "export_loss": "jobs.export_loss",
     "find_lr": "jobs.train",
     "load": "jobs.load",
+    "score": "jobs.score",
     "train": "jobs.train",
 }
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnxloss.corpus import fields
-from onnxloss.corpus.figures import TOTALS
+from onnxloss.corpus.task import TOTALS
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs.load import load
 

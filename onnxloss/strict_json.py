@@ -12,15 +12,19 @@ _UNESCAPED_CONTROL = re.compile("[\x7f-\x9f\u2028\u2029]")  # JSON allows these;
 def dumps(value: Any, ascii_only: bool = False) -> str:
     """JSON has neither infinity nor NaN, so they become null."""
     try:
-        text = json.dumps(value, ensure_ascii=ascii_only, allow_nan=False, default=to_text)
+        text = json.dumps(value, ensure_ascii=ascii_only, allow_nan=False, default=_to_json_type)
     except ValueError:
-        text = json.dumps(_with_nulls(value), ensure_ascii=ascii_only, allow_nan=False, default=to_text)
+        text = json.dumps(_with_nulls(value), ensure_ascii=ascii_only, allow_nan=False, default=_to_json_type)
     return _UNESCAPED_CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", text)
 
 
 def encode(value: Any) -> bytes:
     """In UTF-8, which cannot hold half of a surrogate pair. The replacement for one is also JSON's escape."""
     return dumps(value).encode(errors="backslashreplace")
+
+
+def _to_json_type(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else to_text(value)  # a DataFrame's cells may be NumPy's
 
 
 def to_text(value: Any) -> str:

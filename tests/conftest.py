@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import onnxloss
 from onnxloss.cli.main import app
-from support import tiny
+from support import chats, tiny
 from support.local_hub import LocalHub
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -38,9 +38,11 @@ def exported(shared):
     """A tiny model, saved as `source` and exported to `folder`. Each is made once, so do not change them."""
 
     @functools.cache
-    def make(model_type="gpt2", add_bos=False, **options):
-        name = "-".join(map(str, [model_type, add_bos, *(f"{k}{v}" for k, v in sorted(options.items()))]))
-        model, words = tiny.model(model_type, **CHANGES.get(model_type, {})), tiny.tokenizer(add_bos)
+    def make(model_type="gpt2", add_bos=False, chat=False, **options):
+        name = "-".join(map(str, [model_type, add_bos, chat, *(f"{k}{v}" for k, v in sorted(options.items()))]))
+        changes = {"max_position_embeddings": 512} if chat else CHANGES.get(model_type, {})
+        model, words = tiny.model(model_type, **changes), tiny.tokenizer(add_bos)
+        words.chat_template = chats.unmarked(chats.HEADERS) if chat else None
         source, folder = shared / f"{name}-source", shared / name
         with FileLock(shared / f"{name}.lock"):
             if not folder.exists():
@@ -68,6 +70,12 @@ def mistral(exported):
 def longrope(exported):
     """A tiny Phi-3, whose rotary scaling switches for rows longer than 16."""
     return exported("phi3")
+
+
+@pytest.fixture(scope="session")
+def chat(exported):
+    """A tiny Llama with a chat template, a context of 512, and a tokenizer that adds BOS to plain text."""
+    return exported("llama", add_bos=True, chat=True)
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ TASKS = {
         "generation_kwargs": {"until": ["e"], "max_gen_toks": 5, "do_sample": False},
     },
 }
+BEGUN_ANSWER = {"output_type": "loglikelihood", "doc_to_text": "q", "doc_to_target": " cat", "gen_prefix": "it was the"}
 
 
 @pytest.fixture(scope="module")
@@ -44,28 +45,28 @@ def tasks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     (folder / "data.jsonl").write_text("\n".join(map(json.dumps, DOCUMENTS)))
     source = {"data_files": {"test": str(folder / "data.jsonl")}, "cache_dir": str(folder / "cache")}
-    for name, task in TASKS.items():
+    for name, task in (TASKS | {"begun": BEGUN_ANSWER}).items():
         shared = {"task": name, "dataset_path": "json", "dataset_kwargs": source, "test_split": "test"}
         (folder / f"{name}.yaml").write_text(json.dumps(shared | task))
     return folder
 
 
-def evaluate(tasks, backend, pretrained):
+def evaluate(tasks, backend, pretrained, names=TASKS, **options):
     manager = TaskManager(include_path=str(tasks), include_defaults=False)
     arguments = {"pretrained": str(pretrained)}
     return lm_eval.simple_evaluate(
-        backend, arguments, list(TASKS), task_manager=manager, device="cpu", bootstrap_iters=0
+        backend, arguments, list(names), task_manager=manager, device="cpu", bootstrap_iters=0, **options
     )
+
+
+def responses(results, task):
+    return [response for sample in results["samples"][task] for response in sample["filtered_resps"]]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
 def test_each_request_equals_the_hf_backends(name, tasks, request):
     made = request.getfixturevalue(name)
     theirs, ours = evaluate(tasks, "hf", made.source), evaluate(tasks, "onnxloss", made.folder)
-
-    def responses(results, task):
-        return [response for sample in results["samples"][task] for response in sample["filtered_resps"]]
-
     for found, expected in zip(responses(ours, "choose"), responses(theirs, "choose"), strict=True):
         assert found == (pytest.approx(expected[0], abs=1e-3), expected[1])
     assert responses(ours, "roll") == pytest.approx(responses(theirs, "roll"), abs=1e-3, rel=1e-6)
@@ -85,6 +86,43 @@ def test_the_command(gpt2, tasks, cli, capfd, monkeypatch):
     expected = evaluate(tasks, "hf", gpt2.source)["results"]["roll"]["bits_per_byte,none"]
     assert result.json()["results"]["roll"]["bits_per_byte,none"] == pytest.approx(expected, 1e-5)
     assert [line for line in result.err.splitlines() if "uniform guess" not in line] == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_fewshot": 0},
+        {"num_fewshot": 2, "system_instruction": "be short"},
+        {"num_fewshot": 2, "fewshot_as_multiturn": False},
+    ],
+    ids=str,
+)
+def test_each_request_in_a_chat_template_equals_the_hf_backends(chat, tasks, options):
+    options = {"names": ["choose", "write", "begun"], "apply_chat_template": True, "limit": 5, **options}
+    theirs, ours = evaluate(tasks, "hf", chat.source, **options), evaluate(tasks, "onnxloss", chat.folder, **options)
+    for task in ("choose", "begun"):
+        for found, expected in zip(responses(ours, task), responses(theirs, task), strict=True):
+            assert found == (pytest.approx(expected[0], abs=1e-3), expected[1])
+    assert responses(ours, "write") == responses(theirs, "write")
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        (["--system_instruction", "be short"], {"system_instruction": "be short"}),
+        (["--fewshot_as_multiturn", "False"], {"fewshot_as_multiturn": False}),
+        (["--fewshot_as_multiturn", "--seed", "7"], {"fewshot_random_seed": 7}),
+    ],
+    ids=str,
+)
+def test_the_command_takes_the_harnesss_spellings_and_a_tasks_path(chat, tasks, cli, monkeypatch, flags, options):
+    theirs = evaluate(tasks, "hf", chat.source, ["begun"], apply_chat_template=True, num_fewshot=2, limit=3, **options)
+    searches, start = [], TaskManager.__init__
+    monkeypatch.setattr(TaskManager, "__init__", lambda self, **own: searches.append(own) or start(self, **own))
+    shared = ("--tasks", tasks / "begun.yaml", "--apply_chat_template", "--num_fewshot", 2, "--limit", 3)
+    found = cli("eval", chat.folder, *shared, *flags, "--json").json()["results"]["begun"]
+    assert found["perplexity,none"] == pytest.approx(theirs["results"]["begun"]["perplexity,none"], rel=1e-3)
+    assert [own.get("include_defaults") for own in searches] == [False]
 
 
 def test_the_entry_point():

@@ -9,7 +9,7 @@ import transformers
 
 import onnxloss
 from onnxloss.checks.cases import PROSE
-from support import damage, data, truth
+from support import chats, damage, data, truth
 
 SENTENCE = "here is an example of gpt2 model"
 LOSSES = {
@@ -42,6 +42,21 @@ def test_the_command_the_api_and_a_bare_session_give_pytorchs_loss(name, cli):
     assert model.loss(input_ids=long).loss == pytest.approx(truth.losses(pytorch(name), long).mean(), abs=1e-4)
     report = onnxloss.check(model.folder, max_length=200)
     assert report.passed, str(report)
+
+
+def test_gpt2s_surprisal_with_and_without_the_word_boundary():
+    model, sentence = onnxloss.load("gpt2"), "The horse raced past the barn fell"
+    found = [model.score(sentence, per_word=True, word_boundary=on)[0].per_word[-1].surprisal for on in (False, True)]
+    assert found == pytest.approx([18.578, 19.014], abs=1e-3)
+
+
+@pytest.mark.large
+def test_each_turn_of_a_real_chat_model():
+    model = onnxloss.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    messages = chats.conversation("Name a port in Wales.", "Holyhead, on Anglesey.", "And one in Ireland?", "Rosslare.")
+    first, last = model.score([messages[:2], messages], chat=True, turns="last")
+    assert [first.nll, last.nll] == pytest.approx([40.0674, 20.7013], abs=1e-3)
+    assert (first.tokens, last.tokens, model.perplexity(messages, chat=True).tokens) == (10, 6, 16)
 
 
 def test_gpt2_is_stored_once():

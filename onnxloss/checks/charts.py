@@ -2,16 +2,22 @@
 
 import contextlib
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-_SIZE_INCHES = (8.8, 2.3)
+Series = Sequence[tuple[str, np.ndarray]]  # a name, and its values
+
+_COLOURS = ("#2563a8", "#d1541f", "#1a7f37", "#8250df", "#9a6700", "#57606a")  # the first is the base's
+_DASHES = ("-", "--", ":", "-.")  # the lines overlap
+_ROUND_STEPS = [1, 2, 5, 10]
+_SIZE_INCHES = (8.8, 2.2)
 _STYLE = {
-    "axes.prop_cycle": "cycler(color=['#2563a8', '#d1541f'], linestyle=['-', '--'])",  # the two lines overlap
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -20,30 +26,52 @@ _STYLE = {
     "grid.color": "#dddddd",
     "font.size": 9,
     "legend.frameon": False,
+    "text.parse_math": False,  # a model's name may hold a $
     "svg.fonttype": "none",  # text stays text
     "svg.hashsalt": "onnxloss",  # the same figures give the same bytes
 }
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
-def lines(x: np.ndarray, series: Mapping[str, np.ndarray], x_label: str) -> str:
+def lines(x: np.ndarray, series: Series, x_label: str) -> str:
     with _new_axes(x_label) as axes:
-        for name, values in series.items():
-            axes.plot(x, values, label=name, marker="." if len(x) == 1 else None)
+        for number, (_, values) in enumerate(series):
+            axes.plot(x, values, marker="." if len(x) == 1 else None, **_pen(number))
         axes.set_xlim(left=0)
         axes.set_ylim(bottom=0)
-        axes.legend(ncols=len(series))
+        axes.xaxis.set_major_locator(MaxNLocator(steps=_ROUND_STEPS, integer=True))
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=_ROUND_STEPS))
+        _add_legend(axes, axes.lines, series)
         return _to_svg(axes)
 
 
-def histogram(counts: np.ndarray, bin_edges: np.ndarray, x_label: str) -> str:
-    """On a logarithmic x axis."""
+def histograms(series: Series, bin_edges: np.ndarray, x_label: str) -> str:
+    """On a logarithmic x axis, over the powers of ten that hold the counts. They have the colours of `lines`."""
     with _new_axes(x_label) as axes:
-        axes.stairs(counts, bin_edges, fill=True)
+        for number, (_, counts) in enumerate(series, start=1):
+            axes.stairs(counts, bin_edges, fill=True, alpha=0.55, color=_pen(number)["color"])
+        used = np.flatnonzero(sum(counts for _, counts in series))
+        lowest, highest = np.log10(bin_edges[[used[0], used[-1] + 1]]).round(6)
+        powers = 10 ** np.arange(np.floor(lowest), np.ceil(highest) + 1)
         axes.set_xscale("log")
-        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_xlim(powers[0], powers[-1])
+        axes.set_xticks(powers, [np.format_float_positional(power, precision=12, trim="-") for power in powers])
         axes.minorticks_off()
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=_ROUND_STEPS, integer=True))
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        _add_legend(axes, axes.patches, series)
         return _to_svg(axes)
+
+
+def _pen(number: int) -> dict[str, Any]:
+    return {"color": _COLOURS[number % len(_COLOURS)], "linestyle": _DASHES[number % len(_DASHES)]}
+
+
+def _add_legend(axes: Axes, drawn: Any, series: Series) -> None:
+    """Above the chart, where it hides nothing."""
+    names = [name for name, _ in series]
+    axes.legend(list(drawn), names, ncols=min(len(names), 4), loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
 
 
 @contextlib.contextmanager

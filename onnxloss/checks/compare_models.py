@@ -1,4 +1,4 @@
-"""Compare two models over a corpus: token by token where they share a vocabulary, and else by the byte."""
+"""Compare models with a base over a corpus: token by token where they share a vocabulary, and else by the byte."""
 
 import dataclasses
 import math
@@ -12,16 +12,18 @@ from onnxloss.checks import side_by_side
 from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.side_by_side import PairedTargets
 from onnxloss.checks.tokenizer_watch import TokenizerWatch
+from onnxloss.scoring.chat.conversations import Document
 from onnxloss.scoring.engine import count_targets, in_groups
 from onnxloss.scoring.measure import measure_perplexity
 from onnxloss.scoring.model import Model
+from onnxloss.scoring.protocols import WindowedText
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.totals import Totals, exp, warn_if_guessing
 from onnxloss.scoring.windowed_corpus import PerplexityOptions, WindowedCorpus
 from onnxloss.scoring.windows import Windowing
 from onnxloss.store.manifest import MODEL_FILE, WEIGHTS_FILE
 
-PairObserver = Callable[[Request, PairedTargets], None]  # is shown each request and its figures, in order
+PairObserver = Callable[[Request, PairedTargets], None]  # is shown each request and one model's figures, in order
 
 _GROUP_TOKENS = 512  # requests run together until they have this many ids
 _TOKENIZERS_DIFFER = (
@@ -84,24 +86,33 @@ class _Tally:
 
 def by_token(
     base: Model,
-    other: Model,
-    documents: Iterable[str],
+    others: Sequence[Model],
+    documents: Iterable[Document],
     options: PerplexityOptions,
     show_progress: bool,
-    observe: PairObserver | None,
-) -> Comparison:
-    """Both models score the base tokenizer's ids. The comparison fails if the other's own would differ."""
-    watch = TokenizerWatch(base.tokenizer, other.tokenizer, options.protocol)
-    corpus = WindowedCorpus(documents, base.tokenizer, base.manifest.model.context_length, options, watch.observe)
-    engines = (base.open().engine, other.open().engine)
-    tally = _Tally()
-    timed_targets, seconds = 0, np.zeros(2)
+    observers: Sequence[PairObserver] = (),
+) -> list[Comparison]:
+    """Every model scores the base tokenizer's ids. A comparison fails if the other's own would differ.
+
+    `observers` has one for each other model, or none.
+    """
+    watches = [TokenizerWatch(base.tokenizer, other.tokenizer, options.protocol) for other in others]
+
+    def watch_all(windowed: WindowedText) -> None:
+        for watch in watches:
+            watch.observe(windowed)
+
+    corpus = WindowedCorpus(documents, base.tokenizer, base.manifest.model.context_length, options, watch_all)
+    base_engine, other_engines = base.open().engine, [other.open().engine for other in others]
+    tallies = [_Tally() for _ in others]
+    timed_targets, seconds = 0, np.zeros(1 + len(others))
     with progress.bar("Comparing tokens", corpus.target_count, show_progress) as advance:
         for number, group in enumerate(in_groups(corpus.requests, _GROUP_TOKENS)):
-            run = side_by_side.run(*engines, group)
-            for request, paired in zip(group, run.by_request, strict=True):
-                tally.add(paired)
-                if observe is not None:
+            run = side_by_side.run(base_engine, other_engines, group)
+            for request, all_paired in zip(group, run.by_request, strict=True):
+                for tally, paired in zip(tallies, all_paired, strict=True):
+                    tally.add(paired)
+                for observe, paired in zip(observers, all_paired, strict=False):
                     observe(request, paired)
             if number > 0:  # a session's first run mostly claims memory, so it is not timed
                 timed_targets += count_targets(group)
@@ -109,27 +120,31 @@ def by_token(
             advance(count_targets(group))
         if not timed_targets:  # there was just one group, so it runs again to be timed
             timed_targets = count_targets(group)
-            seconds += side_by_side.run(*engines, group).seconds
+            seconds += side_by_side.run(base_engine, other_engines, group).seconds
 
     def own_figures(model: Model, losses: Totals, own_seconds: float) -> _OwnFigures:
         return _OwnFigures(model, exp(losses.mean), corpus.bits_per_byte(losses.sum), timed_targets / own_seconds)
 
-    token_count = tally.base_losses.count
-    warn_if_guessing(tally.base_losses.sum, token_count, base.manifest.model.vocab_size)
-    corpus.unread.warn(token_count)
-    notes = []
-    extra_ids = base.manifest.model.vocab_size - other.manifest.model.vocab_size
-    if extra_ids > 0:
-        notes.append(f"The base predicts {extra_ids:,} id(s) that the other lacks. KL divergence leaves them out.")
-    base_figures = own_figures(base, tally.base_losses, float(seconds[0]))
-    other_figures = own_figures(other, tally.other_losses, float(seconds[1]))
-    comparison = _comparison(base_figures, other_figures, token_count, options, corpus.windowing, notes)
-    return dataclasses.replace(tally.add_figures_to(comparison), failures=watch.failures)
+    base_losses = tallies[0].base_losses
+    warn_if_guessing(base_losses.sum, base_losses.count, base.manifest.model.vocab_size)
+    corpus.unread.warn(base_losses.count)
+    base_seconds, *others_seconds = seconds.tolist()
+    base_figures = own_figures(base, base_losses, base_seconds)
+    comparisons = []
+    for other, tally, watch, own_seconds in zip(others, tallies, watches, others_seconds, strict=True):
+        notes = []
+        extra_ids = base.manifest.model.vocab_size - other.manifest.model.vocab_size
+        if extra_ids > 0:
+            notes.append(f"The base predicts {extra_ids:,} id(s) that the other lacks. KL divergence leaves them out.")
+        other_figures = own_figures(other, tally.other_losses, own_seconds)
+        comparison = _comparison(base_figures, other_figures, base_losses.count, options, corpus.windowing, notes)
+        comparisons.append(dataclasses.replace(tally.add_figures_to(comparison), failures=watch.failures))
+    return comparisons
 
 
 def by_byte(
-    base: Model, other: Model, documents: Sequence[str], options: PerplexityOptions, show_progress: bool
-) -> Comparison:
+    base: Model, others: Sequence[Model], documents: Sequence[Document], options: PerplexityOptions, show_progress: bool
+) -> list[Comparison]:
     """Each model scores its own tokenizer's ids."""
 
     def measure(model: Model) -> tuple[_OwnFigures, int]:
@@ -138,9 +153,11 @@ def by_byte(
         return figures, result.tokens
 
     base_figures, token_count = measure(base)
-    other_figures, _ = measure(other)
     windowing = options.windowing(base.manifest.model.context_length)
-    return _comparison(base_figures, other_figures, token_count, options, windowing, [_TOKENIZERS_DIFFER])
+    return [
+        _comparison(base_figures, measure(other)[0], token_count, options, windowing, [_TOKENIZERS_DIFFER])
+        for other in others
+    ]
 
 
 def _comparison(
@@ -169,4 +186,5 @@ def _comparison(
         stride=windowing.stride,
         provider=base.model.engine.runner.options.provider,
         notes=notes,
+        turns=options.protocol.turns,
     )

@@ -1,11 +1,17 @@
-"""The result of comparing two models. docs/commands.md defines each field."""
+"""The result of comparing a model, or several, with a base. docs/compare.md defines each field."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+from onnxloss.checks import job_summary
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The figures after `notes` need one vocabulary, and are None without it."""
+    """The figures from `perplexity_ratio` to `probability_change_rms` need one vocabulary, and are None without it.
+
+    With several other models, the figures are those of the first, while `passed`, `failures` and `notes` cover all.
+    """
 
     passed: bool
     base_perplexity: float
@@ -34,34 +40,81 @@ class Comparison:
     top1_agreement: float | None = None
     probability_change_mean: float | None = None
     probability_change_rms: float | None = None
+    base_name: str = "base"
+    other_name: str = "other"
+    turns: str | None = None  # those that counted, if the documents were conversations
+    max_ppl_increase: float | None = None  # the limits that it was held to
+    max_kl: float | None = None
+    variants: list["Comparison"] = field(default_factory=list)  # with --also, one for each other model
+
+    @property
+    def each_model(self) -> list["Comparison"]:
+        return self.variants or [self]
+
+    @property
+    def has_limits(self) -> bool:
+        return self.max_ppl_increase is not None or self.max_kl is not None
+
+    @property
+    def verdict(self) -> str:
+        """The outcome in one sentence."""
+        failed = [variant.other_name for variant in self.each_model if not variant.passed]
+        names = ", ".join(variant.other_name for variant in self.each_model)
+        if failed:
+            return f"FAILED: {', '.join(failed)} did not pass against {self.base_name}."
+        if not self.has_limits:
+            return f"MEASURED: {names} against {self.base_name}, with no limit set."
+        limits = [] if self.max_ppl_increase is None else [f"a perplexity rise of {self.max_ppl_increase:g}%"]
+        limits += [] if self.max_kl is None else [f"a mean KL divergence of {self.max_kl:g}"]
+        return f"PASSED: {names} stayed within {' and '.join(limits)} against {self.base_name}."
 
     @property
     def method(self) -> str:
         """How the figures were made, in one line."""
         windows = f"window {self.window:,}, stride {self.stride:,}"
-        return f"{self.tokens:,} tokens; {self.protocol}, {windows}; {self.provider}"
+        turns = f" of chat turns ({self.turns})" if self.turns else ""
+        return f"{self.tokens:,} tokens{turns}; {self.protocol}, {windows}; {self.provider}"
 
-    def table(self) -> list[tuple[str, str, str]]:
-        """The figures as people read them: a name, the base's value and the other's on each line."""
-        table = [
-            ("", "base", "other"),
-            ("Precision", self.base_precision, self.other_precision),
-            ("Perplexity", f"{self.base_perplexity:.4f}", f"{self.other_perplexity:.4f}"),
-            ("Bits per byte", f"{self.base_bits_per_byte:.4f}", f"{self.other_bits_per_byte:.4f}"),
-            ("Tokens a second", f"{self.base_tokens_per_second:,.0f}", f"{self.other_tokens_per_second:,.0f}"),
-            ("Size", f"{self.base_bytes / 1e6:,.1f} MB", f"{self.other_bytes / 1e6:,.1f} MB"),
-        ]
-        if self.kl_mean is None:
-            return table
-        stderr = "" if self.perplexity_ratio_stderr is None else f" ± {self.perplexity_ratio_stderr:.2g}"
-        change = f"{self.probability_change_mean:+z.3%} (rms {self.probability_change_rms:.3%})"
-        return [
-            *table,
-            ("Perplexity ratio", "", f"{self.perplexity_ratio:.4f}{stderr}"),
-            ("KL mean", "", f"{self.kl_mean:.3g}"),
-            ("KL median, 99%, max", "", f"{self.kl_median:.3g}, {self.kl_p99:.3g}, {self.kl_max:.3g}"),
-            ("Top-1 agreement", "", f"{self.top1_agreement:.2%}"),
-            ("Right token's probability", "", change),
-        ]
+    def table(self) -> list[tuple[str, ...]]:
+        """The figures as people read them. Each line has a figure's name, the base's value, and each other model's."""
+        columns = [self._own_cells("base")]
+        columns += [variant._own_cells("other") | variant._paired_cells() for variant in self.each_model]
+        if self.variants and self.has_limits:
+            for column, variant in zip(columns[1:], self.variants, strict=True):
+                column["Result"] = "passed" if variant.passed else "FAILED"
+        names = dict.fromkeys(name for column in columns for name in column)
+        return [(name, *(column.get(name, "") for column in columns)) for name in names]
 
     rows = table  # its name in release 0.1
+
+    def to_dict(self) -> dict[str, Any]:
+        """What --json prints."""
+        document = {name: value for name, value in vars(self).items() if name != "variants"}
+        return document | {"variants": [variant.to_dict() for variant in self.variants]} if self.variants else document
+
+    def to_markdown(self) -> str:
+        return job_summary.to_markdown(self.verdict, self.table(), [*self.failures, *self.notes, self.method])
+
+    def _own_cells(self, side: str) -> dict[str, str]:
+        own = {name.removeprefix(f"{side}_"): value for name, value in vars(self).items() if name.startswith(side)}
+        return {
+            "": own["name"],
+            "Precision": own["precision"],
+            "Perplexity": f"{own['perplexity']:.4f}",
+            "Bits per byte": f"{own['bits_per_byte']:.4f}",
+            "Tokens a second": f"{own['tokens_per_second']:,.0f}",
+            "Size": f"{own['bytes'] / 1e6:,.1f} MB",
+        }
+
+    def _paired_cells(self) -> dict[str, str]:
+        if self.kl_mean is None:
+            return {}
+        stderr = "" if self.perplexity_ratio_stderr is None else f" ± {self.perplexity_ratio_stderr:.2g}"
+        change = f"{self.probability_change_mean:+z.3%} (rms {self.probability_change_rms:.3%})"
+        return {
+            "Perplexity ratio": f"{self.perplexity_ratio:.4f}{stderr}",
+            "KL mean": f"{self.kl_mean:.3g}",
+            "KL median, 99%, max": f"{self.kl_median:.3g}, {self.kl_p99:.3g}, {self.kl_max:.3g}",
+            "Top-1 agreement": f"{self.top1_agreement:.2%}",
+            "Right token's probability": change,
+        }

@@ -1,12 +1,12 @@
 """The result of a parity check, for people, programs, CI systems and job summaries."""
 
-import html
 import math
 import re
 from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
 
+from onnxloss.checks import job_summary
 from onnxloss.checks.parity import CaseResult
 from onnxloss.columns import align_columns
 
@@ -49,10 +49,7 @@ class Report:
         return {"passed": self.passed, **vars(self), "cases": cases}
 
     def to_markdown(self) -> str:
-        table = [f"| {' | '.join(map(_escape_markdown, cells))} |" for cells in self._table()]
-        table.insert(1, "| --- | --- | --- | --- |")
-        remarks = [f"- {_escape_markdown(remark)}" for remark in self._remarks()]
-        return "\n".join([f"### {_escape_markdown(self.verdict)}", "", *table, "", *remarks, ""])
+        return job_summary.to_markdown(self.verdict, self._table(), self._remarks())
 
     def to_junit(self) -> str:
         counts = {"tests": str(len(self.cases)), "failures": str(len(self.failures)), "errors": "0"}
@@ -77,8 +74,3 @@ class Report:
         worst = sorted(self.failures, key=lambda case: -case.error)[:_FAILURES_IN_DETAIL]
         details = [f"{case.name}. {case.detail}" for case in worst if case.detail]
         return details + self.notes
-
-
-def _escape_markdown(text: str) -> str:
-    text = html.escape(text, quote=False).replace("\n", " ")
-    return re.sub(r"([\\`*_\[\]|~$@#])", r"\\\1", text)

@@ -1,6 +1,6 @@
-"""Run the same requests through two models, and compare their predictions target by target.
+"""Run the same requests through a base and other models, and compare their predictions target by target.
 
-Each model batches the requests in its own way and runs its body. Then both heads give the log-probabilities of
+Each model batches the requests in its own way and runs its body. Then every head gives the log-probabilities of
 the same slice of targets, which are reduced at once. So memory follows the slice, and not the window.
 """
 
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloss.graph.contract import Reduction
+from onnxloss.runtime import question
 from onnxloss.runtime.runner import HiddenStates, TargetValues, cut_into_slices
 from onnxloss.scoring.engine import Engine, count_targets
 from onnxloss.scoring.request import Request
@@ -35,26 +36,31 @@ class PairedTargets:
 
 @dataclass(frozen=True)
 class PairedRun:
-    by_request: list[PairedTargets]
-    seconds: tuple[float, float]  # that the base and the other model ran
+    by_request: list[list[PairedTargets]]  # each has one entry for each other model
+    seconds: list[float]  # that the base ran, and then each other model
 
 
-def run(base: Engine, other: Engine, requests: Sequence[Request]) -> PairedRun:
-    """Both models' hidden states are held for all of `requests`, so pass few at a time."""
-    base_side, other_side = _Side(base, requests), _Side(other, requests)
+def run(base: Engine, others: Sequence[Engine], requests: Sequence[Request]) -> PairedRun:
+    """The base runs once. Every model's hidden states are held for all of `requests`, so pass few at a time."""
+    base_side, *other_sides = sides = [_Side(engine, requests) for engine in (base, *others)]
     count = count_targets(requests)
-    paired = PairedTargets(
-        base_loss=np.empty(count, np.float32),
-        other_loss=np.empty(count, np.float32),
-        kl=np.empty(count, np.float32),
-        same_top1=np.empty(count, bool),
-    )
-    slice_size = min(engine.runner.slice_size(Reduction.LOG_PROBS) for engine in (base, other))
-    for targets in _slices(base_side, other_side, slice_size):
-        _compare_slice(base_side.run_head(targets), other_side.run_head(targets), targets, into=paired)
+    all_paired = [
+        PairedTargets(
+            base_loss=np.empty(count, np.float32),
+            other_loss=np.empty(count, np.float32),
+            kl=np.empty(count, np.float32),
+            same_top1=np.empty(count, bool),
+        )
+        for _ in others
+    ]
+    slice_size = min(engine.runner.slice_size(Reduction.LOG_PROBS) for engine in (base, *others))
+    for targets in _slices(sides, slice_size):
+        base_values = base_side.run_head(targets)
+        for side, paired in zip(other_sides, all_paired, strict=True):
+            _compare_slice(base_values, side.run_head(targets), targets, into=paired)
 
-    by_request = [paired[start:stop] for start, stop in _target_ranges(requests)]
-    return PairedRun(by_request, (base_side.seconds, other_side.seconds))
+    by_request = [[paired[start:stop] for paired in all_paired] for start, stop in _target_ranges(requests)]
+    return PairedRun(by_request, [side.seconds for side in sides])
 
 
 class _Side:
@@ -80,7 +86,7 @@ class _Side:
         """The losses and log-probabilities of some targets of one batch."""
         states = self._states[self.batch_of_target[targets[0]]]
         with self._timed():
-            return self._runner.run_head(states, self._index_in_batch[targets], Reduction.LOG_PROBS)
+            return self._runner.run_head(states, self._index_in_batch[targets], question.LOG_PROBS)
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
@@ -95,11 +101,11 @@ def _target_ranges(requests: Sequence[Request]) -> list[tuple[int, int]]:
     return list(zip([0, *stops], stops, strict=False))
 
 
-def _slices(base: _Side, other: _Side, slice_size: int) -> Iterator[np.ndarray]:
-    """Slices that cover the targets. Each lies within one batch of the base, and within one of the other model."""
-    batch_pairs = np.stack([base.batch_of_target, other.batch_of_target], axis=1)
-    for batch_pair in np.unique(batch_pairs, axis=0):
-        targets = np.flatnonzero((batch_pairs == batch_pair).all(axis=1))
+def _slices(sides: Sequence[_Side], slice_size: int) -> Iterator[np.ndarray]:
+    """Slices that cover the targets. Each lies within one batch of every model."""
+    batches_of_target = np.stack([side.batch_of_target for side in sides], axis=1)
+    for batches in np.unique(batches_of_target, axis=0):
+        targets = np.flatnonzero((batches_of_target == batches).all(axis=1))
         yield from cut_into_slices(targets, slice_size)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxloss.scoring.chat.conversations import Document
 from onnxloss.scoring.protocols import Protocol, WindowedText
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windows import Windowing
@@ -20,7 +21,9 @@ class TokenizerWatch:
     def observe(self, windowed: WindowedText) -> None:
         if self.failures:
             return
-        base_ids, other_ids = (self._ids(tokenizer, windowed.text) for tokenizer in self._tokenizers)
+        base_ids, other_ids = (
+            self._ids(tokenizer, windowed.conversation or windowed.text) for tokenizer in self._tokenizers
+        )
         if np.array_equal(base_ids, other_ids):
             return
         length = min(len(base_ids), len(other_ids))
@@ -35,7 +38,7 @@ class TokenizerWatch:
             "what the other model scores alone. Run `perplexity` on it for that, or give it the base's tokenizer."
         )
 
-    def _ids(self, tokenizer: Tokenizer, text: str) -> np.ndarray:
-        """With all that the protocol puts around the text."""
-        (windowed,) = self._protocol.make_requests([text], tokenizer, _ONE_WINDOW)
+    def _ids(self, tokenizer: Tokenizer, document: Document) -> np.ndarray:
+        """With all that the protocol puts around the text, or as its own chat template renders the conversation."""
+        (windowed,) = self._protocol.make_requests([document], tokenizer, _ONE_WINDOW)
         return windowed.tokens.ids

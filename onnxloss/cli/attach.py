@@ -18,7 +18,10 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Give an ONNX model from another exporter a labels input and a loss output. Needs no torch."""
+    """Give an ONNX model from another exporter a labels input and a loss output. Needs no torch.
+
+    Example: onnxloss attach exported/model.onnx -o with-loss --tokenizer gpt2
+    """
     from onnxloss.jobs.attach import attach
 
     with stages.shown():

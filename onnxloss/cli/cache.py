@@ -16,7 +16,10 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """List or clear the cache, which holds the models that other commands had to export first."""
+    """List or clear the cache, which holds the models that other commands had to export first.
+
+    Example: onnxloss cache list
+    """
     from onnxloss.store import cache
 
     sizes = {str(folder): cache.size_in_bytes(folder) for folder in cache.exports()}

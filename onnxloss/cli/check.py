@@ -37,10 +37,8 @@ def command(
         ),
     ] = None,
     junit: Annotated[Path | None, Option(help="Write the report to this file, as JUnit XML.")] = None,
-    markdown: Annotated[
-        Path | None, Option(help="Append the report to this file, such as a CI job's summary, as Markdown.")
-    ] = None,
-    field: options.Field = "text",
+    markdown: options.Markdown = None,
+    field: options.Field = None,
     unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -64,8 +62,12 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Check that a model gives PyTorch's losses, token by token. Exits with 1 if it does not."""
-    from onnxloss.corpus.reader import ReadOptions
+    """Check that a model gives PyTorch's losses, token by token. Exits with 1 if it does not.
+
+    Example: onnxloss check gpt2-onnx --junit report.xml
+    """
+    from onnxloss.checks import job_summary
+    from onnxloss.corpus.read_options import ReadOptions
     from onnxloss.jobs import inputs
     from onnxloss.jobs.check import check
     from onnxloss.store import staging
@@ -75,12 +77,9 @@ def command(
     staging.refuse_clashes(inputs=[], outputs=[save_reference, junit, markdown])
     if junit is not None:
         staging.ensure_writable(junit)
-    if markdown is not None and not markdown.is_file():  # appending needs no right to the folder
-        staging.ensure_writable(markdown)
-    reading = ReadOptions(
-        field, unit=unit and unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows
-    )
-    texts = list(inputs.documents(text_files, reading))
+    job_summary.ensure_appendable(markdown)
+    reading = ReadOptions(field, None, unit and unit.value, format, encoding, skip_bad_rows)
+    texts = list(map(str, inputs.documents(text_files, reading)))
     if text_files and not texts:
         raise OnnxLossError(f"{', '.join(text_files)} holds no text to check.")
 
@@ -108,9 +107,7 @@ def command(
     if junit is not None:
         staging.write_text(junit, report.to_junit())
     if markdown is not None:
-        markdown.parent.mkdir(parents=True, exist_ok=True)
-        with markdown.open("a", encoding="utf-8") as file:
-            file.write(report.to_markdown())
+        job_summary.append(markdown, report.to_markdown())
     if json:
         terminal.print_json(report.to_dict())
     else:

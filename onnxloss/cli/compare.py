@@ -1,4 +1,4 @@
-import dataclasses
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -11,6 +11,10 @@ def command(
     base: Annotated[str, Argument(help="The original model: anything that `perplexity` takes.")],
     other: Annotated[str, Argument(help="The quantised or fine-tuned model.")],
     files: Annotated[list[str], Argument(help=options.FILES_HELP)],
+    also: Annotated[
+        list[str] | None,
+        Option(metavar="MODEL", help="One more model to compare with BASE, in the same table. Repeat it for several."),
+    ] = None,
     max_ppl_increase: Annotated[
         float | None, Option(help="Exit with 1 if the perplexity rises by more than this many percent.")
     ] = None,
@@ -22,8 +26,13 @@ def command(
     stride: options.Stride = None,
     max_windows: options.MaxWindows = None,
     wikitext: options.WikiText = False,
-    html: options.Html = None,
-    field: options.Field = "text",
+    html: Annotated[
+        Path | None, Option(help="Also write a web page with the verdict, charts, and the passages that changed most.")
+    ] = None,
+    markdown: options.Markdown = None,
+    chat: options.Chat = False,
+    turns: options.Turns = None,
+    field: options.Field = None,
     unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -40,41 +49,48 @@ def command(
     subfolder: Annotated[
         str | None, Option(help="The folder inside BASE that holds the model.", rich_help_panel=options.FINDING)
     ] = None,
-    other_revision: Annotated[str | None, Option(help="--revision for OTHER.", rich_help_panel=options.FINDING)] = None,
+    other_revision: Annotated[
+        str | None, Option(help="The branch, tag or commit of OTHER on the Hub.", rich_help_panel=options.FINDING)
+    ] = None,
     other_subfolder: Annotated[
-        str | None, Option(help="--subfolder for OTHER.", rich_help_panel=options.FINDING)
+        str | None, Option(help="The folder inside OTHER that holds the model.", rich_help_panel=options.FINDING)
     ] = None,
     adapter_base: options.Base = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Show what a quantisation or a fine-tune changed: perplexity, KL divergence, speed and size."""
-    from onnxloss.corpus.reader import ReadOptions
+    """Show what a quantisation or a fine-tune changed: perplexity, KL divergence, speed and size.
+
+    Example: onnxloss compare gpt2-onnx gpt2-int8 book.txt --max-ppl-increase 1
+    """
+    from onnxloss.checks.limits import Limits
+    from onnxloss.corpus.read_options import ReadOptions
     from onnxloss.jobs import compare, inputs
+    from onnxloss.jobs.compare_sides import Side
     from onnxloss.jobs.load import LoadOptions
     from onnxloss.runtime.providers import RunOptions, option_pairs
     from onnxloss.scoring import protocols
+    from onnxloss.scoring.chat.conversations import chosen_turns
     from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
-    method = PerplexityOptions(protocols.by_name(protocol), window, stride, max_windows=max_windows, wikitext=wikitext)
-    reading = ReadOptions(
-        field, unit=unit and unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows
-    )
+    chosen = protocols.by_name(protocol, chosen_turns(chat, turns))
+    method = PerplexityOptions(chosen, window, stride, max_windows=max_windows, wikitext=wikitext)
+    reading = ReadOptions(field, None, unit and unit.value, format, encoding, skip_bad_rows, chat=chat)
     documents = inputs.documents(files, reading, method.protocol)
-    limits = compare.Limits(max_ppl_increase, max_kl)
-    job = compare.CompareJob(inputs.options_for(files, method), limits, html, show_progress=True)
+    limits = Limits(max_ppl_increase, max_kl)
+    job = compare.CompareJob(inputs.options_for(files, method), limits, html, markdown, show_progress=True)
     run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
     loading = LoadOptions(run, None, tokenizer, trust_remote_code, revision, subfolder, adapter_base)
-    other_loading = dataclasses.replace(loading, revision=other_revision, subfolder=other_subfolder)
+    others = compare.other_sides(loading, other, other_revision, other_subfolder, also or [])
 
-    result = compare.run(compare.Side(base, loading), compare.Side(other, other_loading), documents, job)
+    result = compare.run(Side(base, loading), others, documents, job)
 
     if json:
-        terminal.print_json(vars(result))
+        terminal.print_json(result.to_dict())
     else:
         terminal.print_table(result.table())
-        print("", result.method, *result.notes, sep="\n")
+        print(terminal.as_text("\n".join(["", result.method, *result.notes, result.verdict])))
     for failure in result.failures:
         status.error("FAILED: %s", failure)
     raise Exit(0 if result.passed else 1)

@@ -4,7 +4,10 @@ from onnxloss.cli import options, terminal
 
 
 def command(json: options.Json = False, verbose: options.Verbose = False) -> None:
-    """Show versions and providers, and how to fix any problem with them. Exits with 1 if there is one."""
+    """Show versions and providers, and how to fix any problem with them. Exits with 1 if there is one.
+
+    Example: onnxloss doctor
+    """
     from onnxloss.jobs.doctor import diagnose
 
     found = diagnose()

@@ -69,7 +69,10 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Export a model to ONNX with labels in and loss out, and check it against PyTorch."""
+    """Export a model to ONNX with labels in and loss out, and check it against PyTorch.
+
+    Example: onnxloss export gpt2 --precision int8 -o gpt2-int8
+    """
     from onnxloss.jobs.export import export
 
     with stages.shown():

@@ -20,7 +20,10 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Write a graph with no model in it, which takes logits and labels and gives the loss. Needs no torch."""
+    """Write a graph with no model in it, which takes logits and labels and gives the loss. Needs no torch.
+
+    Example: onnxloss export-loss -o loss.onnx --label-smoothing 0.1
+    """
     from onnxloss.jobs.export_loss import export_loss
 
     path = export_loss(output, shift=not no_shift, int32=int32, dtype=dtype, label_smoothing=label_smoothing)

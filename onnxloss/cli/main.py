@@ -14,7 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from onnxloss.cli import attach, cache, check, compare, doctor, evaluate, export, export_loss, perplexity, score, train
-from onnxloss.cli.repeated_flags import CommandThatNoticesRepeats
+from onnxloss.cli.command_classes import Command, Group
+from onnxloss.cli.harness_spellings import with_hyphens
 from onnxloss.cli.terminal import as_text
 from onnxloss.errors import OnnxLossError, OnnxLossWarning
 from onnxloss.progress import status
@@ -38,7 +39,7 @@ _COMMANDS = {
     "doctor": doctor,
 }
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(cls=Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def _print_version(asked: bool) -> None:
@@ -47,16 +48,14 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _with_hyphens(flag: str) -> str:
-    """lm-eval's users type --include_path."""
-    return flag.replace("_", "-")
-
-
-@app.callback(context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": _with_hyphens})
+@app.callback(context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": with_hyphens})
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Export causal language models to ONNX with their loss, score text, and prove parity with PyTorch."""
+    """Export causal language models to ONNX with their loss, score text, and prove parity with PyTorch.
+
+    Example: onnxloss perplexity gpt2 --text "Some text to score."
+    """
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
@@ -132,7 +131,7 @@ def _set_up_messages(verbose: bool) -> None:
 
 
 for _name, _module in _COMMANDS.items():
-    app.command(_name, cls=CommandThatNoticesRepeats)(_guarded(_module.command))
+    app.command(_name, cls=Command)(_guarded(_module.command))
 
 
 def main() -> None:

@@ -35,6 +35,9 @@ Model = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show other libraries' messages, and tracebacks.")]
 Html = Annotated[Path | None, Option(help="Also write a web page with charts, and the text shaded by surprisal.")]
+Markdown = Annotated[
+    Path | None, Option(help="Append the report to this file, such as a CI job's summary, as Markdown.")
+]
 Window = Annotated[
     int | None,
     Option(
@@ -105,8 +108,29 @@ TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Allow code from the model's repository to run.", rich_help_panel=RUNNING)
 ]
 
+Text = Annotated[list[str] | None, Option(help="Score this text. Repeat it for several.")]
+Chat = Annotated[
+    bool,
+    Option(
+        "--chat",
+        help="Each row is a conversation. Render it with the model's chat template, and count the assistant's turns.",
+        rich_help_panel=READING,
+    ),
+]
+Turns = Annotated[
+    str | None,
+    Option(
+        metavar="assistant|last|all",
+        help="With --chat, what counts: the assistant's turns (the default), only its last one, or every token.",
+        rich_help_panel=READING,
+    ),
+]
 Field = Annotated[
-    str, Option(help="The field or column that holds the text; a.b for a nested one.", rich_help_panel=READING)
+    str | None,
+    Option(
+        help="The field or column that holds the text; a.b for a nested one. Default: text, or with --chat messages.",
+        rich_help_panel=READING,
+    ),
 ]
 Unit = Annotated[
     TextUnit | None,
@@ -132,6 +156,11 @@ SkipBadRows = Annotated[
     bool,
     Option("--skip-bad-rows", help="Leave out rows that cannot be read, and count them.", rich_help_panel=READING),
 ]
+
+
+def refuse_no_input(files: list[str] | None, texts: list[str] | None) -> None:
+    if not files and not texts:
+        raise OnnxLossError("Nothing to score. Give a file, - for standard input, or --text.")
 
 
 def keys_and_values(provider_options: list[str] | None) -> dict[str, str]:

@@ -1,16 +1,14 @@
-import itertools
 from typing import Annotated
 
 from typer import Argument, Option
 
 from onnxloss.cli import options, terminal
-from onnxloss.errors import OnnxLossError
 
 
 def command(
     model: options.Model,
     files: Annotated[list[str] | None, Argument(help=options.FILES_HELP)] = None,
-    text: Annotated[list[str] | None, Option(help="Score this text. Repeat it for several.")] = None,
+    text: options.Text = None,
     protocol: Annotated[
         str,
         Option(
@@ -30,7 +28,9 @@ def command(
     wikitext: options.WikiText = False,
     per_token: Annotated[bool, Option("--per-token", help="Also show each token's loss.")] = False,
     html: options.Html = None,
-    field: options.Field = "text",
+    chat: options.Chat = False,
+    turns: options.Turns = None,
+    field: options.Field = None,
     unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -49,23 +49,25 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Measure one perplexity for a whole corpus."""
-    from onnxloss.corpus.reader import ReadOptions
+    """Measure one perplexity for a whole corpus.
+
+    Example: onnxloss perplexity gpt2 book.txt --window 512
+    """
+    from onnxloss.corpus.read_options import ReadOptions
     from onnxloss.jobs import inputs, perplexity
     from onnxloss.jobs.load import LoadOptions
     from onnxloss.runtime.providers import RunOptions, option_pairs
     from onnxloss.scoring import protocols
+    from onnxloss.scoring.chat.conversations import chosen_turns
     from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
-    if not files and not text:
-        raise OnnxLossError("Nothing to score. Give a file, - for standard input, or --text.")
+    options.refuse_no_input(files, text)
     files = files or []
-    method = PerplexityOptions(protocols.by_name(protocol), window, stride, bos, max_windows, wikitext)
+    chosen = protocols.by_name(protocol, chosen_turns(chat, turns))
+    method = PerplexityOptions(chosen, window, stride, bos, max_windows, wikitext)
     method.protocol.windowing(None, window, bos=bos)  # refuses what it can before the model is loaded
-    reading = ReadOptions(
-        field, unit=unit and unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows
-    )
-    documents = itertools.chain(text or [], inputs.documents(files, reading, method.protocol))
+    reading = ReadOptions(field, None, unit and unit.value, format, encoding, skip_bad_rows, chat=chat)
+    documents = inputs.documents(files, reading, method.protocol, texts=text or [])
     run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
     job = perplexity.PerplexityJob(inputs.options_for(files, method), per_token, html)

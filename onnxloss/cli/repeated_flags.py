@@ -11,21 +11,22 @@ from typing import Any
 from typer.core import TyperCommand, TyperOption
 
 _REFUSED = ("field", "context_field")
+_LISTS = ("choices", "group_by")
 
 
-class CommandThatNoticesRepeats(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        single = [option for option in self.params if isinstance(option, TyperOption) and not option.multiple]
-        collecting = copy.copy(self)  # the same command, but each flag collects all its values
-        collecting.params = [_collecting(option) if option in single else option for option in self.params]
-        given, _, _ = collecting.make_parser(ctx).parse_args(list(args))
-        for option in single:
-            if len(set(given.get(str(option.name), ()))) > 1:
-                names = " / ".join([*option.opts, *option.secondary_opts])
-                if option.name in _REFUSED:
-                    ctx.fail(f"{names} is given more than once, and takes one field. Run once for each.")
-                print(f"Warning: {names} is given more than once. Only the last counts.", file=sys.stderr)
-        return super().parse_args(ctx, args)
+def notice(command: TyperCommand, ctx: Any, args: list[str]) -> None:
+    single = [option for option in command.params if isinstance(option, TyperOption) and not option.multiple]
+    collecting = copy.copy(command)  # the same command, but each flag collects all its values
+    collecting.params = [_collecting(option) if option in single else option for option in command.params]
+    given, _, _ = collecting.make_parser(ctx).parse_args(list(args))
+    for option in single:
+        if len(set(given.get(str(option.name), ()))) > 1:
+            names = " / ".join([*option.opts, *option.secondary_opts])
+            if option.name in _LISTS:
+                ctx.fail(f"{names} is given more than once. Give it once, with commas between the fields.")
+            if option.name in _REFUSED:
+                ctx.fail(f"{names} is given more than once, and takes one field. Run once for each.")
+            print(f"Warning: {names} is given more than once. Only the last counts.", file=sys.stderr)
 
 
 def _collecting(option: Any) -> Any:

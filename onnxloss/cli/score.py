@@ -1,54 +1,98 @@
-import json as json_library
+import functools
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 from typer import Argument, Option
 
 from onnxloss import strict_json
 from onnxloss.cli import options, terminal
+from onnxloss.errors import OnnxLossError
 from onnxloss.progress import status
 
 if TYPE_CHECKING:
-    from onnxloss.corpus.corpus_run import Summary
     from onnxloss.corpus.figures import ScoredRecord
+    from onnxloss.corpus.summary import Summary
+
+_Detail = functools.partial(Option, rich_help_panel="Words and tokens")
+_Parts = functools.partial(Option, rich_help_panel="Contexts, choices and regions")
+_Keeping = functools.partial(Option, rich_help_panel="Keeping some of the rows")
 
 
 def command(
     model: options.Model,
-    files: Annotated[list[str], Argument(help=options.FILES_HELP)],
+    files: Annotated[list[str] | None, Argument(help=options.FILES_HELP)] = None,
+    text: options.Text = None,
     output: Annotated[
-        Path | None,
+        str | None,
         Option(
             "--output",
             "-o",
-            help="A .jsonl, .csv, .tsv or .parquet file to write. If the run is cut off, the same command resumes it.",
+            metavar="PATH",
+            help="A .jsonl, .csv, .tsv or .parquet file to write. A folder, such as scored/, gets one file for each "
+            "input file. If the run is cut off, the same command resumes it.",
         ),
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, and replace the output.")] = False,
     context_field: Annotated[
-        str | None, Option(help="Score only --field, as the continuation of the text in this field.")
+        str | None,
+        _Parts(help="The field that holds a prompt, as text or as messages. The model reads it, and it is not scored."),
     ] = None,
-    per_token: Annotated[bool, Option("--per-token", help="List each token, with its offsets and its loss.")] = False,
+    choices: Annotated[
+        str | None,
+        _Parts(
+            metavar="A,B",
+            help="Score each of these fields, or each item of one field that holds a list, and name the likeliest.",
+        ),
+    ] = None,
+    separator: Annotated[
+        str | None, _Parts(help="Put this text, such as a space, between the context and what follows it.")
+    ] = None,
+    group_by: Annotated[
+        str | None,
+        _Parts(
+            metavar="A,B",
+            help="Join consecutive rows that agree in these fields into one text. Each row gets its part's figures.",
+        ),
+    ] = None,
+    rows: Annotated[
+        str | None, _Detail(metavar="word|token", help="Write one flat row for each word, or for each token.")
+    ] = None,
+    per_word: Annotated[
+        bool, _Detail("--per-word", help="Add a list of the words to each row, with their surprisal in bits.")
+    ] = False,
+    per_token: Annotated[
+        bool, _Detail("--per-token", help="Add a list of the tokens to each row, with their offsets and losses.")
+    ] = False,
     rank: Annotated[
-        bool, Option("--rank", help="List each token with its rank, where 1 is the model's first choice.")
+        bool, _Detail("--rank", help="Give each token its rank, where 1 is the model's first choice.")
     ] = False,
     entropy: Annotated[
-        bool, Option("--entropy", help="List each token with the entropy of the prediction that it is scored by.")
+        bool, _Detail("--entropy", help="Give each token the entropy of the prediction at its place, in nats.")
     ] = False,
-    per_word: Annotated[bool, Option("--per-word", help="List each word, with its surprisal in bits.")] = False,
+    top_k: Annotated[
+        int | None, _Detail(help="Give each token this many of the tokens that the model thought likeliest there.")
+    ] = None,
+    word_boundary: Annotated[
+        bool,
+        _Detail("--word-boundary", help="Correct each word's surprisal for the probability that the word ends there."),
+    ] = False,
+    min_perplexity: Annotated[float | None, _Keeping(help="Drop the rows whose perplexity is below this.")] = None,
+    max_perplexity: Annotated[float | None, _Keeping(help="Drop the rows whose perplexity is above this.")] = None,
+    keep_fraction: Annotated[
+        float | None, _Keeping(help="Keep this share of all rows, such as 0.3: those with the lowest perplexity.")
+    ] = None,
     bos: Annotated[
         bool, Option("--bos", help="Put the BOS token in front of each text, so that its first token is scored too.")
     ] = False,
-    min_perplexity: Annotated[float | None, Option(help="Drop the rows whose perplexity is below this.")] = None,
-    max_perplexity: Annotated[float | None, Option(help="Drop the rows whose perplexity is above this.")] = None,
     window: options.Window = None,
     stride: options.Stride = None,
     html: options.Html = None,
     ray: Annotated[
         str | None, Option(help="Score on the Ray cluster at this address. `local` starts one on this machine.")
     ] = None,
-    field: options.Field = "text",
+    chat: options.Chat = False,
+    turns: options.Turns = None,
+    field: options.Field = None,
     unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -67,75 +111,76 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Score each row of a corpus. A row keeps its own fields, and gains nll, tokens, loss and perplexity."""
-    from onnxloss.corpus.corpus_run import Filter
-    from onnxloss.corpus.reader import ReadOptions
+    """Score each row of a corpus. A row keeps its own fields, and gains nll, tokens, loss and perplexity.
+
+    Example: onnxloss score gpt2 corpus.jsonl -o best.jsonl --keep-fraction 0.3
+    """
+    from onnxloss.cli import score_display
+    from onnxloss.corpus.outputs import Destination
+    from onnxloss.corpus.read_options import ReadOptions, field_names
+    from onnxloss.corpus.selection import Filter
     from onnxloss.corpus.writers import write_json_line
     from onnxloss.jobs import score
     from onnxloss.jobs.load import LoadOptions
     from onnxloss.runtime.providers import RunOptions, option_pairs
     from onnxloss.scoring.texts import ScoreOptions
 
-    if str(output) in ("-", "/dev/stdout"):
-        output = None
-    results_on_screen = output is None and not json and terminal.is_terminal()
+    options.refuse_no_input(files, text)
+    if text and (context_field or choices or group_by):
+        raise OnnxLossError("--text has no fields for --context-field, --choices or --group-by. Give a file of rows.")
+    destination = None if output is None or output in ("-", "/dev/stdout") else Destination.named(output)
+    results_on_screen = destination is None and not json and terminal.is_terminal()
+    counted_turns = score.turns_for(chat, turns, context_field)
     job = score.ScoreJob(
-        options=ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy),
-        reading=ReadOptions(field, context_field, unit and unit.value, format, encoding, skip_bad_rows),
-        filter=Filter(min_perplexity, max_perplexity),
-        output=output,
+        options=ScoreOptions(
+            bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, counted_turns
+        ),
+        reading=ReadOptions(
+            field,
+            context_field,
+            unit and unit.value,
+            format,
+            encoding,
+            skip_bad_rows,
+            chat=chat,
+            choices=field_names(choices),
+            separator=separator,
+            group_by=field_names(group_by),
+        ),
+        filter=Filter(min_perplexity, max_perplexity, keep_fraction),
+        rows=rows,
+        output=destination,
         overwrite=overwrite,
         html=html,
         ray_address=ray,
-        show_progress=not results_on_screen,
+        show_progress=not results_on_screen or keep_fraction is not None,
     )
     run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
 
     records: list[bytes] = []  # for --json, which prints them together
-    is_shaded = results_on_screen and per_token and not (rank or entropy or per_word)  # shading shows only the loss
+    display = score_display.for_terminal(job) if results_on_screen else None
     stdout = sys.stdout  # while Ray runs, that name stands for standard error
 
     def emit(record: "ScoredRecord") -> None:
         if json:
             records.append(b"".join(record.json_parts()))
-        elif is_shaded:
-            print(_shaded_record(record), file=stdout)
+        elif display is not None:
+            stdout.writelines(f"{line}\n" for line in display(record))
         else:
             write_json_line(stdout.buffer, record)
             stdout.buffer.flush()
 
-    summary = score.run(model, files, job, loading, emit)
+    summary = score.run(model, files or [], text or [], job, loading, emit)
 
-    status.info(_describe(summary, output, job.filter.is_active))
-    if json and output is None:
+    status.info(score_display.describe(summary, job))
+    if json and destination is None:
         _write_with_results(stdout.buffer, summary, records)
-    elif json:
-        terminal.print_json(vars(summary) | {"output": str(output)})
+    elif json and destination is not None:
+        terminal.print_json(vars(summary) | {"output": str(destination.path)})
 
 
 def _write_with_results(file: BinaryIO, summary: "Summary", records: list[bytes]) -> None:
     """One JSON object. Each record is JSON already."""
     opening = strict_json.encode(vars(summary)).removesuffix(b"}")
     file.writelines([opening, b', "results": [', b", ".join(records), b"]}\n"])
-
-
-def _shaded_record(record: "ScoredRecord") -> str:
-    """Its perplexity, then its text."""
-    tokens = [(token["token"], token["loss"]) for token in json_library.loads(record.figures["per_token"])]
-    perplexity = record.figures["perplexity"]
-    figure = "-" if perplexity is None else f"{perplexity:.1f}"
-    return f"{figure:>9}  {terminal.shaded(tokens)}"
-
-
-def _describe(summary: "Summary", output: Path | None, was_filtered: bool) -> str:
-    if summary.already_done:
-        return f"Already finished: {output} holds {summary.written:,} rows. Pass --overwrite to score them again."
-    parts = [f"Scored {summary.rows:,} rows ({summary.tokens:,} tokens)"]
-    if was_filtered:
-        parts.append(f"kept {summary.written:,}, dropped {summary.filtered:,} outside the bounds")
-    if summary.null_rows:
-        parts.append(f"{summary.null_rows:,} with nothing to score" + (" were dropped" if was_filtered else ""))
-    if output is not None:
-        parts.append(f"wrote {output}")
-    return "; ".join(parts) + "."

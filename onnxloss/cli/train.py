@@ -21,10 +21,15 @@ def command(
     find_lr: Annotated[
         bool, Option("--find-lr", help="Do not train: try rising learning rates, suggest one, and plot the losses.")
     ] = False,
-    batch_size: Annotated[int, Option(help="How many blocks of text a batch has.")] = 2,
+    batch_size: Annotated[int, Option(help="How many blocks make a batch.")] = 2,
     block: Annotated[
         int | None,
-        Option("--block", "--block-size", help="The text is cut into blocks of this many tokens. Default: up to 128."),
+        Option(
+            "--block",
+            "--block-size",
+            help="The text is cut into blocks of this many tokens. Default: up to 128. "
+            "With --chat, a block is one conversation, of up to 2,048.",
+        ),
     ] = None,
     accumulate: Annotated[int, Option(help="Add up the gradients of this many batches for each step.")] = 1,
     warmup: Annotated[
@@ -43,7 +48,9 @@ def command(
         int | None, Option(help="Save a checkpoint every this many steps. Default: about every 30 seconds.")
     ] = None,
     seed: Annotated[int, Option(help="The seed for shuffling the blocks.")] = 0,
-    field: options.Field = "text",
+    chat: options.Chat = False,
+    turns: options.Turns = None,
+    field: options.Field = None,
     unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -60,16 +67,18 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Fine-tune a model with AdamW, in onnxruntime-training."""
-    from onnxloss.corpus.reader import ReadOptions
+    """Fine-tune a model with AdamW, in onnxruntime-training.
+
+    Example: onnxloss train distilgpt2 book.txt -o tuned --steps 100
+    """
+    from onnxloss.corpus.read_options import ReadOptions
     from onnxloss.jobs import inputs, train
     from onnxloss.jobs.load import LoadOptions
     from onnxloss.runtime.providers import RunOptions
+    from onnxloss.scoring.chat.conversations import chosen_turns
     from onnxloss.training.settings import TrainSettings
 
-    reading = ReadOptions(
-        field, unit=unit and unit.value, format=format, encoding=encoding, skip_bad_rows=skip_bad_rows
-    )
+    reading = ReadOptions(field, None, unit and unit.value, format, encoding, skip_bad_rows, chat=chat)
     settings = TrainSettings(
         steps=steps,
         lr=lr,
@@ -84,6 +93,7 @@ def command(
         held_out=held_out,
         save_every=save_every,
         seed=seed,
+        turns=chosen_turns(chat, turns),
     )
     loading = LoadOptions(RunOptions(provider, threads), None, tokenizer, trust_remote_code, revision, subfolder, base)
     job = train.TrainJob(model, inputs.documents(files, reading), settings, loading, show_progress=True)

@@ -7,53 +7,74 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloss import progress
-from onnxloss.corpus.chunks import Chunk
+from onnxloss.corpus.chunks import Chunk, Unit
 from onnxloss.corpus.figures import Figures, of_text
-from onnxloss.scoring import texts
+from onnxloss.corpus.task import Task
+from onnxloss.scoring import regions, scores, texts
 from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.texts import ContextAndText, PreparedText, ScoreOptions
+from onnxloss.scoring.texts import AnsweredText, PreparedText
 from onnxloss.scoring.unread import Unread
 
 ScoredChunks = Iterator[tuple[Chunk, list[Figures]]]
 
-_WINDOWS_KEY = "_windows"  # holds [[(ids, index of the first target) for each request], losses]
+_WINDOWS_KEY = "_windows"  # holds [[(ids, index of the first target) for each run of targets], losses]
 _UNREAD_KEY = "_unread"  # holds the fields of an `Unread`, unless they are 0
 
 
 @dataclass(frozen=True)
-class Task:
-    """What is computed for each record."""
-
-    options: ScoreOptions
-    keep_windows: bool = False  # for the HTML page; see `take_windows`
+class PreparedUnits:
+    units: Sequence[Unit]
+    texts: list[PreparedText]  # one for each item of a unit, or one for a whole group
 
 
-def prepare(model: Model, task: Task, items: Sequence[ContextAndText]) -> list[PreparedText]:
-    return texts.prepare(model.tokenizer, model.manifest.model.context_length, items, task.options)
+def prepare(model: Model, task: Task, units: Sequence[Unit]) -> PreparedUnits:
+    items = [item for unit in units for item in unit]
+    if task.has_groups:
+        items = [(None, regions.join(_parts(unit))) for unit in units]
+    context_length = model.manifest.model.context_length
+    return PreparedUnits(units, texts.prepare(model.tokenizer, context_length, items, task.options))
 
 
 def score(
     model: Model,
     task: Task,
-    prepared: Sequence[PreparedText],
+    prepared: PreparedUnits,
     advance: progress.Advance = progress.ignore,
     run_batches: RunBatches | None = None,
 ) -> list[Figures]:
-    answers = texts.answer(model.engine, prepared, task.options.reduction, advance, run_batches)
-    results = []
-    for text, values in zip(prepared, answers, strict=True):
-        figures = of_text(model.tokenizer, text, values, task.options)
-        if text.unread != Unread():
-            figures[_UNREAD_KEY] = vars(text.unread)
-        if task.keep_windows:
-            windows = [
-                (request.lead_in.tolist() + request.targets.tolist(), len(request.lead_in)) for request in text.requests
-            ]
-            figures[_WINDOWS_KEY] = [windows, values["loss"].tolist()]
-        results.append(figures)
+    """Those of each record."""
+    answered = texts.answer(model.engine, model.tokenizer, prepared.texts, task.options, advance, run_batches)
+    results: list[Figures] = []
+    start = 0
+    for unit in prepared.units:
+        own = slice(start, start + (len(unit) if task.has_choices else 1))
+        start = own.stop
+        if task.has_choices:
+            unit_results = [dict(vars(scores.to_choices(answered[own])))]
+        else:
+            (whole,) = answered[own]
+            parts = regions.split(whole, _parts(unit)) if task.has_groups else [whole]
+            unit_results = [of_text(model.tokenizer, part, task) for part in parts]
+        results += [unit_results[0] | _notes(prepared.texts[own], answered[own], task), *unit_results[1:]]
     return results
+
+
+def _parts(group: Unit) -> list[str]:
+    return [str(text) for _, text in group]
+
+
+def _notes(prepared: Sequence[PreparedText], answered: Sequence[AnsweredText], task: Task) -> Figures:
+    notes: Figures = {}
+    unread = sum((text.unread for text in prepared), Unread())
+    if unread != Unread():
+        notes[_UNREAD_KEY] = vars(unread)
+    if task.keep_windows:
+        runs = [run for request in prepared[0].requests for run, _ in request.runs()]
+        windows = [(run.lead_in.tolist() + run.targets.tolist(), len(run.lead_in)) for run in runs]
+        notes[_WINDOWS_KEY] = [windows, answered[0].values["loss"].tolist()]
+    return notes
 
 
 def take_windows(figures: Figures) -> list[tuple[Request, np.ndarray]]:
@@ -63,11 +84,15 @@ def take_windows(figures: Figures) -> list[tuple[Request, np.ndarray]]:
     scored_count = 0
     for ids, first_target in windows:
         _, first_target_of_text = windows[0]
-        start = first_target_of_text + scored_count - first_target  # each window's targets follow the last one's
+        start = max(first_target_of_text + scored_count - first_target, 0)  # its targets follow the last window's
         request = Request.next_tokens(np.array(ids), first_target, start)
         answered.append((request, np.array(losses[scored_count : scored_count + request.target_count])))
         scored_count += request.target_count
     return answered
+
+
+def without_notes(figures: Figures) -> Figures:
+    return {name: value for name, value in figures.items() if name not in (_WINDOWS_KEY, _UNREAD_KEY)}
 
 
 def take_unread(figures: Figures) -> Unread:
@@ -79,18 +104,18 @@ def in_this_process(
 ) -> ScoredChunks:
     """Score chunks in order. `advance` counts records."""
     for chunk, prepared in _prepared_ahead(model, task, chunks):
-        advance_by_tokens = _as_share_of_records(advance, len(prepared), texts.count_scored_tokens(prepared))
+        advance_by_tokens = _as_share_of_records(advance, len(chunk.records), texts.count_predictions(prepared.texts))
         figures = score(model, task, prepared, advance_by_tokens, run_batches)
         advance_by_tokens(0)  # completes a chunk that had no token to score
         yield chunk, figures
 
 
-def _prepared_ahead(model: Model, task: Task, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, list[PreparedText]]]:
+def _prepared_ahead(model: Model, task: Task, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, PreparedUnits]]:
     """Each chunk, tokenised. A thread works on the next one while the caller runs the model."""
     with ThreadPoolExecutor(1) as thread:
-        waiting: list[tuple[Chunk, Future[list[PreparedText]]]] = []
+        waiting: list[tuple[Chunk, Future[PreparedUnits]]] = []
         for chunk in chunks:
-            waiting.append((chunk, thread.submit(prepare, model, task, chunk.texts)))
+            waiting.append((chunk, thread.submit(prepare, model, task, chunk.units)))
             if len(waiting) == 2:
                 earlier_chunk, prepared = waiting.pop(0)
                 yield earlier_chunk, prepared.result()

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from onnxloss.corpus.fields import size_in_memory
-from onnxloss.corpus.reader import Record
+from onnxloss.corpus.records import Record
 from onnxloss.scoring.texts import ContextAndText
+
+Unit = list[ContextAndText]  # what is scored together: one text, the choices of a record, or the parts of a group
 
 _FIRST_CHUNK_CHARACTERS = 2**12  # chunks start small, so that the first results come out soon
 _GROWTH = 4
@@ -24,23 +26,45 @@ class Chunk:
     records: list[Record]
 
     @property
-    def texts(self) -> list[ContextAndText]:
-        return [(record.context, record.text) for record in self.records]
+    def units(self) -> list[Unit]:
+        units: list[Unit] = []
+        for record in self.records:
+            if not record.continues_group:
+                units.append([])
+            units[-1] += record.items
+        return units
 
 
 def split(records: Iterable[Record], limit_bytes: bool = True) -> Iterator[Chunk]:
-    """The chunks in a journal of format 1 were cut without `limit_bytes`."""
+    """A group stays in one chunk. The chunks in a journal of format 1 were cut without `limit_bytes`."""
     chunk = Chunk(0, [])
     characters = size = 0
     enough_characters = _FIRST_CHUNK_CHARACTERS
-    for record in records:
+
+    def is_full() -> bool:
+        return characters >= enough_characters or len(chunk.records) >= _MOST_RECORDS or size >= _MOST_BYTES
+
+    for record, ends_unit in _with_ends_of_units(records):
         chunk.records.append(record)
-        characters += len(record.text) + len(record.context or "")
+        characters += record.characters
         size += size_in_memory(record.fields) if limit_bytes else 0
-        if characters >= enough_characters or len(chunk.records) == _MOST_RECORDS or size >= _MOST_BYTES:
+        if ends_unit and is_full():
             yield chunk
             chunk = Chunk(chunk.index + 1, [])
             characters = size = 0
             enough_characters = min(_GROWTH * enough_characters, _MOST_CHARACTERS)
     if chunk.records:
         yield chunk
+
+
+def _with_ends_of_units(records: Iterable[Record]) -> Iterator[tuple[Record, bool]]:
+    """Only the next record shows that a group has ended. A record outside any group does not wait for it."""
+    waiting = None
+    for record in records:
+        if waiting is not None:
+            yield waiting, not record.continues_group
+        waiting = None if record.group is None else record
+        if waiting is None:
+            yield record, True
+    if waiting is not None:
+        yield waiting, True

@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import os
+import pickle
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,9 +16,10 @@ import numpy as np
 
 from onnxloss import grouping, progress
 from onnxloss.corpus import chunk_scoring
-from onnxloss.corpus.chunk_scoring import ScoredChunks, Task
-from onnxloss.corpus.chunks import Chunk
+from onnxloss.corpus.chunk_scoring import ScoredChunks
+from onnxloss.corpus.chunks import Chunk, Unit
 from onnxloss.corpus.fields import size_in_memory
+from onnxloss.corpus.task import Task
 from onnxloss.errors import OnnxLossError, first_line, recording_warnings, require, warn
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring.model import Model
@@ -27,22 +29,22 @@ _BYTES_IN_MEMORY = 2**30  # or as many as have this much in their fields
 
 
 class _Worker:
-    """Takes each chunk's texts as JSON, and gives back JSON: its `figures` and `warnings`, or an `error`."""
+    """Takes each chunk's units as a pickle, and gives back JSON: its `figures` and `warnings`, or an `error`."""
 
     def __init__(self, folder: Path, options: RunOptions, task: Task) -> None:
         self._folder, self._options, self._task = folder, options, task
         self._model: Model | None = None
 
     def __call__(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
-        replies = [json.dumps(self._score(json.loads(texts))) for texts in columns["texts"]]
+        replies = [json.dumps(self._score(pickle.loads(units))) for units in columns["units"]]
         return {"index": columns["index"], "reply": np.array(replies, object)}
 
-    def _score(self, texts: list[Any]) -> dict[str, Any]:
+    def _score(self, units: list[Unit]) -> dict[str, Any]:
         try:
             if self._model is None:
                 self._model = Model(self._folder, self._options)
             with recording_warnings() as warnings:
-                prepared = chunk_scoring.prepare(self._model, self._task, texts)
+                prepared = chunk_scoring.prepare(self._model, self._task, units)
                 figures = chunk_scoring.score(self._model, self._task, prepared)
             return {"figures": figures, "warnings": warnings}
         except OnnxLossError as error:  # as data, so that it reaches the user without Ray's traceback
@@ -59,7 +61,7 @@ def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advan
     with _connected(address) as ray:
         worker_count = _room_for_workers(ray.cluster_resources(), threads, on_gpu)
         while sent := _next_chunks(remaining):
-            items = [{"index": index, "texts": json.dumps(chunk.texts)} for index, chunk in enumerate(sent)]
+            items = [{"index": index, "units": pickle.dumps(chunk.units)} for index, chunk in enumerate(sent)]
             replies = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
                 _Worker,
                 fn_constructor_args=(model.folder, worker_options, task),

@@ -3,23 +3,21 @@
 `per_token` and `per_word` are held as JSON text. As Python objects, a long text's would take ten times the memory.
 """
 
-import dataclasses
 import itertools
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from onnxloss import strict_json
 from onnxloss.corpus.fields import Fields, merge
-from onnxloss.runtime.runner import TargetValues
+from onnxloss.corpus.task import LISTS, TOTALS, Task
 from onnxloss.scoring import scores
-from onnxloss.scoring.texts import PreparedText, ScoreOptions
+from onnxloss.scoring.texts import AnsweredText
 from onnxloss.scoring.tokenizer import Tokenizer
 
 Figures = dict[str, Any]
 
-TOTALS = ("nll", "tokens", "loss", "perplexity")  # every scored record gets these
-LISTS = ("per_token", "per_word")
 _ITEMS_AT_A_TIME = 4096
 
 
@@ -27,6 +25,10 @@ _ITEMS_AT_A_TIME = 4096
 class ScoredRecord:
     fields: Fields  # the input's
     figures: Figures
+
+    def as_dict(self) -> dict[str, Any]:
+        lists = {name: json.loads(self.figures[name]) for name in LISTS if name in self.figures}
+        return merge(self.fields, self.figures | lists)
 
     def json_parts(self) -> Iterator[bytes]:
         """Together they are one JSON object."""
@@ -39,32 +41,27 @@ class ScoredRecord:
         yield b"}"
 
 
-def item_fields(options: ScoreOptions) -> dict[str, list[str]]:
-    """For each list that is asked for, the fields of its items. A `TokenScore` has more, which hold None."""
-    asked = {}
-    if options.lists_tokens:
-        names = (field.name for field in dataclasses.fields(scores.TokenScore))
-        not_asked = [name for name in ("rank", "entropy") if not getattr(options, name)]
-        asked["per_token"] = [name for name in names if name not in not_asked]
-    if options.per_word:
-        asked["per_word"] = [field.name for field in dataclasses.fields(scores.WordScore)]
-    return asked
-
-
-def of_text(tokenizer: Tokenizer, text: PreparedText, values: TargetValues, options: ScoreOptions) -> Figures:
-    total = scores.total(values)
+def of_text(tokenizer: Tokenizer, text: AnsweredText, task: Task) -> Figures:
+    total = scores.total(text.values)
     figures = {name: getattr(total, name) for name in TOTALS}
-    if options.lists_tokens:
-        token_scores = scores.token_scores(tokenizer, text, values, options)
-        figures["per_token"] = _as_json_list(token_scores, item_fields(options)["per_token"])
-    if options.per_word:
-        figures["per_word"] = _as_json_list(scores.word_scores(text, values["loss"]), item_fields(options)["per_word"])
+    for name, item_fields in task.lists.items():
+        list_items = scores.token_scores if name == "per_token" else scores.word_scores
+        figures[name] = _as_json_list(list_items(tokenizer, text, task.options), item_fields)
     return figures
 
 
+def flattened(record: ScoredRecord, row_number: int, unit: str) -> Iterator[ScoredRecord]:
+    """One record for each word or token."""
+    for index, item in enumerate(json.loads(record.figures[f"per_{unit}"])):
+        yield ScoredRecord(record.fields, {"row": row_number, "index": index, **item})
+
+
 def _as_json_list(items: Iterator[Any], field_names: list[str]) -> str:
+    def as_object(item: Any) -> dict[str, Any]:
+        values = {name: getattr(item, name) for name in field_names}
+        return values | {"top": list(map(vars, values["top"]))} if values.get("top") else values
+
     parts = ["["]
     while group := list(itertools.islice(items, _ITEMS_AT_A_TIME)):
-        as_list = strict_json.dumps([{name: getattr(item, name) for name in field_names} for item in group])
-        parts.append((", " if len(parts) > 1 else "") + as_list[1:-1])
+        parts.append((", " if len(parts) > 1 else "") + strict_json.dumps(list(map(as_object, group)))[1:-1])
     return "".join([*parts, "]"])

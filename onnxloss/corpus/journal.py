@@ -6,9 +6,10 @@ Each of the three tables maps keys to values:
     chunks    a finished chunk's index   JSON: the figures of its records
     batches   a digest of a batch        NumPy's .npz: its values; only for the chunk in hand
 
-Format 1 has the same tables. Its chunks are not bounded by bytes, and its identity has fewer parts.
+Formats 1 and 2 have the same tables. corpus/journal_upgrades.py says how they differ.
 """
 
+import bisect
 import contextlib
 import hashlib
 import io
@@ -23,27 +24,27 @@ import numpy as np
 from filelock import Timeout
 
 from onnxloss.corpus.figures import Figures
+from onnxloss.corpus.outputs import Destination
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.contract import Reduction
 from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.question import Question
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.engine import RunBatches
 from onnxloss.store import staging
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TABLES = ("facts", "chunks", "batches")
-
-
-def path_for(output: Path) -> Path:
-    return output.with_name(f".{output.name}.onnxloss")
 
 
 class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        database.execute("PRAGMA auto_vacuum = FULL")  # the file shrinks once the output is written
+        self._chunk_starts = [0]  # the number of the first record of each chunk, as far as they have been read
+
+    def create_tables(self) -> None:
+        self._database.execute("PRAGMA auto_vacuum = FULL")  # the file shrinks when it is cleared
         for table in _TABLES:
-            database.execute(f"CREATE TABLE IF NOT EXISTS {table} (key PRIMARY KEY, value)")
+            self._database.execute(f"CREATE TABLE IF NOT EXISTS {table} (key PRIMARY KEY, value)")
 
     def fact(self, name: str) -> Any:
         """None if it was never saved."""
@@ -56,15 +57,35 @@ class Journal:
     def has_chunk(self, index: int) -> bool:
         return self._database.execute("SELECT 1 FROM chunks WHERE key = ?", (index,)).fetchone() is not None
 
-    def figures(self) -> Iterator[Figures]:
-        """Those of each record, in order."""
-        for index in itertools.takewhile(self.has_chunk, itertools.count()):
-            yield from json.loads(self._get("chunks", index))
+    def figures(self, start: int = 0) -> Iterator[Figures]:
+        """Those of each record in order, from the record with this number on."""
+        starts = self._chunk_starts
+        for index in itertools.takewhile(self.has_chunk, itertools.count(bisect.bisect_right(starts, start) - 1)):
+            results = json.loads(self._get("chunks", index))
+            if index + 1 == len(starts):
+                starts.append(starts[index] + len(results))
+            yield from results[max(start - starts[index], 0) :]
 
     def save_chunk(self, index: int, figures: list[Figures]) -> None:
         with self._database:
             self._put("chunks", index, json.dumps(figures))
             self._database.execute("DELETE FROM batches")
+
+    def copy_chunks_from(self, path: Path, identity: Any) -> bool:
+        """If that is the journal of a finished run with this identity. Returns whether they were copied."""
+        # A journal that is damaged or in use only means that the rows are scored.
+        with contextlib.suppress(sqlite3.Error, ValueError), contextlib.ExitStack() as stack:
+            other = Journal(
+                stack.enter_context(contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)))
+            )
+            other._database.execute("BEGIN")  # so that no other run changes it between these reads
+            fits = other.fact("format") == FORMAT_VERSION and other.fact("identity") == identity
+            if fits and other.fact("finished") and other.has_chunk(0):
+                with self._database:
+                    chunks = other._database.execute("SELECT key, value FROM chunks")
+                    self._database.executemany("INSERT OR REPLACE INTO chunks VALUES (?, ?)", chunks)
+                return True
+        return False
 
     def clear(self, keep_facts: bool = False) -> None:
         with self._database:
@@ -75,10 +96,10 @@ class Journal:
     def remembering(self, run_batches: RunBatches) -> RunBatches:
         """Like `run_batches`, but each result is saved, and a batch that was run before is read back."""
 
-        def run_once(batches: Sequence[Batch], reduction: Reduction) -> list[TargetValues]:
+        def run_once(batches: Sequence[Batch], question: Question) -> list[TargetValues]:
             keys = [_digest(batch) for batch in batches]
             new = {key: batch for key, batch in zip(keys, batches, strict=True) if self._get("batches", key) is None}
-            results = run_batches(list(new.values()), reduction) if new else []
+            results = run_batches(list(new.values()), question) if new else []
             with self._database:
                 for key, values in zip(new, results, strict=True):
                     buffer = io.BytesIO()
@@ -107,17 +128,18 @@ def _digest(batch: Batch) -> bytes:
 
 
 @contextlib.contextmanager
-def opened(output: Path, start_again: bool) -> Iterator[Journal]:
-    """The journal of `output`, locked against other runs."""
-    path = path_for(output)
+def opened(destination: Destination, start_again: bool) -> Iterator[Journal]:
+    """Its journal, locked against other runs."""
+    output, path = destination.path, destination.journal
     try:
         with staging.lock(output, timeout=0):
-            output.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             if start_again:
                 path.unlink(missing_ok=True)
                 path.with_name(f"{path.name}-journal").unlink(missing_ok=True)  # SQLite's own, left by a kill
             with contextlib.closing(sqlite3.connect(path)) as database:
                 journal = Journal(database)
+                journal.create_tables()
                 if (journal.fact("format") or FORMAT_VERSION) > FORMAT_VERSION:
                     raise OnnxLossError(f"{path} was written by a newer onnxloss. Upgrade, or pass --overwrite.")
                 yield journal

@@ -7,19 +7,15 @@
 {"0": {"text": "a"}, "1": {"text": "b"}}         pandas' orient="index"
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from onnxloss.corpus import fields
 from onnxloss.corpus.formats import Fault
 from onnxloss.errors import warn
 
 
-def rows_of(document: dict[str, Any], text_field: str) -> list[Any] | Fault | None:
+def rows_of(document: dict[str, Any], text_field: str, is_row: Callable[[Any], bool]) -> list[Any] | Fault | None:
     """None if it has none of these forms, or is itself a row."""
-
-    def is_row(value: Any) -> bool:
-        return isinstance(value, dict) and isinstance(fields.find(value, text_field), str)
-
     if is_row(document):
         return None
     lists = [name for name, value in document.items() if isinstance(value, list) and any(map(is_row, value))]

@@ -14,17 +14,17 @@ import pyarrow.json
 import pyarrow.parquet
 
 from onnxloss import grouping
-from onnxloss.corpus import fields, figures
+from onnxloss.corpus import fields
 from onnxloss.corpus.arrow_format import ArrowRow, Columns
 from onnxloss.corpus.fields import Fields
 from onnxloss.corpus.figures import ScoredRecord
+from onnxloss.corpus.task import LISTS, Task
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.scoring.texts import ScoreOptions
 
 _PYTHON_GROUP_BYTES = 2**22  # of records that are converted together
 _ROW_GROUP_BYTES = 2**24
 _TEXT_FIGURES = ("token", "word")
-_WHOLE_FIGURES = ("tokens", "id", "start", "end", "rank")
+_WHOLE_FIGURES = ("tokens", "id", "start", "end", "rank", "row", "index", "best")
 
 
 def input_schema(records: Iterable[Fields]) -> Any:
@@ -50,9 +50,9 @@ def input_schema(records: Iterable[Fields]) -> Any:
         ) from error
 
 
-def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], theirs: Any, options: ScoreOptions) -> None:
+def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], theirs: Any, task: Task) -> None:
     """`theirs` is the `input_schema` of all the records, those that were filtered out included."""
-    ours = _our_schema(options)
+    ours = _our_schema(task)
     names = fields.output_names(theirs.names, ours.names)
     renamed = [field.with_name(name) for field, name in zip(theirs, names, strict=True)]
     # pandas and `datasets` keep notes on the columns there, by name.
@@ -69,13 +69,20 @@ def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], theirs: Any,
         raise OnnxLossError(f"Parquet cannot hold these rows ({first_line(error)}). Write .jsonl.") from error
 
 
-def _our_schema(options: ScoreOptions) -> Any:
-    def typed(names: Iterable[str]) -> list[tuple[str, str]]:
-        types = dict.fromkeys(_TEXT_FIGURES, "string") | dict.fromkeys(_WHOLE_FIGURES, "int64")
-        return [(name, pyarrow.type_for_alias(types.get(name, "float64"))) for name in names]
+def _our_schema(task: Task) -> Any:
+    fields_of_items = {**task.lists, "top": ["token", "id", "logprob"]}
+    lists_of_numbers = {"choice_nll": "nll", "choice_tokens": "tokens"}
 
-    lists = [(name, pyarrow.list_(pyarrow.struct(typed(own)))) for name, own in figures.item_fields(options).items()]
-    return pyarrow.schema(typed(figures.TOTALS) + lists)
+    def type_of(name: str) -> Any:
+        if name in fields_of_items:
+            return pyarrow.list_(pyarrow.struct([(inner, type_of(inner)) for inner in fields_of_items[name]]))
+        if name in lists_of_numbers:
+            return pyarrow.list_(type_of(lists_of_numbers[name]))
+        if name in _TEXT_FIGURES:
+            return pyarrow.string()
+        return pyarrow.int64() if name in _WHOLE_FIGURES else pyarrow.float64()
+
+    return pyarrow.schema([(name, type_of(name)) for name in task.added_fields])
 
 
 def _inferred_schema(records: Sequence[Fields]) -> Any:
@@ -110,9 +117,7 @@ def _our_columns(records: Sequence[ScoredRecord], schema: Any) -> list[Any]:
     columns = []
     for field in schema:
         values = [record.figures[field.name] for record in records]
-        columns.append(
-            _parse_lists(values, field) if field.name in figures.LISTS else pyarrow.array(values, field.type)
-        )
+        columns.append(_parse_lists(values, field) if field.name in LISTS else pyarrow.array(values, field.type))
     return columns
 
 

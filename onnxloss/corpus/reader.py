@@ -1,60 +1,25 @@
 """Records from any supported input. A bad one stops the run, with its place, or is counted."""
 
 import dataclasses
+import functools
 import itertools
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
-from onnxloss.corpus import arrow_format, csv_format, fields, formats, json_format, json_tables, sources, streams
-from onnxloss.corpus.fields import Fields
+from onnxloss import strict_json
+from onnxloss.corpus import arrow_format, csv_format, formats, json_format, json_tables, records, streams
 from onnxloss.corpus.formats import Entries, Fault
+from onnxloss.corpus.read_options import TEXT_FIELD, ReadOptions
+from onnxloss.corpus.records import Record
 from onnxloss.corpus.sources import InputFile
-from onnxloss.errors import OnnxLossError, check_choice, warn
+from onnxloss.errors import OnnxLossError, warn
 from onnxloss.progress import status
+from onnxloss.scoring.chat import chat_tokens
+from onnxloss.scoring.chat.conversations import BadConversationError, Conversation, Document
+from onnxloss.scoring.tokenizer import Tokenizer
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _GUESSED_FROM_BYTES = 256
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """Each field but the last is a flag. corpus/run_identity.py stores them."""
-
-    field: str = "text"
-    context_field: str | None = None
-    unit: str | None = None  # read it as `text_unit`
-    format: str | None = None
-    encoding: str | None = None
-    skip_bad_rows: bool = False
-    for_score: bool = False  # it reads text by the line, and holds even a whole file to `formats.ROW_LIMIT`
-
-    def __post_init__(self) -> None:
-        check_choice("unit", self.text_unit, ("line", "file"))
-        if self.format is not None:
-            check_choice(
-                "format", self.format, [*dict.fromkeys(sources.FORMAT_BY_SUFFIX.values()), csv_format.PLAIN_TSV]
-            )
-
-    @property
-    def text_unit(self) -> str:
-        """What one record is in a text file. Unless the user says, a line for `score`, and otherwise the file."""
-        return self.unit or ("line" if self.for_score else "file")
-
-    def warn_if_unused(self, reason: str) -> None:
-        """For a command that reads no file with these options."""
-        for name, value in vars(self).items():
-            if value != getattr(ReadOptions, name):
-                warn(f"--{name.replace('_', '-')} has no effect, since {reason}.")
-
-
-@dataclass(frozen=True)
-class Record:
-    fields: Fields  # all that the input has, to be written out again
-    text: str
-    context: str | None  # what the text continues, with --context-field
 
 
 class Reader:
@@ -64,35 +29,70 @@ class Reader:
         self.inputs = inputs
         self.options = options
         self.skipped_count = 0
+        self.record_counts: list[int] = []  # for each input, after a whole iteration
         self._first_fault = ""
+        self._render: Callable[[Conversation], object] | None = None
+        self._refused: dict[tuple[str, str], Fault] = {}  # by the file's name and the place in it
+
+    def try_conversations_on(self, tokenizer: Tokenizer, turns: str) -> None:
+        """From now on, a conversation that the chat template refuses is a bad record."""
+        self._render = functools.partial(chat_tokens.render, tokenizer, turns=turns)
 
     def __iter__(self) -> Iterator[Record]:
         self.skipped_count = 0
-        found_any = False
+        counts = []
         for file in self.inputs:
-            for place, value in _values_in(file, self.options):
-                record = value if isinstance(value, Fault) else _to_record(value, self.options)
-                if isinstance(record, Fault):
-                    self._skip_or_stop(record, f"{file.name}, {place}")
-                else:
-                    found_any = True
-                    yield record
-        if self.skipped_count and not found_any:
+            counts.append(0)
+            for record in self.records_in(file):
+                counts[-1] += 1
+                yield record
+        self.record_counts = counts
+        self._render = None  # rendering is slow, and `_refused` now has its verdicts
+        if self.skipped_count and not any(counts):
             raise OnnxLossError(f"All {self.skipped_count:,} rows are bad. The first: {self._first_fault}")
 
-    def texts(self) -> Iterator[str]:
+    def records_in(self, file: InputFile) -> Iterator[Record]:
+        group, group_characters = None, 0
+        for place, value in _values_in(file, self.options):
+            record = value if isinstance(value, Fault) else self._to_record(value, (file.name, place))
+            if isinstance(record, Fault):
+                self._skip_or_stop(record, f"{file.name}, {place}")
+                continue
+            if record.group is not None:
+                earlier_group, group = group, strict_json.dumps(record.group)  # as JSON, NaN equals NaN
+                record = dataclasses.replace(record, continues_group=group == earlier_group)
+                group_characters = record.characters + (group_characters if record.continues_group else 0)
+                if group_characters > formats.ROW_LIMIT:
+                    raise OnnxLossError(
+                        f"{file.name}, {place}: the rows of one group pass the limit of {formats.ROW_LIMIT:,} "
+                        "characters. Give --group-by fields that tell the texts apart."
+                    )
+            yield record
+
+    def documents(self) -> Iterator[Document]:
         """One pass, which ends by reporting what it skipped."""
         has_warned = False
         for record in self:
             if self.skipped_count and not has_warned:  # --max-windows may stop reading before the end
                 status.warning("Skipping bad rows. The first: %s", self._first_fault)
                 has_warned = True
-            yield record.text
+            yield from (document for _, document in record.items)
         self.report_skipped()
 
     def report_skipped(self) -> None:
         if self.skipped_count:
             status.warning("Skipped %s bad row(s). The first: %s", f"{self.skipped_count:,}", self._first_fault)
+
+    def _to_record(self, value: Any, place: tuple[str, str]) -> Record | Fault:
+        record = records.read(value, self.options)
+        if self._render is not None and isinstance(record, Record):
+            try:
+                for _, document in record.items:
+                    if isinstance(document, Conversation):
+                        self._render(document)
+            except BadConversationError as error:
+                self._refused[place] = Fault(str(error))
+        return self._refused.get(place, record)
 
     def _skip_or_stop(self, fault: Fault, place: str) -> None:
         message = f"{place}: {fault.reason}."
@@ -107,10 +107,18 @@ class Reader:
 
 def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any]]:
     """Each value or `Fault` of one file, behind its place in words."""
+    if file.rows is not None:
+        yield from ((f"row {number}", row) for number, row in enumerate(file.rows, start=1))
+        return
     with streams.open_bytes(file) as stream:
         first_bytes = stream.peek(_GUESSED_FROM_BYTES)[:_GUESSED_FROM_BYTES]
         named_format = options.format or file.format
         file_format = named_format or _guess_format(first_bytes)
+        if file_format == "text" and (options.chat or options.choices or options.group_by):
+            raise OnnxLossError(
+                f"{file.name} is plain text, and --chat, --choices and --group-by need rows with fields. "
+                "Save it as JSON Lines or CSV, or pass its --format."
+            )
         _warn_of_unused_options(file_format, options)
         if file_format in ("parquet", "arrow"):
             for number, value in arrow_format.read(stream, is_parquet=file_format == "parquet"):
@@ -118,14 +126,18 @@ def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any
             return
         with streams.decoded(stream, file.name, options.encoding) as text:
             entries = _parse(text, file_format, file.name, options)
-            if file_format in ("json", "jsonl") and named_format != "jsonl" and _opening(first_bytes).startswith(b"{"):
+            if (
+                file_format in ("json", "jsonl")
+                and named_format != "jsonl"
+                and streams.opening(first_bytes).startswith(b"{")
+            ):
                 yield from _whole_table(entries, options)
             else:
                 yield from ((f"line {number}", value) for number, value in entries)
 
 
 def _warn_of_unused_options(file_format: str, options: ReadOptions) -> None:
-    if file_format == "text" and options.field != ReadOptions.field:
+    if file_format == "text" and options.text_field != TEXT_FIELD:
         warn(f"--field picks nothing from plain text. If the input has a field {options.field!r}, pass its --format.")
     if file_format != "text" and options.unit is not None:
         warn(f"--unit is for plain text, and has no effect on {file_format}, where each row is a document.")
@@ -139,7 +151,8 @@ def _whole_table(entries: Entries, options: ReadOptions) -> Iterator[tuple[str, 
     rows: Any = None
     if len(first_two) == 1:
         _, value = first_two[0]
-        rows = json_tables.rows_of(value, options.field) if isinstance(value, dict) else value
+        is_row = functools.partial(records.could_be_one, options=options)
+        rows = json_tables.rows_of(value, options.text_field, is_row) if isinstance(value, dict) else value
     if isinstance(rows, Fault):  # to skip it could lose any number of rows
         yield f"line {first_two[0][0]}", dataclasses.replace(rows, fatal=True)
     elif rows is not None:
@@ -154,39 +167,12 @@ def _parse(text: IO[str], file_format: str, file_name: str, options: ReadOptions
     elif file_format == "json":
         yield from json_format.read(text)
     elif file_format != "text":
-        yield from csv_format.read(text, options.field, file_format)
+        yield from csv_format.read(text, options.text_field, file_format)
     elif options.text_unit == "line":
         yield from formats.lines(text)
     else:
         for number, value in formats.whole_text(text, options.for_score):
-            yield number, value if isinstance(value, Fault) else {"file": file_name, options.field: value}
-
-
-def _to_record(value: Any, options: ReadOptions) -> Record | Fault:
-    record_fields = {options.field: value} if isinstance(value, str) else value
-    if not isinstance(record_fields, Mapping):
-        return Fault(f"it is {json.dumps(value)[:40]}, not an object or a text")
-    text = _text_in(record_fields, options.field, "--field", options.for_score)
-    if isinstance(text, Fault):
-        return text
-    if options.context_field is None:
-        return Record(record_fields, text, None)
-    context = _text_in(record_fields, options.context_field, "--context-field", options.for_score)
-    return context if isinstance(context, Fault) else Record(record_fields, text, context)
-
-
-def _text_in(record_fields: Fields, name: str, flag: str, limited: bool) -> str | Fault:
-    text = fields.find(record_fields, name)
-    if text is fields.MISSING or isinstance(text, dict):
-        problem = f"the field {name!r} is not text" if isinstance(text, dict) else f"there is no field {name!r}"
-        present = ", ".join(map(repr, itertools.islice(fields.names_for_find(record_fields), 100)))[:300] or "none"
-        return Fault(f"{problem}. The fields are: {present}. Pick one with {flag}")
-    if not isinstance(text, str):
-        shown = "null" if text is None else repr(text)[:40]
-        return Fault(f"the field {name!r} is {shown}, not text")
-    if _SURROGATE.search(text):
-        return Fault(f"the field {name!r} holds half of a surrogate pair, which is not Unicode")
-    return formats.TOO_LONG if limited and len(text) > formats.ROW_LIMIT else text
+            yield number, value if isinstance(value, Fault) else {"file": file_name, options.text_field: value}
 
 
 def _guess_format(first_bytes: bytes) -> str:
@@ -195,14 +181,9 @@ def _guess_format(first_bytes: bytes) -> str:
         return "parquet"
     if first_bytes.startswith((arrow_format.ARROW_FILE_START, arrow_format.ARROW_STREAM_START)):
         return "arrow"
-    opening = _opening(first_bytes)
+    opening = streams.opening(first_bytes)
     if re.match(rb'\{ *"[^"\n]*" *:', opening):  # {"name":
         return "jsonl"
     if re.match(rb'\[\s*(\{\s*)?"|\{\s*"[^"\n]*" *:', opening):  # [{" or [" or an object that is indented
         return "json"
     return "text"
-
-
-def _opening(first_bytes: bytes) -> bytes:
-    """Without its NULs and its byte-order mark, the ASCII of UTF-16 and UTF-32 reads as that of UTF-8."""
-    return first_bytes.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")

@@ -1,6 +1,7 @@
 """From what a user typed to input files: files, folders, patterns and standard input."""
 
 import glob
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,9 @@ _COMPRESSION_BY_SUFFIX = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "b
 @dataclass(frozen=True)
 class InputFile:
     name: str  # as the user knows it
-    path: Path | None  # None for standard input
+    path: Path | None  # None for standard input, and for `rows`
+    root: Path | None = None  # the folder that the user named, or the last one before a pattern's first wildcard
+    rows: Sequence[Any] | None = None  # from --text, or from Python
 
     @property
     def format(self) -> str | None:
@@ -38,7 +41,7 @@ class InputFile:
     @property
     def can_be_read_twice(self) -> bool:
         """False for a pipe."""
-        return self.path is not None and self.path.is_file()
+        return self.rows is not None or (self.path is not None and self.path.is_file())
 
 
 def format_of(path: Path) -> str | None:
@@ -51,7 +54,7 @@ def compression_of(path: Path) -> Any:
 
 
 def expand(names: Sequence[str | Path], leave_out: Path | None = None) -> list[InputFile]:
-    """Each name's files, with folders and patterns in sorted order. Those never match `leave_out`."""
+    """Each name's files, with folders and patterns in sorted order. Those never match `leave_out`, or a file in it."""
     inputs = []
     for name in map(str, names):
         path = Path(name).expanduser()
@@ -60,7 +63,10 @@ def expand(names: Sequence[str | Path], leave_out: Path | None = None) -> list[I
         elif path.exists() and not path.is_dir():
             inputs.append(InputFile(name, path))
         else:
-            inputs += [InputFile(str(file), file) for file in _matching_files(name, leave_out)]
+            root = Path(*itertools.takewhile(lambda part: glob.escape(part) == part, path.parts))
+            inputs += [
+                InputFile(str(file), file, path if path.is_dir() else root) for file in _matching_files(name, leave_out)
+            ]
     return inputs
 
 
@@ -72,11 +78,11 @@ def _matching_files(name: str, leave_out: Path | None) -> list[Path]:
         files += _files_in_folder(match) if match.is_dir() else [match]
     files = list(dict.fromkeys(files))  # a pattern can match both a folder and the files in it
     if leave_out is not None:
-        files = [file for file in files if file.resolve() != leave_out.resolve()]
+        files = [file for file in files if not file.resolve().is_relative_to(leave_out.resolve())]
     if not files:
         message = f"{name} matches no file that can be read. Check the path."
         if " " in name:
-            message += " To score the words themselves, use `perplexity --text`, or - and a pipe."
+            message += " To score the words themselves, use --text, or - and a pipe."
         raise OnnxLossError(message)
     return files
 

@@ -103,6 +103,11 @@ def decoded(stream: Any, file_name: str, encoding: str | None) -> Iterator[IO[st
         text.detach()  # or it would close the stream, which may be standard input
 
 
+def opening(first_bytes: bytes) -> bytes:
+    """Without its NULs and its byte-order mark, the ASCII of UTF-16 and UTF-32 reads as that of UTF-8."""
+    return first_bytes.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+
+
 def _is_binary(start: bytes, encoding: str) -> bool:
     """Parts of such a file can pass for lines of text, so it must not be skipped row by row."""
     sample = codecs.getincrementaldecoder(encoding)("surrogateescape").decode(start)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxloss.corpus.reader import Reader, ReadOptions
+from onnxloss.corpus.read_options import ReadOptions
+from onnxloss.corpus.reader import Reader
 from onnxloss.corpus.sources import InputFile
 from onnxloss.errors import OnnxLossError, require
 from onnxloss.scoring.protocols import WikiTextForm
@@ -38,7 +39,7 @@ def fetch() -> InputFile:
 
 
 def documents(form: WikiTextForm) -> list[str]:
-    entries = list(Reader([fetch()], ReadOptions()).texts())
+    entries = list(map(str, Reader([fetch()], ReadOptions()).documents()))
     original_lines = [entry or " \n" for entry in entries]  # the Hub's copy has emptied the blank lines
     match form:
         case WikiTextForm.ENTRIES:

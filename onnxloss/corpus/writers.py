@@ -1,16 +1,16 @@
-"""Write scored records as JSON Lines, CSV or TSV, and choose the format by the output's name."""
+"""Write scored records as JSON Lines, JSON, CSV or TSV, and choose the format by the output's name."""
 
 import contextlib
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from onnxloss import strict_json
 from onnxloss.corpus import fields, sources
-from onnxloss.corpus.figures import TOTALS, ScoredRecord
+from onnxloss.corpus.figures import ScoredRecord
 from onnxloss.errors import OnnxLossError, require
 
 ReadRecords = Callable[[], Iterable[ScoredRecord]]  # a table is read twice: for its columns, then for its contents
@@ -25,7 +25,9 @@ def format_for(path: Path) -> str:
     if output_format == "parquet" and sources.compression_of(path) is None:
         require("parquet", "Writing Parquet", "pyarrow")
     elif output_format not in ("jsonl", "csv", "tsv"):
-        raise OnnxLossError(f"Cannot tell how to write {path}. End its name in .jsonl, .csv, .tsv or .parquet.")
+        raise OnnxLossError(
+            f"Cannot tell how to write {path}. End its name in .jsonl, .csv, .tsv or .parquet, or in / for a folder."
+        )
     return output_format
 
 
@@ -34,11 +36,12 @@ def write_json_line(file: IO[bytes], record: ScoredRecord) -> None:
     file.write(b"\n")
 
 
-def write_text(path: Path, final_name: Path, read_records: ReadRecords) -> None:
-    """Write to `path`, in the format and the compression that `final_name` stands for."""
+def write_text(
+    path: Path, output_format: str, compression: Any, read_records: ReadRecords, our_names: Sequence[str]
+) -> None:
+    """`our_names` make the header of a table that has no row."""
     from xopen import xopen
 
-    output_format, compression = format_for(final_name), sources.compression_of(final_name)
     with contextlib.ExitStack() as stack:
         file: Any = stack.enter_context(path.open("wb"))
         if compression is not None:
@@ -46,18 +49,23 @@ def write_text(path: Path, final_name: Path, read_records: ReadRecords) -> None:
         if output_format == "jsonl":
             for record in read_records():
                 write_json_line(file, record)
+        elif output_format == "json":
+            file.write(b"[")
+            for number, record in enumerate(read_records()):
+                file.writelines([b",\n" if number else b"\n", *record.json_parts()])
+            file.write(b"\n]\n")
         else:
             text = stack.enter_context(io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""))
-            _write_table(text, read_records, separator="," if output_format == "csv" else "\t")
+            _write_table(text, read_records, our_names, separator="," if output_format == "csv" else "\t")
 
 
-def _write_table(file: IO[str], read_records: ReadRecords, separator: str) -> None:
+def _write_table(file: IO[str], read_records: ReadRecords, our_names: Sequence[str], separator: str) -> None:
     """The columns are every name that some record has, in the order of first appearance."""
 
     def read_rows() -> Iterable[dict[str, Any]]:
         return (fields.merge(record.fields, record.figures) for record in read_records())
 
-    names = list(dict.fromkeys(name for row in read_rows() for name in row)) or list(TOTALS)
+    names = list(dict.fromkeys(name for row in read_rows() for name in row)) or our_names
     writer = csv.writer(file, delimiter=separator)
     writer.writerow(map(_to_cell, names))
     for row in read_rows():

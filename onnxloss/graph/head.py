@@ -12,7 +12,10 @@ Inputs:
     slice_indices   int64 [targets]: for each target, its index in `positions`
     target_ids      int64 [targets]
     kept_positions  int64 [1]: how many positions' logits to keep for the second pass: all, or 0 for the loss alone
+    top_k           int64 [1]: how many of the likeliest ids to list
+    token_sets      float32 [vocabulary, sets]: 1 where an id belongs to a set, and else 0
     want_details    bool
+    want_alternatives  bool
     want_log_probs  bool
 
 Outputs:
@@ -21,12 +24,16 @@ Outputs:
     rank            int64 [targets]: 1 + the number of likelier ids
     entropy         float32 [targets]: -sum(p * log p) at the target's position
     argmax          int64 [targets]: the likeliest id there
+    top_ids         int64 [targets, top_k]: the likeliest ids there, best first
+    top_log_probs   float32 [targets, top_k]
+    set_log_probs   float32 [targets, sets]: the log of the summed probability of each set's ids there
     log_probs       float32 [positions, vocabulary]
 
-`rank`, `entropy` and `argmax` are empty without `want_details`, and `log_probs` without `want_log_probs`.
+`rank`, `entropy` and `argmax` are empty without `want_details`, the next three without `want_alternatives`, and
+`log_probs` without `want_log_probs`.
 
 Many providers take no If, and no input of unknown rank. They get one head for each reduction, with only its outputs and
-without the last three inputs, and `hidden` must be a matrix.
+without `kept_positions` and the switches, and `hidden` must be a matrix.
 """
 
 import functools
@@ -45,6 +52,11 @@ _NO_DETAILS: dict[str, np.ndarray] = {
     "rank": np.zeros(0, np.int64),
     "entropy": np.zeros(0, np.float32),
     "argmax": np.zeros(0, np.int64),
+}
+_NO_ALTERNATIVES: dict[str, np.ndarray] = {
+    "top_ids": np.zeros((0, 0), np.int64),
+    "top_log_probs": np.zeros((0, 0), np.float32),
+    "set_log_probs": np.zeros((0, 0), np.float32),
 }
 _NO_LOG_PROBS = {"log_probs": np.zeros((0, 0), np.float32)}
 
@@ -93,11 +105,21 @@ def build(
     def log_probs(branch: Ops) -> list[ir.Value]:
         return [branch.LogSoftmax(branch.Concat(*kept_tiles, axis=1), axis=1)]
 
+    def alternatives(branch: Ops) -> list[ir.Value]:
+        top_k, token_sets = op.input("top_k", INT64, [1]), op.input("token_sets", FLOAT, ["vocabulary", "sets"])
+        (every_id,) = log_probs(branch)
+        top_log_probs, top_ids = branch.node("TopK", [every_id, top_k], {"axis": 1}, outputs=2)
+        set_log_probs = branch.Log(branch.MatMul(branch.Exp(every_id), token_sets))
+        return [branch.Gather(by_position, slice_indices) for by_position in (top_ids, top_log_probs, set_log_probs)]
+
     if only is None:
         _add_optional_outputs(op, "want_details", _NO_DETAILS, details)
+        _add_optional_outputs(op, "want_alternatives", _NO_ALTERNATIVES, alternatives)
         _add_optional_outputs(op, "want_log_probs", _NO_LOG_PROBS, log_probs)
     elif only is Reduction.DETAILS:
         _add_outputs(op, _NO_DETAILS, details(op))
+    elif only is Reduction.ALTERNATIVES:
+        _add_outputs(op, _NO_DETAILS | _NO_ALTERNATIVES, details(op) + alternatives(op))
     elif only is Reduction.LOG_PROBS:
         _add_outputs(op, _NO_LOG_PROBS, log_probs(op))
     return cleanup.finish(ir.Model(op.graph, ir_version=core.ir_version))

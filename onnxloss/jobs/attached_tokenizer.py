@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import OnnxLossError, warn
-from onnxloss.store import hub, layouts, tokenizer_files
+from onnxloss.store import chat_files, hub, layouts, tokenizer_files
 from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 
 
@@ -52,7 +52,9 @@ def _copy(chosen: Any, folder: Path) -> TokenizerFacts:
             "some text otherwise. To get just its ids, run `pip install transformers` and attach again."
         )
     shutil.copyfile(path, folder / TOKENIZER_FILE)
-    (folder / TOKENIZER_CONFIG_FILE).write_text(json.dumps(stored.settings, indent=2) + "\n")
+    templates = [{"name": name, "template": source} for name, source in chat_files.read(path.parent).items()]
+    config = stored.settings | ({"chat_template": templates} if templates else {})
+    (folder / TOKENIZER_CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
     named = [name for name in ("bos_token", "eos_token") if name in stored.settings]
     special_ids = {f"{name}_id": stored.backend.token_to_id(stored.settings[name]) for name in named}
     return TokenizerFacts(stored.backend.get_vocab_size(), special_ids)
@@ -72,4 +74,5 @@ def _fetch(chosen: Any) -> Path:
         )
     for name in (TOKENIZER_CONFIG_FILE, tokenizer_files.SPECIAL_TOKENS_FILE):
         hub.fetch(str(chosen), name)
+    hub.fetch(str(chosen), chat_files.TEMPLATE_FILE, optional=True)
     return path

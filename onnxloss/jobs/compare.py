@@ -1,53 +1,29 @@
 """Can I ship this quantised, or fine-tuned, model?"""
 
 import dataclasses
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from onnxloss.checks import compare_models
+from onnxloss.checks import compare_models, job_summary, page
 from onnxloss.checks.comparison import Comparison
-from onnxloss.checks.page import Page, refuse_overwrite
+from onnxloss.checks.limits import Limits
+from onnxloss.checks.passages import Passages
 from onnxloss.corpus import sources
-from onnxloss.corpus.reader import Reader, ReadOptions
-from onnxloss.errors import OnnxLossError, warn
-from onnxloss.exporters.origin import Origin
-from onnxloss.jobs.load import LoadOptions, load_model
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.corpus.read_options import ReadOptions
+from onnxloss.errors import OnnxLossError
+from onnxloss.jobs import compare_sides, inputs
+from onnxloss.jobs.compare_sides import Side
+from onnxloss.jobs.load import LoadOptions
 from onnxloss.scoring import protocols
-from onnxloss.scoring.arguments import as_texts
+from onnxloss.scoring.arguments import as_documents
+from onnxloss.scoring.chat.conversations import Document, chosen_turns
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
-from onnxloss.store import layouts
+from onnxloss.store import staging
 
 _LONGEST_FILE_NAME = 200  # characters; the system refuses even to look for a much longer one
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What the other model must stay within for the comparison to pass."""
-
-    max_ppl_increase: float | None = None  # percent
-    max_kl: float | None = None  # of the mean
-
-    def __post_init__(self) -> None:
-        for flag, limit in (("--max-ppl-increase", self.max_ppl_increase), ("--max-kl", self.max_kl)):
-            if limit is not None and (not isinstance(limit, Real) or math.isnan(limit)):
-                raise OnnxLossError(f"{flag} must be a number, not {limit!r}.")
-
-    def failures(self, comparison: Comparison) -> list[str]:
-        """Each test is written so that a figure of NaN fails it."""
-        failures = []
-        if self.max_ppl_increase is not None and comparison.perplexity_ratio is not None:
-            increase = 100 * (comparison.perplexity_ratio - 1)
-            if not increase <= self.max_ppl_increase:
-                failures.append(f"Perplexity rose by {increase:.3f}%, past the limit of {self.max_ppl_increase:g}%.")
-        if self.max_kl is not None and comparison.kl_mean is not None and not comparison.kl_mean <= self.max_kl:
-            failures.append(f"The mean KL divergence is {comparison.kl_mean:.3g}, past the limit of {self.max_kl:g}.")
-        return failures
 
 
 @dataclass(frozen=True)
@@ -55,6 +31,7 @@ class CompareJob:
     perplexity: PerplexityOptions
     limits: Limits
     html: Path | None = None
+    markdown: Path | None = None
     show_progress: bool = False
 
     def __post_init__(self) -> None:
@@ -65,48 +42,12 @@ class CompareJob:
             )
 
 
-@dataclass(frozen=True)
-class Side:
-    """One of the two models, as the user named it."""
-
-    model: Any
-    loading: LoadOptions
-
-    @property
-    def _origin(self) -> Origin:
-        return dataclasses.replace(self.loading, base=None).origin(self.model)
-
-    @property
-    def is_exported(self) -> bool:
-        if self._origin.is_live:
-            return isinstance(self.model, Model)
-        return layouts.our_folder(self._origin.path) is not None
-
-    @property
-    def is_adapter(self) -> bool:
-        origin = self._origin
-        if origin.is_live or self.is_exported or layouts.onnx_file(origin.path) is not None:
-            return False
-        return origin.location.adapter_config_file() is not None
-
-    def load(self) -> Model:
-        """Both sides are given the one tokenizer and the one base for an adapter. Each takes what it can use."""
-        if isinstance(self.model, Model):
-            return self.model
-        tokenizer = None if self.is_exported else self.loading.tokenizer
-        base = self.loading.base if self.is_adapter else None
-        return load_model(self.model, dataclasses.replace(self.loading, tokenizer=tokenizer, base=base))
-
-    def short_name(self, loaded: Model) -> str:
-        name = Path(self.model).name if isinstance(self.model, str | Path) else loaded.folder.name
-        return " ".join(filter(None, (name, self.loading.subfolder, self.loading.revision)))
-
-
 def compare(
     base: Any,
     other: Any,
-    text: str | Path | Iterable[str],
+    text: Any,
     *,
+    also: Any = (),
     max_ppl_increase: float | None = None,
     max_kl: float | None = None,
     protocol: str = "sliding",
@@ -114,7 +55,10 @@ def compare(
     stride: int | None = None,
     max_windows: int | None = None,
     wikitext: bool = False,
+    chat: bool = False,
+    turns: str | None = None,
     html: str | Path | None = None,
+    markdown: str | Path | None = None,
     progress: bool = False,
     other_revision: str | None = None,
     other_subfolder: str | None = None,
@@ -123,65 +67,97 @@ def compare(
 ) -> Comparison:
     """Compare two models on a text, some documents, or the file at a `Path`. Other keywords go to `load`.
 
-    `revision` and `subfolder` are those of `base`, and `other` has its own two. `adapter_base` is `load`'s `base`.
+    `also` is one more model, or a list of them. `revision` and `subfolder` are those of `base`, and `other` has its own
+    two. `adapter_base` is `load`'s `base`.
     """
+    method = protocols.by_name(protocol, chosen_turns(chat, turns))
     job = CompareJob(
-        PerplexityOptions(protocols.by_name(protocol), window, stride, max_windows=max_windows, wikitext=wikitext),
+        PerplexityOptions(method, window, stride, max_windows=max_windows, wikitext=wikitext),
         Limits(max_ppl_increase, max_kl),
         html=None if html is None else Path(html),
+        markdown=None if markdown is None else Path(markdown),
         show_progress=progress,
     )
     loading = LoadOptions.from_keywords(**load_keywords, base=adapter_base)
-    other_loading = dataclasses.replace(loading, revision=other_revision, subfolder=other_subfolder)
-    return run(Side(base, loading), Side(other, other_loading), _documents(text), job)
+    more = also if isinstance(also, list | tuple) else [also]
+    others = other_sides(loading, other, other_revision, other_subfolder, more)
+    return run(Side(base, loading), others, _documents(text, chat), job)
 
 
-def run(base: Side, other: Side, documents: Iterable[str], job: CompareJob) -> Comparison:
-    refuse_overwrite(job.html)
-    _check_loading(base, other)
-    base_model, other_model = base.load(), other.load()
-    context_lengths = (model.manifest.model.context_length for model in (base_model, other_model))
-    shorter_context = min(filter(None, context_lengths), default=None)
-    window = job.perplexity.windowing(shorter_context).window
-    perplexity_options = dataclasses.replace(job.perplexity, window=window)
+def other_sides(
+    loading: LoadOptions, other: Any, revision: str | None, subfolder: str | None, also: Sequence[Any]
+) -> list[Side]:
+    """`loading` is the base's. Only `other` has a revision and a subfolder of its own."""
+    plain = dataclasses.replace(loading, revision=None, subfolder=None)
+    first = Side(other, dataclasses.replace(plain, revision=revision, subfolder=subfolder))
+    return [first, *(Side(model, plain) for model in also)]
 
-    page = Page(base_model.tokenizer)
-    if base_model.tokenizer.shares_vocabulary(other_model.tokenizer):
-        observe = None if job.html is None else page.add_pair
-        result = compare_models.by_token(
-            base_model, other_model, documents, perplexity_options, job.show_progress, observe
+
+def run(base: Side, others: Sequence[Side], documents: Iterable[Document], job: CompareJob) -> Comparison:
+    models = [side.model for side in (base, *others) if isinstance(side.model, str | Path)]
+    staging.refuse_clashes(inputs=[*models, *inputs.files_behind(documents)], outputs=[job.markdown])
+    staging.refuse_clashes(inputs=[], outputs=[job.html, job.markdown])
+    page.refuse_overwrite(job.html)
+    job_summary.ensure_appendable(job.markdown)
+    loaded_base, loaded_others = compare_sides.load_all(base, others)
+    inputs.try_conversations(documents, loaded_base.model.tokenizer, job.perplexity.protocol.turns)
+
+    measured, passages = _measure(loaded_base.model, [side.model for side in loaded_others], documents, job)
+    variants = [
+        job.limits.judge(
+            dataclasses.replace(own, base_name=loaded_base.name, other_name=side.name, notes=side.notes + own.notes)
         )
-    elif job.limits != Limits() or perplexity_options.max_windows is not None:
-        raise OnnxLossError(
-            "The tokenizers differ, so perplexity, KL divergence and windows do not compare. Leave out "
-            "--max-ppl-increase, --max-kl and --max-windows to compare bits per byte."
-        )
-    else:
-        result = compare_models.by_byte(base_model, other_model, list(documents), perplexity_options, job.show_progress)
-
-    failures = result.failures + job.limits.failures(result)
-    result = dataclasses.replace(result, passed=not failures, failures=failures)
+        for own, side in zip(measured, loaded_others, strict=True)
+    ]
+    result = _together(variants)
     if job.html is not None:
-        title = f"{other.short_name(other_model)} against {base.short_name(base_model)}"
-        page.write(job.html, title, result.table(), notes=[result.method, *result.notes, *failures])
+        page.write_for_comparison(job.html, result, passages, loaded_base.model.tokenizer)
+    if job.markdown is not None:
+        job_summary.append(job.markdown, result.to_markdown())
     return result
 
 
-def _documents(text: str | Path | Iterable[str]) -> Iterable[str]:
+def _measure(
+    base: Model, others: Sequence[Model], documents: Iterable[Document], job: CompareJob
+) -> tuple[list[Comparison], dict[int, Passages]]:
+    """A comparison for each other model, and by their indices the passages of those with the base's vocabulary."""
+    context_lengths = (model.manifest.model.context_length for model in (base, *others))
+    window = job.perplexity.windowing(min(filter(None, context_lengths), default=None)).window
+    options = dataclasses.replace(job.perplexity, window=window)
+    alike = {index: model for index, model in enumerate(others) if base.tokenizer.shares_vocabulary(model.tokenizer)}
+    unlike = {index: model for index, model in enumerate(others) if index not in alike}
+    results: dict[int, Comparison] = {}
+    if unlike:
+        if job.limits != Limits() or options.max_windows is not None:
+            raise OnnxLossError(
+                "The tokenizers differ, so perplexity, KL divergence and windows do not compare. Leave out "
+                "--max-ppl-increase, --max-kl and --max-windows to compare bits per byte."
+            )
+        documents = list(documents)
+        by_byte = compare_models.by_byte(base, list(unlike.values()), documents, options, job.show_progress)
+        results |= zip(unlike, by_byte, strict=True)
+    passages = {index: Passages() for index in alike if job.html is not None}
+    if alike:
+        observers = [own.add_pair for own in passages.values()]
+        by_token = compare_models.by_token(base, list(alike.values()), documents, options, job.show_progress, observers)
+        results |= zip(alike, by_token, strict=True)
+    return [results[index] for index in range(len(others))], passages
+
+
+def _together(variants: list[Comparison]) -> Comparison:
+    """Each failure and note says which model it is about."""
+    notes = [f"{variant.other_name}: {note}" for variant in variants for note in variant.notes]
+    if len(variants) == 1:
+        return dataclasses.replace(variants[0], notes=notes)
+    failures = [f"{variant.other_name}: {failure}" for variant in variants for failure in variant.failures]
+    return dataclasses.replace(variants[0], passed=not failures, failures=failures, notes=notes, variants=variants)
+
+
+def _documents(text: Any, chat: bool) -> Iterable[Document]:
     if isinstance(text, Path):
-        return Reader(sources.expand([text]), ReadOptions()).texts()
+        return inputs.documents([str(text)], ReadOptions(chat=chat))
     if isinstance(text, str):
         as_path = Path(text[-_LONGEST_FILE_NAME:])
         if sources.format_of(as_path) and as_path.is_file():
             raise OnnxLossError(f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r}).")
-    return as_texts(text)
-
-
-def _check_loading(base: Side, other: Side) -> None:
-    loading = base.loading
-    if loading.tokenizer is not None and base.is_exported and other.is_exported:
-        raise OnnxLossError("Both models are exported folders, with their own tokenizers. Leave out --tokenizer.")
-    if loading.base is not None and not base.is_adapter and not other.is_adapter:
-        raise OnnxLossError("Neither model is an adapter. Leave out --adapter-base.")
-    if isinstance(base.model, Model) and isinstance(other.model, Model) and loading != LoadOptions(RunOptions()):
-        warn("Both models are loaded already, so the keywords for `load` have no effect.")
+    return as_documents(text, chat)

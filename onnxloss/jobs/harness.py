@@ -11,6 +11,7 @@ from onnxloss.errors import OnnxLossError, require, warn
 from onnxloss.jobs import harness_arguments, harness_generation
 from onnxloss.jobs.load import load
 from onnxloss.scoring import protocols, unread
+from onnxloss.scoring.chat.conversations import BadConversationError
 from onnxloss.scoring.engine import count_targets
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.protocols import encode_as_lm_eval
@@ -20,6 +21,7 @@ from onnxloss.scoring.texts import continuation_requests
 from onnxloss.scoring.tokens import Tokens
 from onnxloss.scoring.totals import warn_if_guessing
 from onnxloss.scoring.windows import rolling
+from onnxloss.store import cache, chat_files
 
 require("eval", "The lm-eval backend", "lm_eval")
 
@@ -45,6 +47,9 @@ class OnnxLossLM(LM):
         show_progress: bool = True,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -52,6 +57,10 @@ class OnnxLossLM(LM):
             pretrained = options.pop("model", None)
         if pretrained is None:
             raise OnnxLossError("The onnxloss backend needs a model: pass pretrained=MODEL.")
+        if enable_thinking and think_end_token is None:
+            raise OnnxLossError(
+                "enable_thinking needs think_end_token, such as </think>, to find the answer. Pass both."
+            )
         if isinstance(pretrained, Model):
             self.model = pretrained
             if options:
@@ -67,14 +76,51 @@ class OnnxLossLM(LM):
         self.max_length = protocols.LM_EVAL.windowing(context_length, window=max_length or context_length).window
         self._show_progress = show_progress
         self._add_bos_token, self._chosen_prefix_id = add_bos_token, prefix_token_id
+        self._thinks = bool(enable_thinking)
+        self._think_end = int(str(think_end_token)) if str(think_end_token).isdigit() else think_end_token
+        self._template_variables = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_variables["enable_thinking"] = enable_thinking
 
     @property
     def prefix_token_id(self) -> int:
         return self.model.tokenizer.prefix_id if self._chosen_prefix_id is None else self._chosen_prefix_id
 
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness names its cache of requests by this."""
+        return cache.digest(self.model.tokenizer.chat_template.sources, self._template_variables)
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """For the harness's log. As with `hf`, the default template is applied, whichever is named."""
+        if isinstance(chat_template, str) and chat_template != chat_files.DEFAULT:
+            warn(f"The model's default chat template is applied, as by the `hf` backend, and not {chat_template!r}.")
+        return self.model.tokenizer.chat_template.sources[chat_files.DEFAULT] if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        template, variables = self.model.tokenizer.chat_template, self._template_variables
+
+        def render(messages: list[dict[str, str]]) -> str:
+            if add_generation_prompt:
+                return template.render(messages, variables, generation_prompt=True)
+            return template.render_unfinished(messages, variables)
+
+        try:
+            return render(chat_history)
+        except BadConversationError:
+            without_system = [message for message in chat_history if message["role"] != "system"]
+        try:
+            rendered = render(without_system)
+        except BadConversationError as error:
+            raise OnnxLossError(f"A prompt of this task cannot be rendered: {error}.") from error
+        warn("The chat template refuses a system message, so that is left out, as by the `hf` backend.")
+        return rendered
+
     # Each `requests` is a list of the harness's Instance objects, which hold their arguments in `args`.
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        if self._thinks:
+            raise OnnxLossError("enable_thinking is for tasks that generate. Leave it out for those that score text.")
         windows, unread_text = [], unread.Unread()
         for context, continuation in (instance.args for instance in requests):
             context_ids, tokens = self._split_pair(context, continuation)
@@ -147,7 +193,11 @@ class OnnxLossLM(LM):
         total_length = min(settings.get("max_length", len(prompt_ids) + settings["max_gen_toks"]), self.max_length)
         count = total_length - len(prompt_ids)
         generated = harness_generation.generate(self.model, prompt_ids, count, stop_ids, stop_texts)
-        return postprocess_generated_text(tokenizer.decode(generated, skip_special_tokens=True), stop_texts, None)
+        if not isinstance(self._think_end, int):
+            text = tokenizer.decode(generated, skip_special_tokens=True)
+            return postprocess_generated_text(text, stop_texts, self._think_end)
+        answer = list(itertools.takewhile(lambda token_id: token_id != self._think_end, reversed(generated)))[::-1]
+        return postprocess_generated_text(tokenizer.decode(answer, skip_special_tokens=True).lstrip(), stop_texts, None)
 
     def _prompt_ids(self, prompt: str, max_new_tokens: int) -> list[int]:
         room = self.max_length - max_new_tokens

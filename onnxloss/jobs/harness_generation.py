@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError, warn
-from onnxloss.graph.contract import Reduction
+from onnxloss.runtime import question
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
 from onnxloss.store import model_config
@@ -44,5 +44,5 @@ def generate(model: Model, prompt_ids: list[int], count: int, stop_ids: list[int
 def _likeliest_next_id(model: Model, ids: list[int]) -> int:
     any_target = np.array([0])
     request = Request(np.array(ids), positions=np.array([len(ids) - 1]), targets=any_target)
-    (answer,) = model.engine.answer([request], Reduction.DETAILS)
+    (answer,) = model.engine.answer([request], question.DETAILS)
     return int(answer["argmax"][0])

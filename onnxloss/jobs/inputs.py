@@ -1,24 +1,57 @@
 """The documents behind the file names that a user gave."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from onnxloss.corpus import sources, wikitext
-from onnxloss.corpus.reader import Reader, ReadOptions
+from onnxloss.corpus.read_options import ReadOptions
+from onnxloss.corpus.reader import Reader
+from onnxloss.errors import OnnxLossError
 from onnxloss.scoring import protocols
+from onnxloss.scoring.arguments import as_documents
+from onnxloss.scoring.chat.conversations import Document
+from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
 
+@dataclass(frozen=True)
+class _FromFiles:
+    first: Sequence[Document]
+    reader: Reader
+
+    def __iter__(self) -> Iterator[Document]:
+        yield from self.first
+        yield from self.reader.documents()
+
+
 def documents(
-    names: Sequence[str], reading: ReadOptions, protocol: protocols.Protocol = protocols.SLIDING
-) -> Iterator[str]:
-    """Files are read as the result is, but a name that matches nothing fails at once, before a model is loaded."""
+    names: Sequence[str],
+    reading: ReadOptions,
+    protocol: protocols.Protocol = protocols.SLIDING,
+    texts: Sequence[str] = (),
+) -> Iterable[Document]:
+    """`texts`, then the files' documents. A name that matches nothing fails at once, before a model is loaded."""
+    first = list(as_documents(texts, reading.chat))
     if not names:
         reading.warn_if_unused("no file is read")
-    if wikitext.is_chosen(names):
-        reading.warn_if_unused(f"{wikitext.NAME} comes in the form that the protocol wants")
-        return iter(wikitext.documents(protocol.wikitext_form))
-    return Reader(sources.expand(names), reading).texts()
+    if not wikitext.is_chosen(names):
+        return _FromFiles(first, Reader(sources.expand(names), reading))
+    if reading.chat:
+        raise OnnxLossError(f"{wikitext.NAME} holds no conversations. Leave out --chat.")
+    reading.warn_if_unused(f"{wikitext.NAME} comes in the form that the protocol wants")
+    return [*first, *wikitext.documents(protocol.wikitext_form)]
+
+
+def try_conversations(given: Iterable[object], tokenizer: Tokenizer, turns: str | None) -> None:
+    """If they come from files, one that the chat template refuses is named by its line, and can be skipped."""
+    if turns is not None and isinstance(given, _FromFiles):
+        given.reader.try_conversations_on(tokenizer, turns)
+
+
+def files_behind(given: Iterable[object]) -> list[Path | None]:
+    return [file.path for file in given.reader.inputs] if isinstance(given, _FromFiles) else []
 
 
 def options_for(names: Sequence[str], options: PerplexityOptions) -> PerplexityOptions:

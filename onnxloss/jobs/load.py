@@ -1,6 +1,7 @@
 """From whatever a user calls a model to a folder that can be scored."""
 
 import dataclasses
+import functools
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -159,7 +160,10 @@ def _attached(file: Path, options: LoadOptions) -> Path:
 
     tokenizer_name, tokenizer_state = source_state.of_tokenizer(options.tokenizer)
     state = (source_state.of_onnx_file(file), tokenizer_state, options.trust_remote_code, _ATTACH_GENERATION)
-    return _cached(file.stem, (file.absolute(), tokenizer_name), state, write)
+    is_stale = functools.partial(
+        source_state.has_another_template, sources=layouts.folders_beside(file), tokenizer=options.tokenizer
+    )
+    return _cached(file.stem, (file.absolute(), tokenizer_name), state, write, is_stale)
 
 
 def _exported(origin: Origin, options: LoadOptions) -> Path:
@@ -176,7 +180,10 @@ def _exported(origin: Origin, options: LoadOptions) -> Path:
     else:
         name, model_state = source_state.of_named_model(origin)
     tokenizer_name, tokenizer_state = source_state.of_tokenizer(tokenizer)
-    return _cached(f"{Path(name).name}-{precision}", (name, tokenizer_name), (model_state, tokenizer_state), write)
+    folders = [Path(name) for name in [origin.name] if name] if origin.is_live else [origin.path, Path(origin.model)]
+    is_stale = functools.partial(source_state.has_another_template, sources=folders, tokenizer=tokenizer)
+    label = f"{Path(name).name}-{precision}"
+    return _cached(label, (name, tokenizer_name), (model_state, tokenizer_state), write, is_stale)
 
 
 def _for_self_check(run: RunOptions) -> RunOptions:
@@ -184,14 +191,16 @@ def _for_self_check(run: RunOptions) -> RunOptions:
     return dataclasses.replace(run, tf32=False) if run.name == CUDA.name else run.on_cpu()
 
 
-def _cached(label: str, identity: object, state: object, write: Callable[[Path], None]) -> Path:
+def _cached(
+    label: str, identity: object, state: object, write: Callable[[Path], None], is_stale: Callable[[Path], bool]
+) -> Path:
     """One folder for each `identity`. When its source's `state` changes, a new folder replaces the old."""
     safe_label = re.sub(r"[^A-Za-z0-9_-]", "_", label)[:60]
     prefix = f"{safe_label}-{cache.digest(identity)[:8]}"
     folder = cache.root() / "exports" / f"{prefix}-{cache.digest(state, _CACHE_GENERATION)[:8]}"
     with staging.lock(folder.with_name(prefix)):
         stored = read_manifest(folder) if (folder / MANIFEST_FILE).exists() else None
-        if stored is None or source_state.has_changed(stored.source):
+        if stored is None or source_state.has_changed(stored.source) or is_stale(folder):
             status.info("Preparing %s in the cache, once: %s", label, folder)
             with stages.shown(status.isEnabledFor(logging.INFO)), staging.staged_folder(folder) as staged:
                 write(staged)

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.checks.page import Page, refuse_overwrite
+from onnxloss.checks import page
+from onnxloss.checks.passages import Passages
+from onnxloss.jobs import inputs
 from onnxloss.jobs.load import LoadOptions, load_model
+from onnxloss.scoring.chat.conversations import Document
 from onnxloss.scoring.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.protocols import WindowedText
 from onnxloss.scoring.request import Request
@@ -33,16 +36,17 @@ class PerplexityResult:
     tokens: list[SpeltToken]  # empty without `per_token`
 
 
-def run(model: Any, documents: Iterable[str], job: PerplexityJob, loading: LoadOptions) -> PerplexityResult:
-    refuse_overwrite(job.html)
+def run(model: Any, documents: Iterable[Document], job: PerplexityJob, loading: LoadOptions) -> PerplexityResult:
+    page.refuse_overwrite(job.html)
     loaded = load_model(model, loading)
-    page = Page(loaded.tokenizer)
+    inputs.try_conversations(documents, loaded.tokenizer, job.options.protocol.turns)
+    passages = Passages()
     texts: list[WindowedText] = []
     window_losses: list[np.ndarray] = []
 
     def observe(request: Request, losses: np.ndarray) -> None:
         if job.html is not None:
-            page.add(request, losses)
+            passages.add(request, losses)
         if job.per_token:
             window_losses.append(losses)
 
@@ -51,7 +55,7 @@ def run(model: Any, documents: Iterable[str], job: PerplexityJob, loading: LoadO
         loaded.engine, loaded.tokenizer, documents, job.options, job.show_progress, observe, observe_text
     )
     if job.html is not None:
-        page.write(job.html, f"Perplexity of {model}", result.table())
+        page.write_for_one_model(job.html, f"Perplexity of {model}", result.table(), passages, loaded.tokenizer)
     return PerplexityResult(result, list(_spell(loaded.tokenizer, texts, iter(window_losses))))
 
 
@@ -62,7 +66,10 @@ def _spell(
     for text in texts:
         spellings = tokenizer.spell(text.text, text.tokens)
         listed = 0
-        for start, stop in (request.target_range for request in text.requests):
-            losses = [None] * (start - listed) + next(window_losses).tolist()
-            yield from zip(itertools.islice(spellings, len(losses)), losses, strict=True)
-            listed = stop
+        for request in text.requests:
+            request_losses = next(window_losses)
+            for run, own in request.runs():
+                start, stop = run.target_range
+                losses = [None] * (start - listed) + request_losses[own].tolist()
+                yield from zip(itertools.islice(spellings, len(losses)), losses, strict=True)
+                listed = stop

@@ -1,20 +1,27 @@
-"""A result for each record of a corpus, to a stream or to a file."""
+"""A result for each record of a corpus, to a stream or to files."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss.checks.page import Page, refuse_overwrite
-from onnxloss.corpus import corpus_run, journal, resume, sources, wikitext, writers
-from onnxloss.corpus.chunk_scoring import Task
-from onnxloss.corpus.corpus_run import CorpusRun, Filter, Summary
-from onnxloss.corpus.figures import ScoredRecord
-from onnxloss.corpus.reader import Reader, ReadOptions
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.checks import page
+from onnxloss.checks.passages import Passages
+from onnxloss.corpus import corpus_run, resume, sources, wikitext
+from onnxloss.corpus.corpus_run import CorpusRun, Emit
+from onnxloss.corpus.outputs import Destination
+from onnxloss.corpus.read_options import ReadOptions, field_names
+from onnxloss.corpus.reader import Reader
+from onnxloss.corpus.selection import Filter
+from onnxloss.corpus.sources import InputFile
+from onnxloss.corpus.summary import Summary
+from onnxloss.corpus.task import Task
+from onnxloss.errors import OnnxLossError, check_choice, warn
 from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.scoring import protocols
+from onnxloss.scoring.chat.conversations import ASSISTANT, chosen_turns
+from onnxloss.scoring.model import Model
 from onnxloss.scoring.texts import ScoreOptions
 from onnxloss.store import staging
 
@@ -24,53 +31,135 @@ class ScoreJob:
     options: ScoreOptions
     reading: ReadOptions
     filter: Filter
-    output: Path | None = None
+    rows: str | None = None
+    output: Destination | None = None
     overwrite: bool = False
     html: Path | None = None
     ray_address: str | None = None
     show_progress: bool = True
 
+    @property
+    def task(self) -> Task:
+        """--rows asks for its own list."""
+        options = self.options
+        if self.rows is not None:
+            options = dataclasses.replace(options, per_word=self.rows == "word", per_token=self.rows == "token")
+        return Task(options, self.html is not None, bool(self.reading.choices), bool(self.reading.group_by), self.rows)
+
+
+@dataclass
+class ScoredCorpus(Summary):
+    """What `onnxloss.score` returns."""
+
+    output: Path | None = None
+    results: list[dict[str, Any]] | None = None  # the rows, if there is no output
+
+
+def score(
+    model: Any,
+    data: Any,
+    output: str | Path | None = None,
+    *,
+    chat: bool = False,
+    turns: str | None = None,
+    choices: str | Sequence[str] = (),
+    group_by: str | Sequence[str] = (),
+    rows: str | None = None,
+    overwrite: bool = False,
+    html: str | Path | None = None,
+    ray: str | None = None,
+    progress: bool = False,
+    **keywords: Any,
+) -> ScoredCorpus:
+    """The `score` command. Its other flags are keywords too.
+
+    `data` is the name of a file, a folder or a pattern, or a list of those. Or it holds the rows themselves: a
+    DataFrame, a `datasets.Dataset`, or any dicts. Files are streamed, and rows are held in memory.
+    """
+
+    def take(options_type: Any) -> dict[str, Any]:
+        return {
+            field.name: keywords.pop(field.name) for field in dataclasses.fields(options_type) if field.name in keywords
+        }
+
+    job = ScoreJob(
+        options=ScoreOptions(**take(ScoreOptions), turns=turns_for(chat, turns, keywords.get("context_field"))),
+        reading=ReadOptions(
+            **take(ReadOptions), chat=chat, choices=field_names(choices), group_by=field_names(group_by)
+        ),
+        filter=Filter(**take(Filter)),
+        rows=rows,
+        output=None if output is None else Destination.named(output),
+        overwrite=overwrite,
+        html=None if html is None else Path(html),
+        ray_address=ray,
+        show_progress=progress,
+    )
+    loading = LoadOptions.from_keywords(**keywords)
+    if isinstance(model, Model) and keywords:
+        warn(f"The model is loaded already, so these keywords have no effect: {', '.join(keywords)}.")
+    results: list[dict[str, Any]] = []
+    names, given_rows = _names_or_rows(data)
+    summary = run(model, names, given_rows, job, loading, lambda row: results.append(row.as_dict()))
+    if output is None:
+        return ScoredCorpus(**vars(summary), results=results)
+    return ScoredCorpus(**vars(summary), output=Path(output))
+
+
+def turns_for(chat: bool, turns: str | None, context_field: str | None) -> str:
+    """A context that holds messages makes a conversation without --chat."""
+    return chosen_turns(chat or context_field is not None, turns) or ASSISTANT
+
 
 def run(
-    model: Any, names: Sequence[str], job: ScoreJob, loading: LoadOptions, emit: Callable[[ScoredRecord], None]
+    model: Any, names: Sequence[str], given_rows: Sequence[Any], job: ScoreJob, loading: LoadOptions, emit: Emit
 ) -> Summary:
-    """Score the files that `names` stand for. Without `job.output`, each scored record goes to `emit`."""
+    """Score `given_rows`, then the files that `names` stand for. Without `job.output`, each result goes to `emit`."""
     _refuse_early(job, loading)
-    reader = _reader(names, job)
-    loaded = load_model(model, loading, runs_elsewhere=job.ray_address is not None)
+    reader = _reader(names, given_rows, job)
+    is_loaded = isinstance(model, Model)
+    loaded = model if is_loaded else load_model(model, loading, runs_elsewhere=job.ray_address is not None)
     protocols.SLIDING.windowing(loaded.manifest.model.context_length, job.options.window, job.options.stride)
+    reader.try_conversations_on(loaded.tokenizer, job.options.turns)
 
-    page = Page(loaded.tokenizer)
-    has_page = job.html is not None
-    scoring = CorpusRun(
-        model=loaded,
-        reader=reader,
-        task=Task(job.options, keep_windows=has_page),
-        filter=job.filter,
-        ray_address=job.ray_address,
-        observe=page.add if has_page else None,
-        show_progress=job.show_progress,
-    )
-    if job.output is None:
-        summary = corpus_run.to_stream(scoring, emit)
+    passages = Passages()
+    observe = None if job.html is None else passages.add
+    scoring = CorpusRun(loaded, reader, job.task, job.filter, job.ray_address, observe, job.show_progress)
+    if job.output is not None:
+        summary = resume.to_files(scoring, job.output, job.overwrite)
+    elif job.filter.keep_fraction is not None:
+        summary = resume.to_stream_at_the_end(scoring, emit)
     else:
-        summary = resume.to_file(scoring, job.output, job.overwrite)
-    if job.html is not None and summary.already_done:
-        message = f"{job.output} was finished before, so {job.html} is not written now. Pass --overwrite for both."
+        summary = corpus_run.to_stream(scoring, emit)
+
+    if job.html is not None and job.output is not None and summary.already_done:
+        message = f"{job.output.path} was finished before, so {job.html} is not written now. Pass --overwrite for both."
         if not job.html.exists():
             raise OnnxLossError(message)
         warn(message)
     elif job.html is not None:
-        page.write(job.html, f"Scores by {model}", [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}")])
+        table = [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}")]
+        title = f"Scores by {loaded.folder.name if is_loaded else model}"
+        page.write_for_one_model(job.html, title, table, passages, loaded.tokenizer)
     return summary
 
 
 def _refuse_early(job: ScoreJob, loading: LoadOptions) -> None:
-    if job.output is not None:
-        writers.format_for(job.output)
-    staging.refuse_clashes(inputs=[], outputs=[job.output, job.html])
-    refuse_overwrite(job.html)
-    if job.reading.context_field is not None and job.options.stride is not None:
+    staging.refuse_clashes(inputs=[], outputs=[None if job.output is None else job.output.path, job.html])
+    page.refuse_overwrite(job.html)
+    options, reading = job.options, job.reading
+    if job.rows is not None:
+        check_choice("rows", job.rows, ("word", "token"))
+        if options.per_token if job.rows == "word" else options.lists_words:
+            raise OnnxLossError("--rows lists either words or tokens. Leave out the flags for the other, or run twice.")
+    if reading.chat:
+        job.task.options.refuse_for_chat()
+    if reading.choices and (job.task.lists or job.filter.is_active or job.html is not None):
+        raise OnnxLossError(
+            "--choices gives one sum for each choice, and no tokens, words, page or perplexity to filter by. "
+            "For those, score one choice at a time with --field."
+        )
+    if reading.context_field is not None and options.stride is not None:
         raise OnnxLossError("A continuation keeps as much context as fits, so it has no stride. Leave out --stride.")
     if job.ray_address is not None and ":" in loading.run.provider:
         raise OnnxLossError("Ray gives each worker its own GPU. Pass --provider cuda, with no number.")
@@ -78,10 +167,24 @@ def _refuse_early(job: ScoreJob, loading: LoadOptions) -> None:
         warn("--overwrite has no effect without -o.")
 
 
-def _reader(names: Sequence[str], job: ScoreJob) -> Reader:
+def _reader(names: Sequence[str], given_rows: Sequence[Any], job: ScoreJob) -> Reader:
     reading = dataclasses.replace(job.reading, for_score=True)
+    inputs = [InputFile("the input", None, rows=given_rows)] if given_rows else []
     if wikitext.is_chosen(names):
-        return Reader([wikitext.fetch()], reading)
+        return Reader([*inputs, wikitext.fetch()], reading)
     # A folder or a pattern must not take in what an earlier run of this command wrote there.
-    was_begun = job.output is not None and journal.path_for(job.output).exists()
-    return Reader(sources.expand(names, leave_out=job.output if was_begun else None), reading)
+    earlier_output = job.output.path if job.output is not None and job.output.journal.exists() else None
+    return Reader(inputs + sources.expand(names, leave_out=earlier_output), reading)
+
+
+def _names_or_rows(data: Any) -> tuple[list[str], list[Any]]:
+    if isinstance(data, str | Path):
+        return [str(data)], []
+    if hasattr(data, "iterrows"):  # to go through a DataFrame gives the names of its columns
+        data = data.to_dict("records")
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise OnnxLossError(f"Expected files, a table or a list of dicts, and got {type(data).__name__}.")
+    items = list(data)
+    if all(isinstance(item, str | Path) for item in items):
+        return list(map(str, items)), []
+    return [], items

@@ -5,14 +5,15 @@ A source that an earlier release could key rightly keeps its key, so that its en
 
 import dataclasses
 import importlib.util
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import require_torch
 from onnxloss.exporters.origin import Origin
-from onnxloss.store import cache, hub, layouts, model_config
+from onnxloss.store import cache, chat_files, hub, layouts, model_config
 from onnxloss.store.checkpoints import Location
-from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, Source
+from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, Source
 
 NameAndState = tuple[str, object]
 
@@ -66,6 +67,19 @@ def has_changed(source: Source) -> bool:
     return bool(files) and (not all(map(Path.exists, files)) or cache.stamp(files) != source.state)
 
 
+def has_another_template(cached: Path, sources: Sequence[Path], tokenizer: Any) -> bool:
+    """Whether a chat template's file has been edited. It is in no key, since earlier releases' keys lack it.
+
+    `sources` are the local folders where the model's own tokenizer may be, the nearest first.
+    """
+    if tokenizer is not None:
+        chosen = Path(tokenizer) if isinstance(tokenizer, str | Path) else None
+        sources = [] if chosen is None else [chosen.parent if chosen.name == TOKENIZER_FILE else chosen]
+    source = next((folder for folder in sources if folder.is_dir() and layouts.tokenizer_files(folder)), None)
+    templates = chat_files.in_own_files(source) if source and (cached / TOKENIZER_FILE).exists() else {}
+    return bool(templates) and templates != chat_files.read(cached)
+
+
 def of_tokenizer(tokenizer: Any) -> NameAndState:
     """The one that the user chose, if any."""
     if tokenizer is None:
@@ -73,7 +87,8 @@ def of_tokenizer(tokenizer: Any) -> NameAndState:
     if not isinstance(tokenizer, str | Path):
         from onnxloss.exporters import hf_tokenizer
 
-        return hf_tokenizer.digest(hf_tokenizer.load(Origin(None), tokenizer).tokenizer), None
+        own = hf_tokenizer.load(Origin(None), tokenizer).tokenizer
+        return hf_tokenizer.digest(own), own.chat_template or None
     path = Path(tokenizer)
     if path.is_dir():
         return str(tokenizer), cache.stamp(layouts.model_files(path))

@@ -32,7 +32,7 @@ from onnxloss.training.training_data import TrainingData
 @dataclass(frozen=True)
 class TrainJob:
     model: Any
-    corpus: Any  # texts, or an iterable of dict batches
+    corpus: Any  # texts, conversations, or an iterable of dict batches
     settings: TrainSettings
     loading: LoadOptions
     show_progress: bool = False
@@ -64,7 +64,10 @@ def train(
     progress: bool = False,
     **settings: Any,
 ) -> Trained:
-    """Fine-tune on texts, or on an iterable of dict batches. docs/training.md lists the settings."""
+    """Fine-tune on texts, on conversations with `chat=True`, or on an iterable of dict batches.
+
+    docs/training.md lists the settings.
+    """
     loading = LoadOptions(RunOptions(provider, threads), None, tokenizer, trust_remote_code, revision, subfolder, base)
     return run(TrainJob(model, corpus, TrainSettings.from_keywords(settings), loading, progress), Path(output))
 

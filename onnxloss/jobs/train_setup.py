@@ -11,10 +11,10 @@ from typing import Any
 from onnxloss.errors import OnnxLossError, require_torch
 from onnxloss.exporters.origin import Origin
 from onnxloss.graph.trainable import AdamW
-from onnxloss.jobs import export, export_stages
+from onnxloss.jobs import export, export_stages, inputs
 from onnxloss.jobs.load import LoadOptions
 from onnxloss.runtime.providers import RunOptions
-from onnxloss.scoring.arguments import as_items, as_texts, refuse_table
+from onnxloss.scoring.arguments import as_documents, as_items, as_texts, refuse_table
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.store import cache, layouts, staging
 from onnxloss.store.manifest import TOKENIZER_FILE, ExportOptions, read_manifest, write_manifest
@@ -24,7 +24,7 @@ from onnxloss.training.trainer import SAVED_CHECKPOINT_FILE
 from onnxloss.training.training_data import TrainingData
 
 IDENTITY_FILE = "run.json"  # in the work folder: what a run must match to resume from it
-_DEFAULT_BLOCK = 128
+_DEFAULT_BLOCK, _DEFAULT_CHAT_BLOCK = 128, 2048
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Setup:
     tokenizer: Any  # transformers', or None
     fingerprint: str
     trainable: list[str]  # the names of parameters
-    corpus: Iterable[Any]  # texts, or dict batches
-    corpus_is_text: bool
+    corpus: Iterable[Any]  # texts, conversations, or dict batches
+    corpus_is_text: bool  # also for conversations
     settings: TrainSettings  # with `block` filled in
     run: RunOptions
 
@@ -49,7 +49,10 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
         raise OnnxLossError("Training runs on the CPU only: the train extra is the CPU wheel. Use --provider cpu.")
     artifacts.require_runtime()
     require_torch("Training")
-    corpus, corpus_is_text = _look_at(corpus)
+    if settings.turns is None:
+        corpus, corpus_is_text = _look_at(corpus)
+    else:  # files are read once the chat template is at hand
+        corpus, corpus_is_text = corpus if inputs.files_behind(corpus) else list(as_documents(corpus, chat=True)), True
     if not corpus_is_text:
         settings.warn_of_unused(("block", "batch_size", "held_out", "seed"), "on batches that are already made")
     from onnxloss.exporters import hf_tokenizer, inspection, lazy_weights, loading, parameters
@@ -71,7 +74,9 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
     lazy_weights.replace_all(module, lazy_weights.values)
     if corpus_is_text and not found.can_be_saved:
         raise OnnxLossError(f"Training on text needs a tokenizer. {found.problem or 'Pass --tokenizer.'}")
-    block = _choose_block(settings.block, inspection.context_length(module))
+    if settings.turns is not None and not found.tokenizer.chat_template:
+        raise OnnxLossError("This model has no chat template. Pass --tokenizer with that of a chat model.")
+    block = _choose_block(settings, inspection.context_length(module))
     return Setup(
         model=module,
         tokenizer=found.tokenizer,
@@ -88,6 +93,8 @@ def write_work_folder(setup: Setup, work_folder: Path) -> None:
     """Export the model there with its training files, unless an earlier try of this very run has."""
     settings = {name: value for name, value in vars(setup.settings).items() if name not in ("save_every", "trainable")}
     identity = {"model": setup.fingerprint, "trainable": setup.trainable, **settings, **_digests(setup)}
+    if setup.settings.turns is not None:
+        identity["chat template"] = cache.digest(setup.tokenizer.chat_template)
     if (work_folder / IDENTITY_FILE).exists():
         earlier_identity = json.loads((work_folder / IDENTITY_FILE).read_text())
         if "tokenizer" not in earlier_identity:  # releases before 0.3 stored no `_digests`
@@ -114,6 +121,9 @@ def read_data(setup: Setup, work_folder: Path) -> TrainingData:
     if not setup.corpus_is_text:
         return training_data.from_batches(setup.corpus, facts, setup.settings)
     tokenizer = Tokenizer(work_folder / TOKENIZER_FILE, facts)
+    if setup.settings.turns is not None:
+        inputs.try_conversations(setup.corpus, tokenizer, setup.settings.turns)
+        return training_data.from_conversations(setup.corpus, tokenizer, facts, setup.settings)
     return training_data.from_texts(setup.corpus, tokenizer, facts, setup.settings)
 
 
@@ -150,9 +160,10 @@ def _look_at(corpus: Any) -> tuple[Iterable[Any], bool]:
     return given, False
 
 
-def _choose_block(block: int | None, context_length: int | None) -> int:
+def _choose_block(settings: TrainSettings, context_length: int | None) -> int:
+    block, default = settings.block, _DEFAULT_BLOCK if settings.turns is None else _DEFAULT_CHAT_BLOCK
     if block is None:
-        return min(_DEFAULT_BLOCK, context_length or _DEFAULT_BLOCK)
+        return min(default, context_length or default)
     if context_length is not None and block > context_length:
         raise OnnxLossError(f"A block of {block:,} is past the model's context length. Use {context_length:,} or less.")
     return block

@@ -24,6 +24,7 @@ from onnxloss.runtime.batch import Batch
 from onnxloss.runtime.cuda_limit import CudaLimit
 from onnxloss.runtime.embedding_reader import EmbeddingReader
 from onnxloss.runtime.providers import CPU, CUDA, Provider, RunOptions
+from onnxloss.runtime.question import Question
 from onnxloss.runtime.session import Session
 from onnxloss.store import identity
 from onnxloss.store.manifest import MANIFEST_FILE, WEIGHTS_FILE, Manifest, read_manifest
@@ -116,10 +117,11 @@ class Runner:
             self._sessions = None
             self._was_forked_from_device = not self.provider.is_cpu
 
-    def run(self, batches: Sequence[Batch], reduction: Reduction) -> list[TargetValues]:
+    def run(self, batches: Sequence[Batch], question: Question) -> list[TargetValues]:
         """The values for each batch's targets. Pass at most `batches_at_once` batches, the largest first."""
+        reduction = question.reduction
         slices = [
-            (number, self._head_feeds(states, targets, reduction))
+            (number, self._head_feeds(states, targets, question))
             for number, states in enumerate(self.run_bodies(batches))
             for targets in cut_into_slices(np.arange(len(states.target_ids)), self.slice_size(reduction))
         ]
@@ -157,9 +159,10 @@ class Runner:
             for batch, outputs in zip(batches, all_outputs, strict=True)
         ]
 
-    def run_head(self, states: HiddenStates, targets: np.ndarray, reduction: Reduction) -> TargetValues:
+    def run_head(self, states: HiddenStates, targets: np.ndarray, question: Question) -> TargetValues:
         """The values for one slice: `targets` indexes the targets of `states`."""
-        return _asked_values(self._head_for(reduction).run(self._head_feeds(states, targets, reduction)), reduction)
+        outputs = self._head_for(question.reduction).run(self._head_feeds(states, targets, question))
+        return _asked_values(outputs, question.reduction)
 
     def _body_feeds(self, batch: Batch) -> dict[str, Any]:
         if self._cuda_limit is not None:
@@ -172,7 +175,8 @@ class Runner:
             feeds |= sessions.embeddings.body_inputs(batch.input_ids)
         return feeds
 
-    def _head_feeds(self, states: HiddenStates, targets: np.ndarray, reduction: Reduction) -> dict[str, Any]:
+    def _head_feeds(self, states: HiddenStates, targets: np.ndarray, question: Question) -> dict[str, Any]:
+        reduction = question.reduction
         positions = states.hidden_indices[targets]
         if reduction is Reduction.LOG_PROBS:  # `log_probs` has a line for each position, so give each target its own
             slice_indices = np.arange(len(positions))
@@ -185,7 +189,10 @@ class Runner:
             "slice_indices": slice_indices.astype(np.int64),
             "target_ids": states.target_ids[targets],
             "kept_positions": np.array([kept_positions], np.int64),
-            "want_details": np.array(reduction is Reduction.DETAILS),
+            "top_k": np.array([question.top_k], np.int64),
+            "token_sets": question.token_sets,
+            "want_details": np.array(reduction in (Reduction.DETAILS, Reduction.ALTERNATIVES)),
+            "want_alternatives": np.array(reduction is Reduction.ALTERNATIVES),
             "want_log_probs": np.array(reduction is Reduction.LOG_PROBS),
         }
 

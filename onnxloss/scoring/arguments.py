@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from onnxloss.errors import OnnxLossError
+from onnxloss.scoring.chat import conversations
+from onnxloss.scoring.chat.conversations import BadConversationError, Conversation, Document
+from onnxloss.scoring.texts import ContextAndText
 
 
 def as_items(given: Any) -> Iterable[Any]:
@@ -19,6 +22,68 @@ def as_texts(given: Any, name: str = "texts") -> Iterator[str]:
     """`given` is checked at once, and each of its texts as it is read."""
     refuse_table(given)
     return (_checked(text, f"index {index} of {name}") for index, text in enumerate(as_items(given)))
+
+
+def as_documents(given: Any, chat: bool) -> Iterator[Document]:
+    """With `chat`, one conversation or several. Each is a list of messages, or a row that has them in `messages`."""
+    if not chat:
+        return as_texts(given)
+    refuse_table(given, advice='Pass one column, such as table["messages"]')
+    is_one = isinstance(given, Mapping) or conversations.looks_like_messages(given)
+    return (_conversation(item, index) for index, item in enumerate([given] if is_one else as_items(given)))
+
+
+def with_contexts(texts: Any, contexts: Any, chat: bool) -> list[ContextAndText]:
+    """Each text with its own context, if there are any. A context of messages makes its text a reply, like `chat`."""
+    if contexts is None:
+        return [(None, document) for document in as_documents(texts, chat)]
+    refuse_table(texts)
+    texts = list(as_items(texts))
+    pairs = zip(_one_context_each(contexts, len(texts)), texts, strict=True)
+    return [_after_context(context, text, index, chat) for index, (context, text) in enumerate(pairs)]
+
+
+def as_questions(choices: Any, contexts: Any, chat: bool) -> list[list[ContextAndText]]:
+    """For each question, its choices with their one context."""
+    refuse_table(choices, advice='Pass its columns, such as zip(table["chosen"], table["rejected"])')
+    lists = []
+    for index, own in enumerate(as_items(choices)):
+        listed = [] if isinstance(own, str | Mapping) or not isinstance(own, Iterable) else list(own)
+        if not listed:
+            raise OnnxLossError(
+                f'Expected lists of choices, as in [[" yes", " no"]], and index {index} is {own!r:.60}.'
+            )
+        lists.append(listed)
+    if contexts is None:
+        return [with_contexts(own, None, chat) for own in lists]
+    pairs = enumerate(zip(_one_context_each(contexts, len(lists)), lists, strict=True))
+    return [[_after_context(context, text, index, chat) for text in own] for index, (context, own) in pairs]
+
+
+def _one_context_each(contexts: Any, count: int) -> list[Any]:
+    refuse_table(contexts)
+    listed = list(as_items(contexts))
+    if isinstance(contexts, str) or conversations.looks_like_messages(listed) or len(listed) != count:
+        raise OnnxLossError(f"contexts must be a list with one text, or one list of messages, for each of the {count}.")
+    return listed
+
+
+def _after_context(context: Any, text: Any, index: int, chat: bool) -> ContextAndText:
+    if chat or conversations.looks_like_messages(context):
+        return None, _conversation(context, index, text)
+    return _checked(context, f"index {index} of contexts"), _checked(text, f"index {index} of texts")
+
+
+def _conversation(item: Any, index: int, *reply: Any) -> Conversation:
+    """With a `reply`, `item` is its prompt."""
+    if isinstance(item, Conversation):
+        return item
+    row = item if isinstance(item, Mapping) else None
+    messages = item if row is None else row.get(conversations.FIELD, row.get(conversations.SHAREGPT_FIELD, row))
+    try:
+        return conversations.reply_to(messages, reply[0], row) if reply else conversations.read(messages, row)
+    except BadConversationError as error:
+        raise OnnxLossError(f"At index {index}, {error}.") from None
 
 
 def as_pairs(given: Any) -> list[tuple[str, str]]:
@@ -39,6 +104,8 @@ def refuse_table(given: Any, advice: str = 'Pass one column, such as table["text
 
 
 def _checked(text: object, place: str) -> str:
+    if conversations.looks_like_messages(text) or conversations.looks_like_messages([text]):
+        raise OnnxLossError(f"Expected text at {place}, and got messages. To score conversations, pass chat=True.")
     if not isinstance(text, str):
         raise OnnxLossError(
             f"Expected text at {place}, and got {type(text).__name__}: {text!r:.60}. Drop or fill missing values first."

@@ -8,13 +8,13 @@ import numpy as np
 
 from onnxloss import grouping, progress
 from onnxloss.errors import OnnxLossError, OutOfMemoryError, warn
-from onnxloss.graph.contract import Reduction
 from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.question import LOSS, Question
 from onnxloss.runtime.runner import Runner, TargetValues
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
 
-RunBatches = Callable[[Sequence[Batch], Reduction], list[TargetValues]]
+RunBatches = Callable[[Sequence[Batch], Question], list[TargetValues]]
 Result = TypeVar("Result")
 
 _STREAM_GROUP_TOKENS = 2**16  # of a stream, this many are sorted and packed together
@@ -31,17 +31,17 @@ class Engine:
     def answer(
         self,
         requests: Sequence[Request],
-        reduction: Reduction = Reduction.LOSS,
+        question: Question = LOSS,
         advance: progress.Advance = progress.ignore,
         run_batches: RunBatches | None = None,
     ) -> list[TargetValues]:
         """The values for each request's targets. `run_batches` stands in for the runner, to record or replay it."""
         run = run_batches or self.runner.run
-        no_targets = {name: np.zeros(0, np.float32) for name in reduction.value}
+        no_targets = {name: np.zeros(0, np.float32) for name in question.outputs}
         answers = [no_targets] * len(requests)
-        for targets_of, values in self.run_batches(requests, lambda batches: run(batches, reduction)):
+        for targets_of, values in self.run_batches(requests, lambda batches: run(batches, question)):
             for number, targets in targets_of.items():
-                answers[number] = {name: values[name][targets] for name in reduction.value}
+                answers[number] = {name: values[name][targets] for name in question.outputs}
             advance(sum(len(targets) for targets in targets_of.values()))
         return answers
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloss import progress
+from onnxloss.scoring.chat.conversations import Document
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class Perplexity:
     bytes: int
     words: int
     path: str  # see `Capabilities.path`
+    turns: str | None = None  # those that counted, if the documents were conversations
 
     def table(self) -> list[tuple[str, str]]:
         """The figures as people read them: a name and a value on each line."""
@@ -44,6 +46,7 @@ class Perplexity:
             ("Bits per byte", f"{self.bits_per_byte:.5f}"),
             ("Word perplexity", "no words" if self.word_perplexity is None else f"{self.word_perplexity:.6g}"),
             ("Protocol", f"{self.protocol}, window {self.window:,}, stride {self.stride:,}"),
+            *([("Chat turns", self.turns)] if self.turns else []),
             ("Run", f"{self.provider}, {self.precision}, {self.path}; {self.seconds:.1f} s"),
         ]
 
@@ -51,7 +54,7 @@ class Perplexity:
 def measure_perplexity(
     engine: Engine,
     tokenizer: Tokenizer,
-    documents: Iterable[str],
+    documents: Iterable[Document],
     options: PerplexityOptions,
     show_progress: bool = False,
     observe: LossObserver | None = None,
@@ -87,4 +90,5 @@ def measure_perplexity(
         bytes=corpus.bytes,
         words=corpus.words,
         path=manifest.capabilities.path,
+        turns=options.protocol.turns,
     )

@@ -8,13 +8,13 @@ from typing import Any
 from onnxloss.errors import OnnxLossError
 from onnxloss.progress import bar
 from onnxloss.runtime.providers import RunOptions
-from onnxloss.runtime.runner import Runner, TargetValues, another_model
-from onnxloss.scoring import protocols, tensors
-from onnxloss.scoring.arguments import as_pairs, as_texts
+from onnxloss.runtime.runner import Runner, another_model
+from onnxloss.scoring import arguments, protocols, scores, tensors
+from onnxloss.scoring.chat.conversations import ASSISTANT, chosen_turns
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.measure import Perplexity, measure_perplexity
-from onnxloss.scoring.scores import LogLikelihood, Score, to_loglikelihood, to_score
-from onnxloss.scoring.texts import ContextAndText, PreparedText, ScoreOptions, answer, count_scored_tokens, prepare
+from onnxloss.scoring.scores import Choices, LogLikelihood, Score
+from onnxloss.scoring.texts import AnsweredText, ContextAndText, ScoreOptions, answer, count_predictions, prepare
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import warn_if_guessing
 from onnxloss.scoring.unread import Unread
@@ -58,7 +58,7 @@ class Model:
 
     def perplexity(
         self,
-        text: str | Iterable[str],
+        text: Any,
         *,
         protocol: str = "sliding",
         window: int | None = None,
@@ -66,17 +66,20 @@ class Model:
         bos: bool | None = None,
         max_windows: int | None = None,
         wikitext: bool = False,
+        chat: bool = False,
+        turns: str | None = None,
         progress: bool = False,
     ) -> Perplexity:
-        """One figure for a text, or for several documents."""
-        options = PerplexityOptions(protocols.by_name(protocol), window, stride, bos, max_windows, wikitext)
-        return measure_perplexity(self.engine, self.tokenizer, as_texts(text), options, progress)
+        """One figure for a text, or for several. With `chat` they are conversations."""
+        method = protocols.by_name(protocol, chosen_turns(chat, turns))
+        options = PerplexityOptions(method, window, stride, bos, max_windows, wikitext)
+        return measure_perplexity(self.engine, self.tokenizer, arguments.as_documents(text, chat), options, progress)
 
     def score(
         self,
-        texts: str | Iterable[str],
+        texts: Any,
         *,
-        contexts: Iterable[str] | None = None,
+        contexts: Iterable[Any] | None = None,
         bos: bool = False,
         window: int | None = None,
         stride: int | None = None,
@@ -84,34 +87,50 @@ class Model:
         per_word: bool = False,
         rank: bool = False,
         entropy: bool = False,
+        top_k: int | None = None,
+        word_boundary: bool = False,
+        chat: bool = False,
+        turns: str | None = None,
         progress: bool = False,
     ) -> list[Score]:
-        """A result for each text. With `contexts`, each text is scored as the continuation of its own."""
-        options = ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy)
-        texts = list(as_texts(texts))
-        items: list[ContextAndText]
-        if contexts is None:
-            items = [(None, text) for text in texts]
-        else:
-            checked_contexts = list(as_texts(contexts, "contexts"))
-            if isinstance(contexts, str) or len(checked_contexts) != len(texts):
-                raise OnnxLossError(f"contexts must be a list with one text for each of the {len(texts)} texts.")
-            items = list(zip(checked_contexts, texts, strict=True))
-        answered = self._answer(items, options, progress)
-        return [to_score(self.tokenizer, prepared, values, options) for prepared, values in answered]
+        """A result for each text, or with `chat` for each conversation.
+
+        With `contexts`, each text is scored as the continuation of its own, or as the reply to it.
+        """
+        turns = chosen_turns(chat, turns) or ASSISTANT
+        options = ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, turns)
+        answered = self._answer(arguments.with_contexts(texts, contexts, chat), options, progress)
+        return [scores.to_score(self.tokenizer, text, options) for text in answered]
+
+    def choose(
+        self,
+        choices: Iterable[Iterable[Any]],
+        *,
+        contexts: Iterable[Any] | None = None,
+        bos: bool = False,
+        window: int | None = None,
+        chat: bool = False,
+        turns: str | None = None,
+        progress: bool = False,
+    ) -> list[Choices]:
+        """A result for each list of texts that compete. The texts of one list share one of `contexts`."""
+        options = ScoreOptions(bos, window, turns=chosen_turns(chat, turns) or ASSISTANT)
+        questions = arguments.as_questions(choices, contexts, chat)
+        answered = iter(self._answer([item for items in questions for item in items], options, progress))
+        return [scores.to_choices([next(answered) for _ in items]) for items in questions]
 
     def loglikelihood(
         self, pairs: Iterable[tuple[str, str]], *, window: int | None = None, progress: bool = False
     ) -> list[LogLikelihood]:
         """A result for each (context, continuation). scoring/continuations.py says where the two are split."""
-        answered = self._answer(as_pairs(pairs), ScoreOptions(window=window), progress)
-        for index, (prepared, _) in enumerate(answered):
-            if prepared.text and not prepared.target_count:  # its probability would be 1
+        answered = self._answer(arguments.as_pairs(pairs), ScoreOptions(window=window), progress)
+        for index, continuation in enumerate(answered):
+            if continuation.text and not continuation.is_target.any():  # its probability would be 1
                 raise OnnxLossError(
                     f"The tokenizer gives no token to score for the continuation at index {index}, "
-                    f"{prepared.text!r:.60}. Leave that pair out, or use `.score`, which gives None for it."
+                    f"{continuation.text!r:.60}. Leave that pair out, or use `.score`, which gives None for it."
                 )
-        return [to_loglikelihood(values) for _, values in answered]
+        return [scores.to_loglikelihood(continuation.values) for continuation in answered]
 
     def loss(self, input_ids: Any = None, **batch: Any) -> tensors.Loss:
         """The loss of `input_ids`, `attention_mask` and `labels`, as model.onnx defines it.
@@ -126,18 +145,15 @@ class Model:
         self.engine.runner.open()
         return self
 
-    def _answer(
-        self, items: Sequence[ContextAndText], options: ScoreOptions, show_progress: bool
-    ) -> list[tuple[PreparedText, TargetValues]]:
+    def _answer(self, items: Sequence[ContextAndText], options: ScoreOptions, shows_bar: bool) -> list[AnsweredText]:
         facts = self.manifest.model
         prepared = prepare(self.tokenizer, facts.context_length, items, options)
-        token_count = count_scored_tokens(prepared)
-        with bar("Scoring tokens", token_count, show_progress) as advance:
-            answers = answer(self.engine, prepared, options.reduction, advance)
-        nll = sum(float(values["loss"].sum()) for values in answers)
-        warn_if_guessing(nll, token_count, facts.vocab_size)
+        with bar("Scoring tokens", count_predictions(prepared), shows_bar) as advance:
+            answered = answer(self.engine, self.tokenizer, prepared, options, advance)
+        token_count = sum(text.target_count for text in prepared)
+        warn_if_guessing(sum(float(text.values["loss"].sum()) for text in answered), token_count, facts.vocab_size)
         sum((text.unread for text in prepared), Unread()).warn(token_count)
-        return list(zip(prepared, answers, strict=True))
+        return answered
 
 
 def _reopen(folder: str, options: RunOptions, identity: str, _only_for_hashing: object) -> Model:

@@ -3,20 +3,25 @@
 docs/protocols.md gives the same definitions in words.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
 from onnxloss.scoring.aggregation import MeanOfPerplexities, TokenMean, WeightedWindowMean
+from onnxloss.scoring.chat import chat_tokens
+from onnxloss.scoring.chat.conversations import Conversation
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens, join
 from onnxloss.scoring.windows import Windowing, disjoint, rolling, sliding
 
 _RUN_CLM_DOCUMENTS = 1000  # the batch size of `datasets.map`, which run_clm.py concatenates within
+_LONGEST_CHAT_WINDOW = 2**17  # for a model that sets no lower limit
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class WindowedText:
     tokens: Tokens
     requests: list[Request]  # windows of `tokens`
     joins: Collection[int] = ()  # the characters at which a document follows another with nothing between them
+    conversation: Conversation | None = None  # that `text` is the rendering of
 
 
 class WikiTextForm(Enum):
@@ -51,7 +57,7 @@ def _count_words_as_lm_eval(text: str) -> int:
 @dataclass(frozen=True)
 class Protocol:
     name: str
-    make_requests: Callable[[Iterable[str], Tokenizer, Windowing], Iterator[WindowedText]]
+    make_requests: Callable[[Iterable[Any], Tokenizer, Windowing], Iterator[WindowedText]]  # takes the documents
     aggregation: type[TokenMean] = TokenMean
     count_words: Callable[[str], int] = _count_words
     default_window: int = 2048  # or the model's context length, if that is less
@@ -61,6 +67,7 @@ class Protocol:
     scores_all_text: bool = True  # False where it drops a tail, or part of each window
     wikitext_form: WikiTextForm = WikiTextForm.JOINED
     detokenizes_wikitext: bool = False  # its own tool undoes WikiText's spacing without being asked
+    turns: str | None = None  # its documents are conversations, and these turns count
 
     @property
     def weighs_tokens_equally(self) -> bool:
@@ -83,7 +90,8 @@ class Protocol:
         if not self.takes_stride and stride not in (None, window):
             raise OnnxLossError(f"The {self.name} protocol has no stride. Leave it out, or use --protocol sliding.")
         if bos is not None and not self.takes_bos:
-            raise OnnxLossError(f"The {self.name} protocol decides about BOS itself. Leave out --bos and --no-bos.")
+            decider = "chat template" if self.turns else f"{self.name} protocol"
+            raise OnnxLossError(f"The {decider} decides about BOS itself. Leave out --bos and --no-bos.")
         if stride is None:
             stride = window // 2 if self.takes_stride else window
         return Windowing(int(window), int(stride), bos)
@@ -154,6 +162,15 @@ def _run_clm(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowin
         yield WindowedText("".join(texts), tokens, list(disjoint(tokens.ids, windowing.window)), set(text_starts) - {0})
 
 
+def _chat(
+    documents: Iterable[Conversation], tokenizer: Tokenizer, windowing: Windowing, turns: str
+) -> Iterator[WindowedText]:
+    for conversation in documents:
+        chat = chat_tokens.encode(tokenizer, conversation, turns)
+        requests = list(chat.requests(windowing, tokenizer.added_bos_id))
+        yield WindowedText(chat.text, chat.tokens, requests, conversation=conversation)
+
+
 SLIDING = Protocol("sliding", _sliding, takes_stride=True, takes_bos=True, takes_detokenizing=True)
 HF = Protocol("hf", _hf, WeightedWindowMean, takes_stride=True)
 GPTQ = Protocol("gptq", _gptq, scores_all_text=False)
@@ -176,6 +193,23 @@ RUN_CLM = Protocol("run-clm", _run_clm, scores_all_text=False, wikitext_form=Wik
 _BY_NAME = {protocol.name: protocol for protocol in (SLIDING, HF, GPTQ, LLAMA_CPP, LM_EVAL, EVALUATE, RUN_CLM)}
 
 
-def by_name(name: str) -> Protocol:
+def for_chat(turns: str) -> Protocol:
+    """`sliding` over rendered conversations. A turn needs all that came before it, so the window is the widest."""
+    return Protocol(
+        SLIDING.name,
+        functools.partial(_chat, turns=turns),
+        default_window=_LONGEST_CHAT_WINDOW,
+        takes_stride=True,
+        scores_all_text=False,
+        turns=turns,
+    )
+
+
+def by_name(name: str, turns: str | None = None) -> Protocol:
+    """With `turns`, the documents are conversations."""
     check_choice("protocol", name, _BY_NAME)
-    return _BY_NAME[name]
+    if turns is None:
+        return _BY_NAME[name]
+    if name != SLIDING.name:
+        raise OnnxLossError(f"The {name} protocol is defined for plain text. With --chat, leave out --protocol.")
+    return for_chat(turns)

@@ -1,5 +1,8 @@
 """The one unit of work: some token ids, and the predictions to score."""
 
+import dataclasses
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +40,13 @@ class Request:
 
     @property
     def target_range(self) -> tuple[int, int]:
-        """For a window, where its targets start and stop among the whole text's tokens."""
+        """For a window with no gap between its targets, where they start and stop among the whole text's tokens."""
         first = self.start + len(self.lead_in)
         return first, first + self.target_count
+
+    def runs(self) -> Iterator[tuple["Request", slice]]:
+        """Each stretch of targets with no gap, such as a turn of a chat, and where it lies among the targets."""
+        after_gaps = np.flatnonzero(np.diff(self.positions) > 1) + 1
+        for start, stop in itertools.pairwise([0, *after_gaps.tolist(), self.target_count]):
+            own = slice(start, stop)
+            yield dataclasses.replace(self, positions=self.positions[own], targets=self.targets[own]), own

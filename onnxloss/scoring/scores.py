@@ -1,19 +1,30 @@
-"""The results of `.score` and `.loglikelihood`, made from the values of each target."""
+"""The results of `.score`, `.choose` and `.loglikelihood`, made from the values of each target."""
 
 import dataclasses
+import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from onnxloss.runtime.runner import TargetValues
-from onnxloss.scoring.texts import PreparedText, ScoreOptions
+from onnxloss.scoring.texts import AnsweredText, ScoreOptions
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import exp
 
 _WORD = re.compile(r"\S+")
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A token that the model thought likely."""
+
+    token: str
+    id: int
+    logprob: float
 
 
 @dataclass(frozen=True)
@@ -22,9 +33,10 @@ class TokenScore:
     id: int
     start: int  # characters of the text; the tokens of one character all span it
     end: int
-    loss: float | None  # None for a first token with nothing before it
+    loss: float | None  # None for a token that is only context, such as a first one with nothing before it
     rank: int | None = None  # 1 is the model's first choice
     entropy: float | None = None  # of the prediction that this token was scored by, in nats
+    top: list[Alternative] | None = None  # the likeliest tokens of that prediction, best first
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,9 @@ class WordScore:
     end: int
     loss: float | None  # nats; None where one of its tokens was not scored, or it has none of its own
     surprisal: float | None  # the same in bits
+    rank: int | None = None  # these three are those of its first token
+    entropy: float | None = None
+    top: list[Alternative] | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,15 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Choices:
+    """The figures of several texts that compete."""
+
+    choice_nll: list[float | None]  # None for one with nothing to score
+    choice_tokens: list[int]
+    best: int | None  # the index of the lowest `choice_nll`, the first of equals; None if one of them is None
+
+
+@dataclass(frozen=True)
 class LogLikelihood:
     logprob: float
     is_greedy: bool  # greedy decoding would give this continuation
@@ -61,11 +85,18 @@ def to_loglikelihood(values: TargetValues) -> LogLikelihood:
     return LogLikelihood(logprob, bool(values["greedy"].all()), len(values["loss"]))
 
 
-def to_score(tokenizer: Tokenizer, text: PreparedText, values: TargetValues, options: ScoreOptions) -> Score:
+def to_choices(choices: Sequence[AnsweredText]) -> Choices:
+    totals = [total(choice.values) for choice in choices]
+    nlls = [score.nll for score in totals if score.nll is not None]
+    best = nlls.index(min(nlls)) if len(nlls) == len(totals) else None
+    return Choices([score.nll for score in totals], [score.tokens for score in totals], best)
+
+
+def to_score(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions) -> Score:
     return dataclasses.replace(
-        total(values),
-        per_token=list(token_scores(tokenizer, text, values, options)) if options.lists_tokens else None,
-        per_word=list(word_scores(text, values["loss"])) if options.per_word else None,
+        total(text.values),
+        per_token=list(token_scores(tokenizer, text, options)) if options.lists_tokens else None,
+        per_word=list(word_scores(tokenizer, text, options)) if options.lists_words else None,
     )
 
 
@@ -79,40 +110,53 @@ def total(values: TargetValues) -> Score:
     return Score(nll, target_count, loss, exp(loss))
 
 
-def token_scores(
-    tokenizer: Tokenizer, text: PreparedText, values: TargetValues, options: ScoreOptions
-) -> Iterator[TokenScore]:
+def token_scores(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions) -> Iterator[TokenScore]:
     """One at a time, since a long text's list takes many times the memory of the text."""
-    first_scored = len(text.tokens) - text.target_count
+    targets = itertools.count()
     for index, spelling in enumerate(tokenizer.spell(text.text, text.tokens)):
         token_id, (start, end) = text.tokens.ids.item(index), text.tokens.offsets[index].tolist()
-        target = index - first_scored
-        if target < 0:
+        if not text.is_target[index]:
             yield TokenScore(spelling, token_id, start, end, loss=None)
             continue
-        rank = values["rank"].item(target) if options.rank else None
-        entropy = values["entropy"].item(target) if options.entropy else None
-        yield TokenScore(spelling, token_id, start, end, values["loss"].item(target), rank, entropy)
+        target = next(targets)
+        details = _details(tokenizer, text.values, target, options)
+        yield TokenScore(spelling, token_id, start, end, text.values["loss"].item(target), **details)
 
 
-def word_scores(text: PreparedText, losses: np.ndarray) -> Iterator[WordScore]:
-    """A token belongs to the first word that ends after its start, so spaces go with the word that follows.
-
-    A token that the tokenizer adds, such as a final EOS, belongs to no word.
-    """
+def word_scores(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions) -> Iterator[WordScore]:
+    """A token that the tokenizer adds, such as a final EOS, belongs to no word."""
     word_ends = np.fromiter((word.end() for word in _WORD.finditer(text.text)), np.int64)
     if not len(word_ends):
         return
-    token_losses = np.full(len(text.tokens), np.nan)  # an unscored token makes its word's sum NaN
-    token_losses[len(text.tokens) - text.target_count :] = losses
-    is_own = ~text.tokens.is_added
-    word_of_token = np.searchsorted(word_ends, text.tokens.offsets[is_own, 0], side="right")
-    word_of_token = np.minimum(word_of_token, len(word_ends) - 1)  # trailing spaces go with the last word
-    sums = np.bincount(word_of_token, weights=token_losses[is_own], minlength=len(word_ends))
-    has_tokens = np.bincount(word_of_token, minlength=len(word_ends)) > 0
-
-    for word, loss in zip(_WORD.finditer(text.text), map(float, np.where(has_tokens, sums, np.nan)), strict=True):
-        if math.isnan(loss):
+    own = np.flatnonzero(~text.tokens.is_added)
+    bounds = first_tokens(text.tokens.offsets[own, 0], word_ends)
+    target_of_token = np.cumsum(text.is_target) - 1
+    for word, start, stop in zip(_WORD.finditer(text.text), bounds, bounds[1:], strict=False):
+        if start == stop or not text.is_target[own[start]]:
             yield WordScore(word[0], word.start(), word.end(), None, None)
-        else:
-            yield WordScore(word[0], word.start(), word.end(), loss, loss / math.log(2))
+            continue
+        first, last = target_of_token.item(own[start]), target_of_token.item(own[stop - 1])
+        loss = sum(text.values["loss"][first : last + 1].tolist())
+        if options.word_boundary:
+            loss += text.values["boundary_before"].item(first) - text.values["boundary_after"].item(last)
+        details = _details(tokenizer, text.values, first, options)
+        yield WordScore(word[0], word.start(), word.end(), loss, loss / math.log(2), **details)
+
+
+def first_tokens(token_starts: np.ndarray, part_ends: np.ndarray) -> np.ndarray:
+    """[parts + 1]: the tokens of part i of a text, such as a word, are those from result[i] up to result[i + 1].
+
+    A token belongs to the first part that ends after its start. So spaces go with the part that follows, and those
+    at the very end with the last.
+    """
+    later = np.searchsorted(np.maximum.accumulate(token_starts), part_ends[:-1], side="left")
+    return np.concatenate([[0], later, [len(token_starts)]])
+
+
+def _details(tokenizer: Tokenizer, values: TargetValues, target: int, options: ScoreOptions) -> dict[str, Any]:
+    """Those that are asked for."""
+    details = {name: values[name].item(target) for name in ("rank", "entropy") if getattr(options, name)}
+    if options.top_k is not None:
+        likeliest = zip(values["top_ids"][target].tolist(), values["top_log_probs"][target].tolist(), strict=True)
+        details["top"] = [Alternative(tokenizer.text_of(id), id, logprob) for id, logprob in likeliest]
+    return details

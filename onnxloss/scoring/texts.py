@@ -1,22 +1,28 @@
-"""Score texts one by one, each alone or as the continuation of a context. scoring/scores.py shapes the results."""
+"""Score texts and conversations one by one. scoring/scores.py shapes the results."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxloss import progress
-from onnxloss.errors import warn
+from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
 from onnxloss.graph.contract import Reduction
+from onnxloss.runtime.question import DETAILS, LOSS, Question
 from onnxloss.runtime.runner import TargetValues
-from onnxloss.scoring import continuations, protocols, unread
+from onnxloss.scoring import continuations, protocols, unread, word_boundary
+from onnxloss.scoring.chat import chat_tokens, conversations
+from onnxloss.scoring.chat.conversations import Conversation, Document
 from onnxloss.scoring.engine import Engine, RunBatches, count_targets
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
 from onnxloss.scoring.windows import Windowing, rolling
 
-ContextAndText = tuple[str | None, str]  # the context is None for a text that stands alone
+ContextAndText = tuple[str | None, Document]  # the context is None for a text that stands alone, or a conversation
+
+_MOST_TOP_K = 1000
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,29 @@ class ScoreOptions:
     per_word: bool = False
     rank: bool = False
     entropy: bool = False
+    top_k: int | None = None
+    word_boundary: bool = False
+    turns: str = conversations.ASSISTANT  # those that count, where a text is a conversation
+
+    def __post_init__(self) -> None:
+        check_choice("turns", self.turns, conversations.TURNS)
+        check_count("--top-k", self.top_k)
+        if (self.top_k or 0) > _MOST_TOP_K:
+            raise OnnxLossError(f"--top-k lists at most {_MOST_TOP_K:,} tokens. Ask for fewer.")
 
     @property
     def lists_tokens(self) -> bool:
-        return self.per_token or self.rank or self.entropy
+        return self.per_token or self.rank or self.entropy or self.top_k is not None
 
     @property
-    def reduction(self) -> Reduction:
-        return Reduction.DETAILS if self.rank or self.entropy else Reduction.LOSS
+    def lists_words(self) -> bool:
+        return self.per_word or self.word_boundary
+
+    def refuse_for_chat(self) -> None:
+        if self.bos:
+            raise OnnxLossError("The chat template decides about BOS. Leave out --bos.")
+        if self.lists_words:
+            raise OnnxLossError("A template's markers are no words, so a conversation has none. Use --per-token.")
 
 
 @dataclass(frozen=True)
@@ -47,8 +68,23 @@ class PreparedText:
     text: str
     tokens: Tokens  # those that its result shows, so without its context's
     requests: list[Request]
-    target_count: int  # the last of `tokens`: all, or all but a first that has nothing before it
+    is_target: np.ndarray  # bool [tokens]
     unread: unread.Unread
+    after_the_end: Request | None = None  # for the word boundary
+
+    @property
+    def target_count(self) -> int:
+        return count_targets(self.requests)
+
+
+@dataclass(frozen=True)
+class AnsweredText:
+    """A text, or a part of one, with the values for its targets."""
+
+    text: str
+    tokens: Tokens
+    is_target: np.ndarray  # bool [tokens]
+    values: TargetValues
 
 
 def prepare(
@@ -57,39 +93,74 @@ def prepare(
     windowing = protocols.SLIDING.windowing(context_length, options.window, options.stride, options.bos or None)
     prepared = []
     for context, text in items:
+        if isinstance(text, Conversation):
+            prepared.append(_conversation(tokenizer, text, context_length, options))
+            continue
         if context is None:
+            window = windowing.window
             tokens, requests = _text_alone(tokenizer, text, windowing)
         else:
             if options.bos or options.stride is not None:
                 warn("A continuation follows its own context, so bos and stride have no effect on it.")
-            tokens, requests = _continuation(tokenizer, context, text, options.window or context_length)
-        unread_text = unread.count(tokenizer, text, tokens)
-        prepared.append(PreparedText(text, tokens, requests, count_targets(requests), unread_text))
+            context_ids, tokens = continuations.split(tokenizer, context, text)
+            ids = np.concatenate([context_ids, tokens.ids])
+            window = options.window or context_length or len(ids)
+            requests = continuation_requests(ids, len(context_ids), window)
+        # All are targets, or all but a first that has nothing before it.
+        is_target = np.arange(len(tokens)) >= len(tokens) - count_targets(requests)
+        one = PreparedText(text, tokens, requests, is_target, unread.count(tokenizer, text, tokens))
+        if options.word_boundary and requests:
+            word_boundary.warn_of_other_whitespace(text)
+            one = dataclasses.replace(one, after_the_end=word_boundary.after_the_end(requests[-1], window))
+        prepared.append(one)
     return prepared
 
 
 def answer(
     engine: Engine,
+    tokenizer: Tokenizer,
     texts: Sequence[PreparedText],
-    reduction: Reduction,
+    options: ScoreOptions,
     advance: progress.Advance = progress.ignore,
     run_batches: RunBatches | None = None,
-) -> list[TargetValues]:
+) -> list[AnsweredText]:
     """The values for each text's targets, joined over its windows. All the texts are batched together."""
-    requests = [request for text in texts for request in text.requests]
-    window_answers = iter(engine.answer(requests, reduction, advance, run_batches))
-    text_answers = []
-    for text in texts:
-        parts = [next(window_answers) for _ in text.requests]
-        if parts:
-            text_answers.append({name: np.concatenate([part[name] for part in parts]) for name in reduction.value})
-        else:
-            text_answers.append({name: np.zeros(0) for name in reduction.value})
-    return text_answers
+    question = _question(engine, tokenizer, options)
+    requests_by_text = [_all_requests(text) for text in texts]
+    requests = [request for own in requests_by_text for request in own]
+    window_answers = iter(engine.answer(requests, question, advance, run_batches))
+    answered = []
+    for text, own in zip(texts, requests_by_text, strict=True):
+        parts = [next(window_answers) for _ in own] or [dict.fromkeys(question.outputs, np.zeros(0))]
+        values = {name: np.concatenate([part[name] for part in parts]) for name in question.outputs}
+        if text.after_the_end is not None:
+            ids = text.tokens.ids[text.is_target]
+            terms = word_boundary.terms(tokenizer, ids, values["set_log_probs"], bool(text.is_target[0]))
+            values = {name: array[:-1] for name, array in values.items()} | terms
+        answered.append(AnsweredText(text.text, text.tokens, text.is_target, values))
+    return answered
 
 
-def count_scored_tokens(texts: Sequence[PreparedText]) -> int:
-    return sum(text.target_count for text in texts)
+def count_predictions(texts: Sequence[PreparedText]) -> int:
+    """What `answer` reports as its progress."""
+    return sum(count_targets(_all_requests(text)) for text in texts)
+
+
+def _all_requests(text: PreparedText) -> list[Request]:
+    return text.requests if text.after_the_end is None else [*text.requests, text.after_the_end]
+
+
+def _question(engine: Engine, tokenizer: Tokenizer, options: ScoreOptions) -> Question:
+    facts = engine.facts
+    if options.top_k is None and not options.word_boundary:
+        return DETAILS if options.rank or options.entropy else LOSS
+    if (options.top_k or 0) > facts.vocab_size:
+        raise OnnxLossError(f"--top-k is past the model's vocabulary. Use {facts.vocab_size:,} or less.")
+    if options.word_boundary:
+        token_sets = word_boundary.token_sets(tokenizer, facts.eos_token_id)
+    else:
+        token_sets = np.ones((facts.vocab_size, 1), np.float32)
+    return Question(Reduction.ALTERNATIVES, options.top_k or 1, token_sets)
 
 
 def _text_alone(tokenizer: Tokenizer, text: str, windowing: Windowing) -> tuple[Tokens, list[Request]]:
@@ -99,10 +170,14 @@ def _text_alone(tokenizer: Tokenizer, text: str, windowing: Windowing) -> tuple[
     return tokens[1:] if has_added_bos else tokens, windowed.requests
 
 
-def _continuation(tokenizer: Tokenizer, context: str, text: str, window: int | None) -> tuple[Tokens, list[Request]]:
-    context_ids, tokens = continuations.split(tokenizer, context, text)
-    ids = np.concatenate([context_ids, tokens.ids])
-    return tokens, continuation_requests(ids, len(context_ids), window or len(ids))
+def _conversation(
+    tokenizer: Tokenizer, conversation: Conversation, context_length: int | None, options: ScoreOptions
+) -> PreparedText:
+    options.refuse_for_chat()
+    windowing = protocols.for_chat(options.turns).windowing(context_length, options.window, options.stride)
+    chat = chat_tokens.encode(tokenizer, conversation, options.turns)
+    requests = list(chat.requests(windowing, tokenizer.added_bos_id))
+    return PreparedText(chat.text, chat.tokens, requests, chat.counts, unread.count(tokenizer, chat.text, chat.tokens))
 
 
 def continuation_requests(ids: np.ndarray, first: int, window: int) -> list[Request]:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tokenizers
@@ -14,6 +15,9 @@ from onnxloss.scoring import sections
 from onnxloss.scoring.tokens import Tokens
 from onnxloss.store import model_config
 from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE, ModelFacts, damaged
+
+if TYPE_CHECKING:
+    from onnxloss.scoring.chat.template import ChatTemplate
 
 _SAMPLING_SETTINGS = ("dropout", "alpha")  # of a BPE model, and of a Unigram one
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")  # how SentencePiece names a byte
@@ -53,8 +57,9 @@ class Tokenizer:
         config = model_config.read_json(path.with_name(TOKENIZER_CONFIG_FILE))
         self.splits_special_tokens = bool(config.get("split_special_tokens"))  # tokenizer.json cannot hold this
         self._backend.encode_special_tokens = self.splits_special_tokens
-        self._facts = facts
+        self._facts, self._folder = facts, path.parent
         self._is_dropped: dict[str, bool] = {}
+        self._texts: dict[int, str] = {}
         self.ids_before, self.ids_after = _added_ids(self._backend)
 
     @property
@@ -90,6 +95,23 @@ class Tokenizer:
         if isinstance(model, tokenizers.models.Unigram):  # it shows this only in its stored form
             return json.loads(model.__getstate__())["unk_id"]
         return None if model.unk_token is None else self._backend.token_to_id(model.unk_token)
+
+    @functools.cached_property
+    def chat_template(self) -> "ChatTemplate":
+        from onnxloss.scoring.chat.template import ChatTemplate
+
+        return ChatTemplate(self._folder)
+
+    @functools.cached_property
+    def begins_word(self) -> np.ndarray:
+        """bool [the model's vocabulary]: whether a token, decoded after a letter, has a space in front."""
+        letter = self.split("a").ids.tolist()
+        with_space = self.decode(letter) + " "
+        ids = range(min(self.size, self._facts.vocab_size))
+        decoded = self._backend.decode_batch([[*letter, token_id] for token_id in ids], skip_special_tokens=False)
+        begins = np.zeros(self._facts.vocab_size, bool)
+        begins[: len(ids)] = [text.startswith(with_space) for text in decoded]
+        return begins
 
     def shares_vocabulary(self, other: "Tokenizer") -> bool:
         """Special tokens that only one of them has, such as the pad token of a fine-tune, make no difference."""
@@ -133,6 +155,14 @@ class Tokenizer:
     def name_of(self, token_id: int) -> str:
         """As the vocabulary writes it."""
         return self._backend.id_to_token(token_id) or ""
+
+    def text_of(self, token_id: int) -> str:
+        """What it adds to a text. A token that holds only part of a character is shown by its name."""
+        if token_id not in self._texts:
+            letter = self.split("a").ids.tolist()
+            text = self.decode([*letter, token_id]).removeprefix(self.decode(letter))
+            self._texts[token_id] = self.name_of(token_id) if "\ufffd" in text else text
+        return self._texts[token_id]
 
     def spell(self, text: str, tokens: Tokens) -> Iterator[str]:
         """The part of `text` that each token stands for, and for an added token its name."""

@@ -7,9 +7,11 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onnxloss.errors import OnnxLossError, check_count
 from onnxloss.scoring import protocols, unread
+from onnxloss.scoring.chat.conversations import NO_TURNS, Document
 from onnxloss.scoring.detokenize import detokenize_wikitext
 from onnxloss.scoring.engine import count_targets, in_groups
 from onnxloss.scoring.protocols import WindowedText
@@ -37,6 +39,8 @@ class PerplexityOptions:
 
     def __post_init__(self) -> None:
         check_count("max_windows", self.max_windows)
+        if self.wikitext and self.protocol.turns:
+            raise OnnxLossError("--wikitext works on plain text. Leave it out, or leave out --chat.")
         if self.wikitext and not self.protocol.takes_detokenizing:
             raise OnnxLossError("--wikitext works on whole documents. Use --protocol lm-eval or sliding.")
 
@@ -49,7 +53,7 @@ class WindowedCorpus:
 
     def __init__(
         self,
-        documents: Iterable[str],
+        documents: Iterable[Document],
         tokenizer: Tokenizer,
         context_length: int | None,
         options: PerplexityOptions,
@@ -72,7 +76,7 @@ class WindowedCorpus:
     def bits_per_byte(self, nll: float) -> float:
         return nll / math.log(2) / max(self.bytes, 1)
 
-    def _make_requests(self, documents: Iterable[str]) -> Iterator[Request]:
+    def _make_requests(self, documents: Iterable[Any]) -> Iterator[Request]:
         options, protocol = self._options, self._options.protocol
         originals: deque[str] = deque()  # of the documents that have been detokenised, and not yet counted
 
@@ -110,7 +114,7 @@ class WindowedCorpus:
             character = text[cuts[index] : cuts[index] + 1]
             return max(len(character.encode()) - in_later_tokens, 0) if in_later_tokens else 0
 
-        for start, stop in (request.target_range for request in requests):
+        for start, stop in (run.target_range for request in requests for run, _ in request.runs()):
             self.bytes += len(text[cuts[start] : cuts[stop]].encode())
             self.bytes += bytes_in_earlier_tokens(stop) - bytes_in_earlier_tokens(start)
             self.words += len(_WORD_START.findall(text, cuts[start], cuts[stop]))
@@ -119,6 +123,8 @@ class WindowedCorpus:
 
     def _nothing_to_score(self) -> OnnxLossError:
         protocol = self._options.protocol
+        if protocol.turns:
+            return OnnxLossError(f"Nothing to score: {NO_TURNS}")
         if protocol.scores_all_text:
             needed, fix = "two tokens", "Give more text"
         else:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from onnxloss.store import cache
+from onnxloss.store import cache, chat_files
 from onnxloss.store.manifest import (
     CONFIG_FILE,
     CORE_FILE,
@@ -25,5 +25,6 @@ def of_model(folder: Path, manifest: Manifest) -> str:
 
 def of_files(folder: Path) -> str:
     """Changes whenever one of the files is written, and reads none."""
-    files = (folder / name for name in (MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, CORE_FILE, *_SETTINGS_FILES))
+    names = (MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, CORE_FILE, chat_files.TEMPLATE_FILE, *_SETTINGS_FILES)
+    files = (folder / name for name in names)
     return cache.stamp(file for file in files if file.exists())

@@ -17,7 +17,9 @@ _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")  # the
 @dataclass(frozen=True)
 class StoredTokenizer:
     backend: tokenizers.Tokenizer
-    settings: dict[str, Any]  # `bos_token`, `eos_token` and `split_special_tokens`, where the configs give them
+    settings: dict[
+        str, Any
+    ]  # `split_special_tokens`, and special tokens such as `bos_token` where the configs give them
     rebuilt_by: str | None  # the class with which transformers would build it anew from its vocabulary
 
 
@@ -31,7 +33,7 @@ def read(path: Path) -> StoredTokenizer:
         config |= model_config.read_json(path.with_name(SPECIAL_TOKENS_FILE))
 
     settings: dict[str, Any] = {"split_special_tokens": bool(config.get("split_special_tokens"))}
-    for name in ("bos_token", "eos_token"):
+    for name in ("bos_token", "eos_token", "pad_token", "unk_token"):  # a chat template may write any of them
         token = config.get(name)
         if isinstance(token, dict):  # older configs store an AddedToken
             token = token.get("content")

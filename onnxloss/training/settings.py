@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
+from onnxloss.scoring.chat.conversations import chosen_turns
 
 _SMALLEST_COUNTS = {"steps": 1, "batch_size": 1, "block": 2, "accumulate": 1, "warmup": 0, "save_every": 1, "seed": 0}
 _UPPER_LIMITS = {"lr": math.inf, "weight_decay": math.inf, "clip": math.inf, "held_out": 1}
@@ -30,6 +31,7 @@ class TrainSettings:
     held_out: float = 0.05
     save_every: int | None = None
     seed: int = 0
+    turns: str | None = None  # the corpus is conversations, and these turns count
 
     def __post_init__(self) -> None:
         for name, least in _SMALLEST_COUNTS.items():
@@ -41,7 +43,9 @@ class TrainSettings:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "TrainSettings":
-        known = [field.name for field in dataclasses.fields(cls)]
+        keywords = dict(keywords)
+        keywords["turns"] = chosen_turns(keywords.pop("chat", False), keywords.get("turns"))
+        known = ["chat", *(field.name for field in dataclasses.fields(cls))]
         unknown = sorted(keywords.keys() - set(known))
         if unknown:
             raise OnnxLossError(f"Training has no setting {unknown[0]!r}. It has: {', '.join(known)}.")

@@ -1,4 +1,4 @@
-"""What training reads: blocks of text, or a caller's own batches, a step's worth at a time."""
+"""What training reads: blocks of text, conversations, or a caller's own batches, a step's worth at a time."""
 
 import hashlib
 import itertools
@@ -10,11 +10,17 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
+from onnxloss.graph.contract import IGNORE
 from onnxloss.scoring import tensors
+from onnxloss.scoring.chat import chat_tokens
+from onnxloss.scoring.chat.conversations import NO_TURNS, Conversation
 from onnxloss.scoring.tensors import Tensors
 from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.windows import Windowing
 from onnxloss.store.manifest import ModelFacts
 from onnxloss.training.settings import TrainSettings
+
+_Block = dict[str, np.ndarray]  # one example's `input_ids`, and its `labels` if they are not all of those
 
 _MOST_HELD_OUT_BLOCKS = 64
 
@@ -85,24 +91,45 @@ def from_texts(texts: Iterable[str], tokenizer: Tokenizer, facts: ModelFacts, se
     blocks = [ids[start : start + settings.block] for start in range(0, len(ids) - 1, settings.block)]
     if not blocks:
         raise OnnxLossError("The corpus is a single token, so there is nothing to learn. Give more text.")
+    return _from_blocks([{"input_ids": block} for block in blocks], facts, settings)
 
+
+def from_conversations(
+    conversations: Iterable[Conversation], tokenizer: Tokenizer, facts: ModelFacts, settings: TrainSettings
+) -> TrainingData:
+    """Each is a block, with labels on the tokens that `score --chat` scores. A longer one is cut as that cuts it."""
+    assert settings.block is not None and settings.turns is not None
+    windowing = Windowing(settings.block, stride=max(settings.block // 2, 1))
+    blocks = []
+    for conversation in conversations:
+        chat = chat_tokens.encode(tokenizer, conversation, settings.turns)
+        for request in chat.requests(windowing, tokenizer.added_bos_id):
+            labels = np.full(len(request.ids), IGNORE)
+            labels[request.positions + 1] = request.targets
+            blocks.append({"input_ids": request.ids, "labels": labels})
+    if not blocks:
+        raise OnnxLossError(f"There is nothing to learn: {NO_TURNS}")
+    return _from_blocks(blocks, facts, settings)
+
+
+def _from_blocks(blocks: list[_Block], facts: ModelFacts, settings: TrainSettings) -> TrainingData:
     held_out_count = min(math.ceil(len(blocks) * settings.held_out), len(blocks) - 1, _MOST_HELD_OUT_BLOCKS)
     training_count = len(blocks) - held_out_count
     shuffled = _shuffled_batches(blocks[:training_count], settings.batch_size, settings.seed)
     steps_in_one_pass = math.ceil(training_count / settings.batch_size / settings.accumulate)
     return TrainingData(
         batches=StepBatches(shuffled, facts, settings.accumulate, repeat=False),
-        held_out=[tensors.read({"input_ids": block}, facts) for block in blocks[training_count:]],
+        held_out=[tensors.read(block, facts) for block in blocks[training_count:]],
         step_count=settings.steps or steps_in_one_pass,
     )
 
 
-def _shuffled_batches(blocks: list[np.ndarray], batch_size: int, seed: int) -> Iterator[dict[str, Any]]:
+def _shuffled_batches(blocks: list[_Block], batch_size: int, seed: int) -> Iterator[dict[str, Any]]:
     """Without end, in another order for each pass."""
     for epoch in itertools.count():
         order = np.random.default_rng([seed, epoch]).permutation(len(blocks))
         for start in range(0, len(order), batch_size):
-            yield {"input_ids": [blocks[index] for index in order[start : start + batch_size]]}
+            yield {name: [blocks[index][name] for index in order[start : start + batch_size]] for name in blocks[0]}
 
 
 def _read_batch(given: Any, number: int, facts: ModelFacts) -> Tensors:

@@ -1,10 +1,13 @@
+import shutil
+
 import numpy as np
 import pytest
 import tokenizers
 import torch
 
 import onnxloss
-from support import corpora, tiny, truth
+from onnxloss.runtime.runner import Runner
+from support import corpora, signatures, tiny, truth
 
 TEXTS = corpora.texts(30)
 
@@ -63,3 +66,42 @@ def test_different_tokenizers_compare_by_the_byte(gpt2, copy):
     assert "tokenizers differ" in result.notes[0]
     with pytest.raises(onnxloss.OnnxLossError, match="--max-kl"):
         onnxloss.compare(gpt2.folder, copy, "the cat sat", max_kl=1)
+
+
+def pytorch_kl(base, other, text):
+    ids = tiny.tokenizer()(text).input_ids
+    p, q = (truth.logits(model, ids)[:-1].log_softmax(-1) for model in (base, other))
+    return torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean").item()
+
+
+def test_several_variants_share_one_run_of_the_base(gpt2, longrope, copy, cli, tmp_path, monkeypatch):
+    runs, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, wave, how: runs.append(self.folder) or run(self, wave, how))
+    cli("compare", gpt2.folder, copy, "-", input=TEXTS[0])
+    base_runs_for_one = runs.count(gpt2.folder)
+    runs.clear()
+
+    odd_name = shutil.copytree(longrope.folder, tmp_path / "a|<b>")
+    (summary := tmp_path / "summary.md").write_text("An earlier step.\n")
+    arguments = ("compare", gpt2.folder, copy, "-", "--also", odd_name, "--max-kl", 0.01)
+    result = cli(*arguments, "--markdown", summary, "--json", input=TEXTS[0], status=1).json()
+    assert runs.count(gpt2.folder) == base_runs_for_one > 0
+    expected = [0, pytorch_kl(gpt2.torch, longrope.torch, TEXTS[0])]
+    assert [variant["kl_mean"] for variant in result["variants"]] == pytest.approx(expected, abs=1e-5)
+    assert [variant["passed"] for variant in result["variants"]] == [True, False] and not result["passed"]
+
+    earlier, verdict, _, header, *rest = summary.read_text().splitlines()
+    assert (earlier, verdict[:11]) == ("An earlier step.", "### FAILED:")
+    assert header.endswith(r"| copy | a\|&lt;b&gt; |") and "| Result |  | passed | FAILED |" in rest
+    assert "copy" in cli(*arguments, input=TEXTS[0], status=1).out.splitlines()[0]
+    assert "variants" not in cli("compare", gpt2.folder, copy, "-", "--json", input=TEXTS[0]).json()
+
+
+def test_a_bare_file_borrows_the_bases_tokenizer_and_says_so(gpt2, cli, tmp_path):
+    bare = signatures.write(tmp_path / "bare", "plain")
+    for file in (tmp_path / "bare").glob("tokenizer*"):
+        file.unlink()
+    result = cli("compare", gpt2.folder, bare, "-", "--window", 64, "--json", input=TEXTS[0]).json()
+    expected = signatures.losses(gpt2.words(TEXTS[0]).input_ids).mean()
+    assert result["other_perplexity"] == pytest.approx(np.exp(expected), rel=1e-4)
+    assert "no tokenizer beside it" in result["notes"][0]

@@ -1,28 +1,67 @@
 """The command as a process."""
 
+import json
+import math
 import os
 import pty
+import re
+import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
-from support import corpora
+from onnxloss.cli import terminal
+from onnxloss.cli.main import app
+from support import corpora, truth
 from support.stage_lines import without_stages
 
 MAIN = "from onnxloss.cli.main import main; main()"
 COMMAND = [sys.executable, "-m", "onnxloss"]
+COMMANDS = typer.main.get_command(app).commands
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["export", "perplexity", "score", "check", "compare", "attach", "export-loss", "eval", "train", "cache", "doctor"],
-)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_help_loads_no_heavy_library(command, python):
     result = python(MAIN, command, "--help", without=["numpy", "onnx", "onnxruntime", "torch", "tokenizers"])
     assert (result.returncode, result.stderr) == (0, "") and "--json" in result.stdout
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example_that_parses_and_no_switch_seems_to_take_a_value(command, cli):
+    shown = cli(command, "--help").out
+    assert re.search(r"--json\s+Print", shown) and "<bool>" not in shown and "Example: onnxloss" in shown
+    program, name, *arguments = shlex.split(COMMANDS[command].help.partition("Example:")[2])
+    assert (program, name) == ("onnxloss", command)
+    COMMANDS[command].make_context(command, arguments)
+
+
+@pytest.mark.parametrize(
+    ("flags", "header"),
+    [
+        (["--rows", "word", "--rank"], "row word loss surprisal rank"),
+        (["--word-boundary"], "row word loss surprisal"),
+        (["--top-k", 2], "row token id loss top"),
+        (["--group-by", "item"], "item region nll tokens loss perplexity"),
+        (["--group-by", "item", "--rows", "word"], "item row word loss surprisal"),
+        (["--choices", "text,other"], "row choice_nll choice_tokens best"),
+    ],
+    ids=str,
+)
+def test_a_terminal_gets_a_table_and_a_pipe_gets_json(mistral, cli, monkeypatch, flags, header):
+    rows = "\n".join(json.dumps({"item": 1, "text": text, "other": "a dog"}) for text in ("cat", "sat\x1b[2J"))
+    assert cli("score", mistral.folder, "-", *flags, input=rows).rows()
+    monkeypatch.setattr(terminal, "is_terminal", lambda: True)
+    shown = cli("score", mistral.folder, "-", *flags, input=rows).out
+    first, second, *_ = shown.splitlines()
+    assert first.split() == header.split() and "\x1b" not in shown
+    losses = truth.losses(mistral.torch, mistral.words("cat").input_ids)
+    expected = losses[0] if "--top-k" in flags else losses.sum()
+    figures = [float(figure) for figure in re.findall(r"\d+\.\d{3}", second)]
+    assert figures and ("--word-boundary" in flags or math.isclose(figures[0], expected, abs_tol=1e-3))
 
 
 def test_the_json_has_the_promised_fields(gpt2, cli):

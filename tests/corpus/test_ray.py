@@ -2,12 +2,13 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import psutil
 import pytest
 
-from support import corpora, truth
+from support import chats, corpora, truth
 
 
 def workers(process):
@@ -37,6 +38,15 @@ def test_a_killed_worker_changes_nothing(gpt2, cli, tmp_path):
     assert rows[-1]["nll"] == pytest.approx(
         truth.losses(gpt2.torch, gpt2.words(rows[-1]["text"]).input_ids).sum(), abs=1e-3
     )
+
+
+def test_workers_score_replies_to_a_conversation(chat, tmp_path):
+    prompt, replies = chats.conversation("the cat?"), ["it sat", "one more"]
+    corpus = corpora.write_rows(tmp_path / "in.jsonl", [{"prompt": prompt, "replies": replies}])
+    flags = ["--context-field", "prompt", "--choices", "replies", "--ray", "local"]
+    row = json.loads(subprocess.check_output([sys.executable, "-m", "onnxloss", "score", chat.folder, corpus, *flags]))
+    expected = [chats.losses(chat, chats.conversation("the cat?", reply)).sum() for reply in replies]
+    assert row["choice_nll"] == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_callable_in_a_users_own_pipeline(gpt2, python):

@@ -8,8 +8,7 @@ import pytest
 
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
-from onnxloss.graph.contract import Reduction
-from onnxloss.runtime import denormals, installation
+from onnxloss.runtime import denormals, installation, question
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.session import Session
 from onnxloss.scoring import batching
@@ -32,15 +31,15 @@ def wide(request, tmp_path_factory):
     return model, folder, {"fp32": 2e-5, "int8": 0.15}[request.param]
 
 
-@pytest.mark.parametrize("reduction", [Reduction.LOSS, Reduction.DETAILS])
-def test_every_thread_count_gives_the_same_bits(wide, reduction):
+@pytest.mark.parametrize("asked", [question.LOSS, question.DETAILS])
+def test_every_thread_count_gives_the_same_bits(wide, asked):
     model, folder, mean_error = wide
     work = requests([160, 130, 128, 100, 90, 70, 33, 9, 4, 3, 2], vocab_size=5000)
     expected = np.concatenate([truth.losses(model, request.ids) for request in work])
     results = []
     for threads in (1, 2, 3, 8):
-        answers = onnxloss.load(folder, threads=threads, batch_tokens=BATCH_TOKENS).engine.answer(work, reduction)
-        results.append({name: np.concatenate([answer[name] for answer in answers]) for name in reduction.value})
+        answers = onnxloss.load(folder, threads=threads, batch_tokens=BATCH_TOKENS).engine.answer(work, asked)
+        results.append({name: np.concatenate([answer[name] for answer in answers]) for name in asked.outputs})
         np.testing.assert_equal(results[-1], results[0])
     assert np.abs(results[0]["loss"] - expected).mean() < mean_error
 
@@ -124,7 +123,7 @@ def test_a_failure_on_either_thread_is_raised(gpt2, failing):
     batches = [planned.batch for planned in batching.plan(requests([120] * 2), engine.layout)]
     batches[failing] = dataclasses.replace(batches[failing], position_ids=batches[failing].position_ids + 1000)
     with pytest.raises(onnxloss.OnnxLossError, match="could not run the model"):
-        engine.runner.run(batches, Reduction.LOSS)
+        engine.runner.run(batches, question.LOSS)
 
 
 def test_the_callers_own_arithmetic_keeps_its_denormals(gpt2, python):

@@ -1,4 +1,7 @@
-"""What release 0.1.1 stored. Never make tests/fixtures/format-1 again: it stands for the files that users have."""
+"""What earlier releases stored. Never make tests/fixtures again: they stand for the files that users have.
+
+format-1 is from release 0.1.1, and journal-2 from release 0.4.
+"""
 
 import json
 import shutil
@@ -13,9 +16,10 @@ import onnxloss
 from onnxloss.exporters import parameters
 from onnxloss.runtime.runner import Runner
 from onnxloss.store.manifest import read_manifest
-from support import signatures, tiny, truth
+from support import corpora, signatures, tiny, truth
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+JOURNAL_2 = FORMAT_1.with_name("journal-2")
 TEXT = "the cat sat on the mat"
 
 
@@ -76,6 +80,30 @@ def test_an_unfinished_run_of_continuations_scores_its_wrong_rows_again(source, 
     rows, words = [json.loads(line) for line in Path("scores.jsonl").read_text().splitlines()], tiny.tokenizer()
     expected = [truth.losses(source, [1, *words(row["q"]).input_ids, *words("t").input_ids])[-1] for row in rows]
     assert len(rows) == 60 and [row["nll"] for row in rows] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("output", "notice"), [("filtered.jsonl", "Resuming"), ("finished.jsonl", "Already finished")])
+def test_a_filtered_run_goes_on_and_then_takes_another_bound(source, cli, tmp_path, monkeypatch, output, notice):
+    """The unfinished one was stopped after its first chunk."""
+    monkeypatch.chdir(shutil.copytree(JOURNAL_2, tmp_path / "run"))
+    rows, words = corpora.read_rows(Path("corpus.jsonl")), tiny.tokenizer(add_bos=True)
+    perplexities = np.exp([truth.losses(source, words(row["text"]).input_ids).mean() for row in rows])
+    arguments = ("score", FORMAT_1 / "fp32", "corpus.jsonl", "-o", output, "--max-perplexity")
+    for bound in (520, 300):
+        result = cli(*arguments, bound)
+        assert (notice in result.err) == (bound == 520)
+        kept = [row["id"] for row in corpora.read_rows(Path(output))]
+        assert kept == np.flatnonzero(perplexities <= bound).tolist() and 0 < len(kept) < len(rows)
+
+
+def test_an_unfinished_run_of_words_gives_every_word_its_rank(source, cli, tmp_path, monkeypatch):
+    """It was stopped after its first chunk, whose words have no rank."""
+    monkeypatch.chdir(shutil.copytree(JOURNAL_2, tmp_path / "run"))
+    cli("score", FORMAT_1 / "fp32", "corpus.jsonl", "-o", "words.jsonl", "--per-word", "--rank")
+    for row in corpora.read_rows(Path("words.jsonl")):
+        ids = tiny.tokenizer(add_bos=True)(row["text"]).input_ids
+        logits = truth.logits(source, ids)[0]
+        assert row["per_word"][0]["rank"] == 1 + (logits > logits[ids[1]]).sum()
 
 
 @pytest.mark.train

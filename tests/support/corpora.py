@@ -16,6 +16,16 @@ def write(path, count):
     return path
 
 
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def rolling_task(data):
     """Write t.yaml beside the JSON Lines file `data`: an lm-eval task, `t`, that scores each row's text."""
     task = {"task": "t", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood_rolling"}

@@ -14,7 +14,7 @@ import transformers
 
 import onnxloss
 from onnxloss.checks.cases import PROSE
-from support import corpora, tiny, truth
+from support import chats, corpora, tiny, truth
 
 pytestmark = pytest.mark.train
 MODELS = ["gpt2", "llama", "gpt_neox"]
@@ -72,6 +72,29 @@ def test_ten_steps_equal_pytorchs_adamw(model_type, tmp_path):
     found = [pytorch_loss(saved, batches[:1]).item(), onnxloss.load(tmp_path / "out").loss(**batches[0]).loss]
     assert found == pytest.approx([final] * 2, abs=1e-4)
     assert onnxloss.check(tmp_path / "out").passed
+
+
+def test_conversations_teach_the_tokens_that_are_scored(chat, cli, tmp_path):
+    conversations = [chats.conversation("the cat?", "it sat", "and?", "it ran"), chats.conversation("a", "the park")]
+    corpus = corpora.write_rows(tmp_path / "in.jsonl", [{"messages": messages} for messages in conversations])
+    options = ("--steps", 3, "--lr", 1e-3, "--held-out", 0, "--warmup", 0, "--schedule", "constant", "--clip", 0)
+    result = cli("train", chat.folder, corpus, "--chat", "-o", tmp_path / "out", *options, "--json").json()
+
+    encoded = [chats.ids_and_mask(chat.words, messages) for messages in conversations]
+    batches = [{"input_ids": ids[None], "labels": np.where(mask, ids, -100)[None]} for ids, mask in encoded]
+    model = copy.deepcopy(chat.torch)
+    optimizer, expected = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        (loss := pytorch_loss(model, batches)).backward()
+        optimizer.step()
+        expected.append(loss.item())
+    assert result["losses"] == pytest.approx(expected, abs=1e-4)
+    after = onnxloss.load(tmp_path / "out").perplexity(conversations, chat=True)  # the template came along
+    assert after.loss == pytest.approx(pytorch_loss(model, batches).item(), abs=1e-4)
+    in_python = onnxloss.train(chat.source, conversations, tmp_path / "last", chat=True, turns="last", held_out=0)
+    last_turns = np.concatenate([chats.turn_losses(chat, messages)[-1] for messages in conversations])
+    assert in_python.losses == pytest.approx([last_turns.mean()], abs=1e-4)
 
 
 def test_kill_9_then_resume_with_only_some_parameters(gpt2, cli, tmp_path):
@@ -136,6 +159,7 @@ def test_the_range_test_suggests_a_rate_and_changes_nothing(tmp_path):
         ("gpt2", ["", " "], {}, "corpus is empty"),
         ("gpt2", ["a b"], {"block": tiny.CONTEXT + 1}, "past the model's context"),
         ("gpt2", ["a b"], {"trainable": "*.nothing"}, "matches no parameter"),
+        ("gpt2", [chats.conversation("a", "b")], {"chat": True}, "no chat template"),
         ("gpt2", ["a b"], {"lr": -1}, "lr must be"),
         ("gpt2", ["a b"], {"provider": "cuda"}, "CPU only"),
         ("gpt2", [{"input_ids": [[1, tiny.VOCABULARY]]}], {}, "column 1 is 320"),

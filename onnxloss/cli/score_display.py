@@ -1,0 +1,150 @@
+"""What `score` shows to a person: tables on a terminal, and the summary of a run."""
+
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+from onnxloss.cli import terminal
+from onnxloss.corpus import fields
+from onnxloss.corpus.figures import ScoredRecord
+from onnxloss.corpus.summary import Summary
+from onnxloss.corpus.task import CHOICE_FIGURES, TOTALS
+from onnxloss.jobs.score import ScoreJob
+
+Display = Callable[[ScoredRecord], Iterable[str]]  # the lines to print for one record
+_Line = dict[str, Any]  # a table's values, by the names of its columns
+
+# Rows are printed as they come, so a column's width cannot depend on its values. A longer value pushes the rest aside.
+_NUMBER_WIDTH, _TEXT_WIDTH, _LONG_TEXT_WIDTH = 7, 14, 28
+_QUANTILE_NAMES = {"0": "lowest", "0.5": "median", "1": "highest"}
+_NOT_SHOWN = ("index", "start", "end")
+
+
+def for_terminal(job: ScoreJob) -> Display | None:
+    """None where no table would hold all that was asked for. Then JSON Lines are printed."""
+    task, options = job.task, job.task.options
+    if task.has_choices:
+        return _Table(lambda record, row: [{"row": row} | {name: record.figures[name] for name in CHOICE_FIGURES}])
+    if task.rows is not None:
+        return _Table(lambda record, _: [_item_line(record.figures, job.reading.group_by, record)])
+    if options.lists_words and options.per_token:
+        return None
+    if options.lists_words:
+        return _Table(functools.partial(_listed_items, "per_word", job.reading.group_by))
+    if options.rank or options.entropy or options.top_k is not None:
+        return _Table(functools.partial(_listed_items, "per_token", job.reading.group_by))
+    if options.per_token:
+        return _shaded
+    if task.has_groups:
+        return _Table(functools.partial(_region, job.reading.text_field, job.reading.group_by))
+    return None
+
+
+class _Table:
+    """It prints its header before the first line. `to_lines` takes a record and its number."""
+
+    def __init__(self, to_lines: Callable[[ScoredRecord, int], Iterable[_Line]]) -> None:
+        self._to_lines = to_lines
+        self._numbers = itertools.count()
+        self._columns: list[tuple[int, bool]] = []  # the width of each, and whether it holds text
+
+    def __call__(self, record: ScoredRecord) -> Iterator[str]:
+        for line in self._to_lines(record, next(self._numbers)):
+            if not self._columns:
+                self._columns = [_column(name, value) for name, value in line.items()]
+                yield self._aligned(line)
+            yield self._aligned(_cell(name, value) for name, value in line.items())
+
+    def _aligned(self, cells: Iterable[str]) -> str:
+        padded = []
+        for cell, (width, is_text) in zip(map(_on_one_line, cells), self._columns, strict=True):
+            padding = " " * (width - cell_len(cell))
+            padded.append(cell + padding if is_text else padding + cell)
+        return "  ".join(padded).rstrip()
+
+
+def _listed_items(list_name: str, group_by: Sequence[str], record: ScoredRecord, row: int) -> Iterator[_Line]:
+    for item in json.loads(record.figures[list_name]):
+        yield _item_line({"row": row, **item}, group_by, record)
+
+
+def _item_line(item: Mapping[str, Any], group_by: Sequence[str], record: ScoredRecord) -> _Line:
+    own = {name: value for name, value in item.items() if name not in _NOT_SHOWN}
+    return fields.merge({name: fields.find(record.fields, name) for name in group_by}, own)
+
+
+def _region(text_field: str, group_by: Sequence[str], record: ScoredRecord, _: int) -> list[_Line]:
+    given = {name: fields.find(record.fields, name) for name in group_by}
+    own = {"region": fields.find(record.fields, text_field)} | {name: record.figures[name] for name in TOTALS}
+    return [fields.merge(given, own)]
+
+
+def _column(name: str, first_value: Any) -> tuple[int, bool]:
+    is_text = name == "top" or isinstance(first_value, str | list)
+    if name in ("region", "choice_nll"):
+        return _LONG_TEXT_WIDTH, is_text
+    return max(cell_len(name), _TEXT_WIDTH if is_text else _NUMBER_WIDTH), is_text
+
+
+def _cell(name: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if name == "token":  # in quotes, since its spaces matter
+        return repr(value)
+    if name == "top" and isinstance(value, list):
+        return ", ".join(f"{other['token']!r} {other['logprob']:.2f}" for other in value)
+    if isinstance(value, list):
+        return ", ".join(_cell("", item) for item in value)
+    return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def _on_one_line(text: str) -> str:
+    return terminal.as_text(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _shaded(record: ScoredRecord) -> list[str]:
+    """Its perplexity, then its text."""
+    tokens = [(token["token"], token["loss"]) for token in json.loads(record.figures["per_token"])]
+    perplexity = record.figures["perplexity"]
+    figure = "-" if perplexity is None else f"{perplexity:.1f}"
+    return [f"{figure:>9}  {terminal.shaded(tokens)}"]
+
+
+def describe(summary: Summary, job: ScoreJob) -> str:
+    if summary.already_done and job.output is not None:
+        held = f"{summary.written:,} rows" if job.rows is None else f"the {job.rows}s of {summary.written:,} rows"
+        return f"Already finished: {job.output.path} holds {held}. Pass --overwrite to score them again."
+    parts = [f"Scored {summary.rows:,} rows ({summary.tokens:,} tokens)"]
+    if summary.highest_kept_perplexity is not None:
+        limit = f"{summary.highest_kept_perplexity:,.1f}"
+        parts.append(f"kept {summary.written:,}, up to a perplexity of {limit}, and dropped {summary.filtered:,}")
+    elif job.filter.is_active:
+        parts.append(f"kept {summary.written:,}, dropped {summary.filtered:,} outside the bounds")
+    if summary.null_rows:
+        parts.append(f"{summary.null_rows:,} with nothing to score" + (" were dropped" if job.filter.is_active else ""))
+    if job.output is not None:
+        parts.append(f"wrote {job.output.path}")
+    return "\n".join(["; ".join(parts) + ".", *_about_quantiles(summary), _about_time(summary)])
+
+
+def _about_quantiles(summary: Summary) -> list[str]:
+    if summary.perplexity_quantiles is None or summary.rows - summary.null_rows < 2:
+        return []
+    cells = [
+        f"{_QUANTILE_NAMES.get(share, f'{float(share):.0%}')} {perplexity:,.1f}"
+        for share, perplexity in summary.perplexity_quantiles.items()
+    ]
+    return [f"Perplexity: {' | '.join(cells)}"]
+
+
+def _about_time(summary: Summary) -> str:
+    parts = [f"Took {summary.seconds:,.1f} s"]
+    if summary.tokens_per_second is not None:
+        parts.append(f"at {summary.tokens_per_second:,.0f} tokens a second")
+    if summary.reused_tokens:
+        parts.append(f"with the stored scores of {summary.reused_tokens:,} tokens")
+    return ", ".join(parts) + "."

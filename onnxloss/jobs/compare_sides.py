@@ -1,0 +1,102 @@
+"""Load and name the models of a comparison, whatever the user gave for each."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxloss.errors import OnnxLossError, warn
+from onnxloss.exporters.origin import Origin
+from onnxloss.jobs.load import LoadOptions, load_model
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.scoring.model import Model
+from onnxloss.store import layouts
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of the models, as the user named it."""
+
+    model: Any
+    loading: LoadOptions
+
+    @property
+    def _origin(self) -> Origin:
+        return dataclasses.replace(self.loading, base=None).origin(self.model)
+
+    @property
+    def is_exported(self) -> bool:
+        if self._origin.is_live:
+            return isinstance(self.model, Model)
+        return layouts.our_folder(self._origin.path) is not None
+
+    @property
+    def is_adapter(self) -> bool:
+        origin = self._origin
+        if origin.is_live or self.is_exported or layouts.onnx_file(origin.path) is not None:
+            return False
+        return origin.location.adapter_config_file() is not None
+
+    @property
+    def lacks_tokenizer(self) -> bool:
+        """Quantisers write a bare ONNX file, and trainers often save only the weights."""
+        origin = self._origin
+        if origin.is_live or not origin.path.exists() or self.loading.tokenizer or self.is_exported or self.is_adapter:
+            return False
+        file = layouts.onnx_file(origin.path)
+        folders = [origin.path, origin.location.root.folder] if file is None else layouts.folders_beside(file)
+        return not any(folder.is_dir() and layouts.tokenizer_files(folder) for folder in folders)
+
+    def load(self, borrowed_tokenizer: Path | None = None) -> Model:
+        """Every side is given the one tokenizer and the one base for an adapter. Each takes what it can use."""
+        if isinstance(self.model, Model):
+            return self.model
+        tokenizer = None if self.is_exported else self.loading.tokenizer or borrowed_tokenizer
+        base = self.loading.base if self.is_adapter else None
+        return load_model(self.model, dataclasses.replace(self.loading, tokenizer=tokenizer, base=base))
+
+
+@dataclass(frozen=True)
+class LoadedSide:
+    name: str
+    model: Model
+    notes: list[str]
+
+
+def load_all(base: Side, others: Sequence[Side]) -> tuple[LoadedSide, list[LoadedSide]]:
+    _refuse_unused_options([base, *others])
+    base_model = base.load()
+    models = [other.load(base_model.folder if other.lacks_tokenizer else None) for other in others]
+    base_name, *names = _names([base, *others], [base_model, *models])
+    note = f"There is no tokenizer beside it, so it was given that of {base_name}."
+    loaded = zip(names, models, ([note] if other.lacks_tokenizer else [] for other in others), strict=True)
+    return LoadedSide(base_name, base_model, []), [LoadedSide(*parts) for parts in loaded]
+
+
+def _names(sides: Sequence[Side], models: Sequence[Model]) -> list[str]:
+    """The last part of each path, or as many parts as it takes to tell the models apart."""
+    paths = [
+        Path(side.model if isinstance(side.model, str | Path) else model.folder)
+        for side, model in zip(sides, models, strict=True)
+    ]
+
+    def name(path: Path, side: Side, part_count: int) -> str:
+        tail = str(Path(*path.parts[-part_count:]))
+        return " ".join(filter(None, (tail, side.loading.subfolder, side.loading.revision)))
+
+    for part_count in range(1, max(len(path.parts) for path in paths) + 1):
+        names = [name(path, side, part_count) for path, side in zip(paths, sides, strict=True)]
+        if len(set(names)) == len(names):
+            return names
+    return [name(path, side, 1) for path, side in zip(paths, sides, strict=True)]  # one model is named twice
+
+
+def _refuse_unused_options(sides: Sequence[Side]) -> None:
+    loading = sides[0].loading
+    if loading.tokenizer is not None and all(side.is_exported for side in sides):
+        raise OnnxLossError("The models are exported folders, with their own tokenizers. Leave out --tokenizer.")
+    if loading.base is not None and not any(side.is_adapter for side in sides):
+        raise OnnxLossError("No model here is an adapter. Leave out --adapter-base.")
+    if all(isinstance(side.model, Model) for side in sides) and loading != LoadOptions(RunOptions()):
+        warn("The models are loaded already, so the keywords for `load` have no effect.")

@@ -1,0 +1,25 @@
+"""What the head is asked about each target."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxloss.graph.contract import Reduction
+
+
+@dataclass(frozen=True)
+class Question:
+    """A reduction, and the two inputs that `Reduction.ALTERNATIVES` takes. graph/head.py defines them."""
+
+    reduction: Reduction
+    top_k: int = 1
+    token_sets: np.ndarray = field(default_factory=lambda: np.zeros((0, 1), np.float32))
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.reduction.value
+
+
+LOSS = Question(Reduction.LOSS)
+DETAILS = Question(Reduction.DETAILS)
+LOG_PROBS = Question(Reduction.LOG_PROBS)

@@ -1,0 +1,59 @@
+"""The tokens of a conversation, which of them count, and the windows that score those."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onnxloss.errors import warn
+from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
+from onnxloss.scoring.request import Request
+from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.tokens import Tokens
+from onnxloss.scoring.windows import Windowing, sliding
+
+if TYPE_CHECKING:
+    from onnxloss.scoring.chat.turns import Rendered
+
+
+@dataclass(frozen=True)
+class ChatTokens:
+    text: str  # as the template renders it
+    tokens: Tokens
+    counts: np.ndarray  # bool [tokens]
+
+    def requests(self, windowing: Windowing, repeated_bos_id: int | None) -> Iterator[Request]:
+        """The windows of the `sliding` protocol, with only the targets that count."""
+        if len(self.tokens) > windowing.window:
+            warn(f"A conversation has more than {windowing.window:,} tokens, so its end is read without its beginning.")
+        for window in sliding(self.tokens.ids, windowing.window, windowing.stride, repeated_bos_id):
+            counts = self.counts[window.start + window.positions + 1]
+            if counts.any():
+                yield Request(window.ids, window.positions[counts], window.targets[counts], start=window.start)
+
+
+def render(tokenizer: Tokenizer, conversation: Conversation, turns: str) -> "Rendered":
+    from onnxloss.scoring.chat import turns as finding  # it imports Jinja, which plain text need not wait for
+
+    return finding.render(tokenizer.chat_template, conversation, turns)
+
+
+def encode(tokenizer: Tokenizer, conversation: Conversation, turns: str) -> ChatTokens:
+    """The rendering is tokenised once, with nothing added. As in transformers, a token counts if it overlaps a turn."""
+    try:
+        rendered = render(tokenizer, conversation, turns)
+    except BadConversationError as error:
+        opening = conversation.messages[0].get("content")
+        raise BadConversationError(f"In the conversation that begins {opening!r:.50}, {error}.") from error
+    tokens = tokenizer.split(rendered.text)
+    starts, ends = tokens.offsets.T
+    counts = np.zeros(len(tokens), bool)
+    for start, stop in rendered.spans:
+        counts |= (ends > start) & (starts < stop)
+    if rendered.spans == [(0, len(rendered.text))]:  # some tokenizers give a space at either end no characters
+        counts[:] = True
+    counts[:1] = False  # nothing comes before it
+    if not counts.any():
+        warn("A conversation has no turn of the assistant's, so nothing in it counts. --turns all counts every role.")
+    return ChatTokens(rendered.text, tokens, counts)

@@ -1,0 +1,153 @@
+"""A shard for each shard, the best share of all of them, and scores that serve again."""
+
+import gzip
+import json
+
+import numpy as np
+import pandas
+import pytest
+
+import onnxloss
+from onnxloss.runtime.runner import Runner
+from support import chats, corpora, truth
+
+TEXTS = corpora.texts(120)
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+NAMES = ["a.jsonl", "deep/a.jsonl.gz", "deep/b.parquet"]
+
+
+@pytest.fixture(scope="module")
+def perplexities(gpt2):
+    return np.exp([truth.losses(gpt2.torch, gpt2.words(text).input_ids).mean() for text in TEXTS])
+
+
+@pytest.fixture
+def shards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    corpora.write_rows(tmp_path / "in" / NAMES[0], ROWS[:50])
+    (tmp_path / "in" / "deep").mkdir()
+    pandas.DataFrame(ROWS[50:90]).to_json(f"in/{NAMES[1]}", orient="records", lines=True)
+    pandas.DataFrame(ROWS[90:]).to_parquet(f"in/{NAMES[2]}")
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Those that the model has run."""
+    seen, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, wave, how: seen.extend(wave) or run(self, wave, how))
+    return seen
+
+
+def read(folder):
+    tables = [pandas.read_json(f"{folder}/{name}", lines=True) for name in NAMES[:2]]
+    return [*tables, pandas.read_parquet(f"{folder}/{NAMES[2]}")]
+
+
+def kept_ids(folder):
+    return [id for table in read(folder) if len(table) for id in table.id]
+
+
+def test_each_shard_keeps_its_name_its_format_and_its_rows(gpt2, cli, shards, perplexities):
+    result = cli("score", gpt2.folder, "in", "-o", "out/", "--json")
+    tables, summary = read("out"), result.json()
+    assert [len(table) for table in tables] == [50, 40, 30] and kept_ids("out") == list(range(120))
+    assert list(pandas.concat(tables).perplexity) == pytest.approx(perplexities, rel=1e-4)
+    quantiles = summary["perplexity_quantiles"]
+    assert list(quantiles.values()) == pytest.approx(np.quantile(perplexities, list(map(float, quantiles))), rel=1e-4)
+    assert summary["tokens_per_second"] == pytest.approx(summary["tokens"] / summary["seconds"])
+    assert f"median {np.median(perplexities):,.1f}" in result.err and "tokens a second" in result.err
+    assert "Already finished" in cli("score", gpt2.folder, "in", "-o", "out/").err
+
+
+def test_the_best_share_is_of_all_shards_and_another_threshold_runs_no_model(gpt2, cli, shards, perplexities, batches):
+    best_first = np.argsort(perplexities)
+    cli("score", gpt2.folder, "in", "-o", "out/", "--keep-fraction", 0.25)
+    assert kept_ids("out") == sorted(best_first[:30]) and batches
+    batches.clear()
+
+    assert "stored scores" in cli("score", gpt2.folder, "in", "-o", "out/", "--keep-fraction", 0.5).err
+    assert kept_ids("out") == sorted(best_first[:60])
+    cli("score", gpt2.folder, "in", "-o", "strict/", "--max-perplexity", perplexities[best_first[:2]].mean())
+    assert kept_ids("strict") == [best_first[0]]
+    cli("score", gpt2.folder, "in", "-o", "all.csv")
+    assert list(pandas.read_csv("all.csv").perplexity) == pytest.approx(perplexities, rel=1e-4)
+    assert not batches
+
+    cli("score", gpt2.folder, "in", "-o", "with-bos/", "--bos")
+    assert batches
+
+
+def test_the_best_share_of_a_stream_and_of_rows_in_python(gpt2, cli, perplexities):
+    expected = sorted(np.argsort(perplexities)[:12])
+    piped = cli("score", gpt2.folder, "-", "--keep-fraction", 0.1, input="\n".join(map(json.dumps, ROWS))).rows()
+    in_python = onnxloss.score(gpt2.model, pandas.DataFrame(ROWS), keep_fraction=0.1).results
+    assert [row["id"] for row in piped] == [row["id"] for row in in_python] == expected
+
+
+def test_of_equal_rows_the_share_is_still_exact(gpt2):
+    rows = [{"id": number, "text": "the cat sat"} for number in range(9)] + [{"id": 9, "text": ""}]
+    assert [row["id"] for row in onnxloss.score(gpt2.model, rows, keep_fraction=0.3).results] == [0, 1, 2]
+
+
+def test_a_shard_that_the_user_changed_is_not_replaced(gpt2, cli, shards, tmp_path):
+    cli("score", gpt2.folder, "in", "-o", "out/")
+    (tmp_path / "out" / NAMES[1]).write_bytes(mine := gzip.compress(b"mine"))
+    assert "did not write it" in cli("score", gpt2.folder, "in", "-o", "out/", "--keep-fraction", 0.5, status=2).err
+    assert (tmp_path / "out" / NAMES[1]).read_bytes() == mine
+    assert len(corpora.read_rows(tmp_path / "out" / NAMES[0])) == 50
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["in", "-o", "in/"], "is an input"),
+        (["in", "-o", "in/deep/"], "is an input"),
+        (["in", "-o", "in/a.jsonl/"], "is a file"),
+        (["-", "-o", "out/"], "Give -o a file's name"),
+        (["in", "in/a.txt", "-o", "out/"], "Leave one out"),
+    ],
+)
+def test_shards_that_would_clash_are_refused(gpt2, cli, shards, arguments, message):
+    if "in/a.txt" in arguments:
+        (shards / "a.txt").write_text("the cat")
+    assert message in cli("score", gpt2.folder, *arguments, input="the cat", status=2).err
+    assert corpora.read_rows(shards / "a.jsonl") == ROWS[:50]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--keep-fraction", 0.4],
+        ["--chat"],
+        ["--choices", "text,other", "--context-field", "messages"],
+        ["--group-by", "item", "--rows", "word", "--word-boundary", "--top-k", 2],
+    ],
+    ids=lambda flags: flags[0],
+)
+def test_each_kind_of_run_resumes_and_repeats_no_batch(chat, cli, tmp_path, monkeypatch, flags):
+    rows = [
+        {"item": n // 2, "text": text, "other": "the dog", "messages": chats.conversation(text[:30], text[-20:])}
+        for n, text in enumerate(TEXTS)
+    ]
+    corpora.write_rows(tmp_path / "in" / "a.jsonl", rows[:70])
+    corpora.write_rows(tmp_path / "in" / "b.jsonl", rows[70:])
+    arguments = ("score", chat.folder, tmp_path / "in", *flags, "--batch-tokens", 256, "--threads", 1, "-o")
+    seen, stop_after, run = [], None, Runner.run
+
+    def interruptible(self, wave, question):
+        if len(seen) == stop_after:
+            raise KeyboardInterrupt
+        seen.extend(wave)
+        return run(self, wave, question)
+
+    monkeypatch.setattr(Runner, "run", interruptible)
+    cli(*arguments, f"{tmp_path}/straight/out/")
+    batch_count, stop_after = len(seen), len(seen) - 2
+    seen.clear()
+    cli(*arguments, f"{tmp_path}/out/", status=130)
+    stop_after = None
+    assert "Resuming" in cli(*arguments, f"{tmp_path}/out/").err
+    assert len(seen) == batch_count > 3
+    for name in ("a.jsonl", "b.jsonl"):
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "straight" / "out" / name).read_bytes() != b""
