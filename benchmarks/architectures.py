@@ -75,7 +75,8 @@ def sweep(model_types):
 
 def short(reason):
     reason = reason.partition("exported right: ")[2] or reason
-    return reason.partition(". docs/")[0].partition(". Its loss")[0].replace("|", "/")
+    sentence = reason.partition(". docs/")[0].partition(". Its loss")[0].replace("|", "/").removesuffix(".")
+    return f"{sentence[:1].upper()}{sentence[1:]}."
 
 
 def write_table():

@@ -98,7 +98,7 @@ def test_several_variants_share_one_run_of_the_base(gpt2, longrope, copy, cli, t
 
 
 def test_a_bare_file_borrows_the_bases_tokenizer_and_says_so(gpt2, cli, tmp_path):
-    bare = signatures.write(tmp_path / "bare", "plain")
+    bare = signatures.write("plain", tmp_path / "bare")
     for file in (tmp_path / "bare").glob("tokenizer*"):
         file.unlink()
     result = cli("compare", gpt2.folder, bare, "-", "--window", 64, "--json", input=TEXTS[0]).json()
