@@ -132,7 +132,7 @@ def by_token(
     base_figures = own_figures(base, base_losses, base_seconds)
     comparisons = []
     for other, tally, watch, own_seconds in zip(others, tallies, watches, others_seconds, strict=True):
-        notes = []
+        notes = list(watch.notes)
         extra_ids = base.manifest.model.vocab_size - other.manifest.model.vocab_size
         if extra_ids > 0:
             notes.append(f"The base predicts {extra_ids:,} id(s) that the other lacks. KL divergence leaves them out.")

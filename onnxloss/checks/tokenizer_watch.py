@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from onnxloss.scoring.chat.conversations import Document
 from onnxloss.scoring.protocols import Protocol, WindowedText
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windows import Windowing
@@ -17,13 +16,13 @@ class TokenizerWatch:
     def __init__(self, base: Tokenizer, other: Tokenizer, protocol: Protocol) -> None:
         self.failures: list[str] = []
         self._tokenizers, self._protocol = (base, other), protocol
+        self._borrows_template = protocol.turns is not None and not other.has_chat_template
+        self.notes = ["It has no chat template, so it was given the base's."] if self._borrows_template else []
 
     def observe(self, windowed: WindowedText) -> None:
         if self.failures:
             return
-        base_ids, other_ids = (
-            self._ids(tokenizer, windowed.conversation or windowed.text) for tokenizer in self._tokenizers
-        )
+        base_ids, other_ids = (self._ids(tokenizer, windowed) for tokenizer in self._tokenizers)
         if np.array_equal(base_ids, other_ids):
             return
         length = min(len(base_ids), len(other_ids))
@@ -38,7 +37,9 @@ class TokenizerWatch:
             "what the other model scores alone. Run `perplexity` on it for that, or give it the base's tokenizer."
         )
 
-    def _ids(self, tokenizer: Tokenizer, document: Document) -> np.ndarray:
+    def _ids(self, tokenizer: Tokenizer, shown: WindowedText) -> np.ndarray:
         """With all that the protocol puts around the text, or as its own chat template renders the conversation."""
-        (windowed,) = self._protocol.make_requests([document], tokenizer, _ONE_WINDOW)
+        if self._borrows_template:
+            return tokenizer.split(shown.text).ids
+        (windowed,) = self._protocol.make_requests([shown.conversation or shown.text], tokenizer, _ONE_WINDOW)
         return windowed.tokens.ids

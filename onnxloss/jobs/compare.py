@@ -133,6 +133,11 @@ def _measure(
                 "The tokenizers differ, so perplexity, KL divergence and windows do not compare. Leave out "
                 "--max-ppl-increase, --max-kl and --max-windows to compare bits per byte."
             )
+        if options.protocol.turns is not None and not all(own.tokenizer.has_chat_template for own in unlike.values()):
+            raise OnnxLossError(
+                "A model has another vocabulary than the base and no chat template, so it cannot read a conversation. "
+                "Compare them on plain text, without --chat."
+            )
         documents = list(documents)
         by_byte = compare_models.by_byte(base, list(unlike.values()), documents, options, job.show_progress)
         results |= zip(unlike, by_byte, strict=True)

@@ -13,7 +13,7 @@ import tokenizers
 from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.scoring import sections
 from onnxloss.scoring.tokens import Tokens
-from onnxloss.store import model_config
+from onnxloss.store import chat_files, model_config
 from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE, ModelFacts, damaged
 
 if TYPE_CHECKING:
@@ -97,6 +97,10 @@ class Tokenizer:
         return None if model.unk_token is None else self._backend.token_to_id(model.unk_token)
 
     @functools.cached_property
+    def has_chat_template(self) -> bool:
+        return chat_files.DEFAULT in chat_files.read(self._folder)
+
+    @functools.cached_property
     def chat_template(self) -> "ChatTemplate":
         from onnxloss.scoring.chat.template import ChatTemplate
 
@@ -157,11 +161,10 @@ class Tokenizer:
         return self._backend.id_to_token(token_id) or ""
 
     def text_of(self, token_id: int) -> str:
-        """What it adds to a text. A token that holds only part of a character is shown by its name."""
+        """What it adds to a text. A token that holds only part of a character gives U+FFFD, as in transformers."""
         if token_id not in self._texts:
             letter = self.split("a").ids.tolist()
-            text = self.decode([*letter, token_id]).removeprefix(self.decode(letter))
-            self._texts[token_id] = self.name_of(token_id) if "\ufffd" in text else text
+            self._texts[token_id] = self.decode([*letter, token_id]).removeprefix(self.decode(letter))
         return self._texts[token_id]
 
     def spell(self, text: str, tokens: Tokens) -> Iterator[str]:

@@ -75,8 +75,8 @@ def pytorch_kl(base, other, text):
 
 
 def test_several_variants_share_one_run_of_the_base(gpt2, longrope, copy, cli, tmp_path, monkeypatch):
-    runs, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda self, wave, how: runs.append(self.folder) or run(self, wave, how))
+    runs, run = [], Runner.run_bodies
+    monkeypatch.setattr(Runner, "run_bodies", lambda self, wave: runs.append(self.folder) or run(self, wave))
     cli("compare", gpt2.folder, copy, "-", input=TEXTS[0])
     base_runs_for_one = runs.count(gpt2.folder)
     runs.clear()

@@ -25,7 +25,8 @@ def test_no_first_value_of_a_flag_is_dropped_in_silence(cli, command):
         name = option.opts[0]
         twice = [name, *option.secondary_opts] if option.is_flag else [name, "1", name, "2"]
         if len(twice) > 1:
-            assert "more than once" in cli(command, *twice, "--help", status=2 if "field" in name else 0).err
+            names_fields = "field" in name or name in ("--choices", "--group-by")
+            assert "more than once" in cli(command, *twice, "--help", status=2 if names_fields else 0).err
 
 
 def test_the_same_value_twice_is_no_conflict(run):

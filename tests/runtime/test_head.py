@@ -9,8 +9,8 @@ import torch
 
 import onnxloss
 from onnxloss.checks import cases, side_by_side
-from onnxloss.graph.contract import Reduction
 from onnxloss.runtime.providers import CPU, CUDA, OTHER, RunOptions
+from onnxloss.runtime.question import DETAILS, LOSS
 from onnxloss.runtime.runner import Runner
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
@@ -44,7 +44,7 @@ def test_loss_rank_entropy_and_argmax(wide, provider):
     logits = truth.logits(model, ids)[:-1]
     own_logits = logits[np.arange(LENGTH - 1), ids[1:], None]
     scorer = engine(folder, provider)
-    (plain,), (details,) = (scorer.answer([Request.next_tokens(ids)], r) for r in (Reduction.LOSS, Reduction.DETAILS))
+    (plain,), (details,) = (scorer.answer([Request.next_tokens(ids)], question) for question in (LOSS, DETAILS))
     for found in (plain, details):
         np.testing.assert_allclose(found["loss"], truth.losses(model, ids), atol=2e-5)
     np.testing.assert_allclose(details["entropy"], torch.distributions.Categorical(logits=logits).entropy(), atol=1e-4)
@@ -103,7 +103,7 @@ def test_a_tile_of_banned_ids(tmp_path, monkeypatch):
     model, ids = Banning().requires_grad_(False), np.array([1, 6000, 1999, 5000, 3])
     monkeypatch.setattr(cases._CaseMaker, "random_ids", lambda self, length: np.arange(length))  # none is banned
     folder = onnxloss.export(model, tmp_path / "out", context=200)
-    (found,) = engine(folder).answer([Request.next_tokens(ids)], Reduction.DETAILS)
+    (found,) = engine(folder).answer([Request.next_tokens(ids)], DETAILS)
     predictions = torch.distributions.Categorical(logits=model(torch.tensor(ids[:-1])))
     np.testing.assert_allclose(found["loss"], -predictions.log_prob(torch.tensor(ids[1:])), atol=1e-5)
     np.testing.assert_allclose(found["entropy"], predictions.entropy(), atol=1e-5)

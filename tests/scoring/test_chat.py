@@ -165,6 +165,7 @@ def test_compare_counts_the_same_turns(chat, mistral, cli):
     row = json.dumps({"messages": TWO_TURNS})
     found = cli("compare", chat.folder, mistral.folder, "-", "--chat", "--json", input=row).json()
     assert (found["kl_mean"], found["tokens"]) == (pytest.approx(kl, rel=1e-4), mask.sum())
+    assert found["passed"] and "no chat template" in found["notes"][0]
 
 
 def test_it_needs_neither_torch_nor_transformers(chat, python):
