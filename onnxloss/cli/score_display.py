@@ -116,9 +116,9 @@ def _shaded(record: ScoredRecord) -> list[str]:
 
 def describe(summary: Summary, job: ScoreJob) -> str:
     if summary.already_done and job.output is not None:
-        held = f"{summary.written:,} rows" if job.rows is None else f"the {job.rows}s of {summary.written:,} rows"
+        held = ("" if job.rows is None else f"the {job.rows}s of ") + _counted(summary.written, "row")
         return f"Already finished: {job.output.path} holds {held}. Pass --overwrite to score them again."
-    parts = [f"Scored {summary.rows:,} rows ({summary.tokens:,} tokens)"]
+    parts = [f"Scored {_counted(summary.rows, 'row')} ({_counted(summary.tokens, 'token')})"]
     if summary.highest_kept_perplexity is not None:
         limit = f"{summary.highest_kept_perplexity:,.1f}"
         parts.append(f"kept {summary.written:,}, up to a perplexity of {limit}, and dropped {summary.filtered:,}")
@@ -129,6 +129,10 @@ def describe(summary: Summary, job: ScoreJob) -> str:
     if job.output is not None:
         parts.append(f"wrote {job.output.path}")
     return "\n".join(["; ".join(parts) + ".", *_about_quantiles(summary), _about_time(summary)])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _about_quantiles(summary: Summary) -> list[str]:

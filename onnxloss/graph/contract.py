@@ -78,3 +78,4 @@ class BodySignature:
     widest_product: int  # the most numbers that a product with a weight takes or gives for one token
     has_own_softmax: bool  # its attention is not marked, and may hold scores [rows, heads, width, width]
     masks_lose_the_kernel: bool  # its attention is fused only while each row holds one text
+    shares_head_weight: bool = False  # it also reads the output projection's matrix, as a tied embedding table does

@@ -1,5 +1,6 @@
 """Cut a core into the two graphs that the runner runs: the body and the head. No product's weight is in both."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,8 +33,15 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
         heads = {only.name: head.build(core, found, vocab_size, lowering.tile_width, only) for only in Reduction}
     else:
         heads = {Reduction.LOSS.name: head.build(core, found, vocab_size, lowering.tile_width)}
+    shares_head_weight = _has_shared_matrix(heads[Reduction.LOSS.name], core)
     signature = body.build(core, found, manifest, lowering)
-    return Split(core, heads, signature)
+    return Split(core, heads, dataclasses.replace(signature, shares_head_weight=shares_head_weight))
+
+
+def _has_shared_matrix(head: ir.Model, core: ir.Model) -> bool:
+    """Whether the head has a copy of a matrix that several of the core's nodes read."""
+    originals = (value for name, value in core.graph.initializers.items() if name in head.graph.initializers)
+    return any(len(value.shape or ()) == 2 and len(value.consumers()) > 1 for value in originals)
 
 
 def _check_vocab_size(logits: ir.Value, vocab_size: int) -> None:

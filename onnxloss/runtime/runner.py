@@ -208,9 +208,12 @@ class Runner:
         with self._lock:
             if reduction not in sessions.other_heads:
                 self.ensure_same_model()
-                graph = self._lowered.heads[reduction.name]
-                sessions.other_heads[reduction] = Session(graph, self.options, is_head=True, takes_turns=True)
+                sessions.other_heads[reduction] = self._open_head(reduction, self.options, takes_turns=True)
             return sessions.other_heads[reduction]
+
+    def _open_head(self, reduction: Reduction, options: RunOptions, takes_turns: bool) -> Session:
+        graph, is_tied = self._lowered.heads[reduction.name], self._lowered.signature.shares_head_weight
+        return Session(graph, options, is_head=True, takes_turns=takes_turns, keeps_float_products=is_tied)
 
     def _open(self) -> Sessions:
         if self._was_forked_from_device:
@@ -233,8 +236,7 @@ class Runner:
             return Session(self._lowered.body, self.options, takes_turns=head_has_threads)
 
         def open_head() -> Session:
-            graph = self._lowered.heads[Reduction.LOSS.name]
-            return Session(graph, head_options, is_head=True, takes_turns=head_has_threads)
+            return self._open_head(Reduction.LOSS, head_options, takes_turns=head_has_threads)
 
         # Opening on another provider redirects standard output, which two threads must not do at once.
         if not self.provider.is_cpu or not head_has_threads or self.options.thread_count == 1:

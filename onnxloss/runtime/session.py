@@ -42,11 +42,15 @@ class Session:
         options: RunOptions,
         is_head: bool = False,
         takes_turns: bool = False,
+        keeps_float_products: bool = False,
     ) -> None:
         """Nodes run depth first, but a head's in written order, which decides how long each tile stays in memory.
 
         Idle threads spin, since waking one is slow. A session that `takes_turns` with another puts its threads to
         sleep after each run instead, or they would hold the cores that the other needs.
+
+        ONNX Runtime turns a product with a dequantised weight into one that rounds its input to int8, unless another
+        node reads that weight too. A head has lost the other reader, so it then needs `keeps_float_products`.
         """
         options.ensure_usable()
         self._provider, self._device = options.find_provider(), options.device
@@ -62,6 +66,8 @@ class Session:
             settings.add_session_config_entry("session.set_denormal_as_zero", "1")
         if takes_turns:
             settings.add_session_config_entry("session.force_spinning_stop", "1")
+        if keeps_float_products:
+            settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         if options.maps_weights:
             settings.add_session_config_entry("session.disable_prepacking", "1")
             # The level above this one would hold a float32 copy of each fp16 weight.

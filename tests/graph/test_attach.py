@@ -112,6 +112,13 @@ def test_missing_pieces_are_named(name, cut, message, cli, tmp_path):
     assert message in cli("attach", file, "-o", tmp_path / "ours", status=2).err
 
 
+def test_a_quantised_table_that_is_the_head_too_keeps_its_arithmetic(gpt2, tmp_path):
+    quantization.quantize_dynamic(gpt2.folder / "model.onnx", file := tmp_path / "int8.onnx")
+    ids = np.array([gpt2.words(TEXT).input_ids])
+    theirs = truth.run(truth.session(file), input_ids=ids, attention_mask=np.ones_like(ids), labels=ids)["token_loss"]
+    np.testing.assert_allclose(onnxloss.load(file, tokenizer=gpt2.folder).loss(ids).token_loss, theirs, atol=1e-5)
+
+
 def test_our_own_graph_after_another_tools_quantiser(mistral, tmp_path):
     quantization.quantize_dynamic(mistral.folder / "model.onnx", file := tmp_path / "int8.onnx")
     ids = np.array([mistral.words(TEXT).input_ids])
