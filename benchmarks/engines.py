@@ -89,8 +89,12 @@ def llama_cpp(name, precision):
 
     llama_cpp.llama_backend_init()
     llama_cpp.llama_log_set(_SILENCE, None)
-    model = llama_cpp.llama_model_load_from_file(bytes(_gguf(name, precision)), llama_cpp.llama_model_default_params())
-    yield "flash attention", _LlamaContext(model).score
+    settings = llama_cpp.llama_model_default_params()
+    # In llama-cpp-python 0.3.38, the AMX kernels crash on gpt2's Q8_0 weights.
+    avoids_amx = precision == "int8" and b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info()
+    settings.use_extra_bufts = not avoids_amx
+    model = llama_cpp.llama_model_load_from_file(bytes(_gguf(name, precision)), settings)
+    yield "flash attention" + (", no AMX" if avoids_amx else ""), _LlamaContext(model).score
 
 
 _SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
