@@ -31,6 +31,9 @@ def inputs():
         yield title, write_heavy_parquet(row_count, group_size), "out.parquet", []
     (line := WORK / "line.txt").write_text(" ".join(corpora.texts(20_000))[:1_000_000])
     yield "One line of 1,000,000 characters, `--per-token --per-word`", line, "out.jsonl", ["--per-token", "--per-word"]
+    for row_count in (30_000, 300_000):
+        rows = corpora.write_rows(WORK / "rows.jsonl", ({"text": f"cat {number}"} for number in range(row_count)))
+        yield f"{row_count:,} short rows, `--keep-fraction 0.5`", rows, "out.jsonl", ["--keep-fraction", "0.5"]
     for column_count in (20_000, 200_000):
         names = ",".join(f"column{number}" for number in range(column_count))
         (wide := WORK / "wide.csv").write_text(f"text,{names}\nthe cat{',' * column_count}\n")

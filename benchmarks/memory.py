@@ -85,6 +85,8 @@ def commands():
     yield "Wide", "PyTorch's own loss of one window, for scale", [sys.executable, "-c", PYTORCH, source, text], None
     yield "Wide", "`perplexity`", [*ONNXLOSS, "perplexity", wide, text], 800
     yield "Wide", "`score --rank --entropy`", [*ONNXLOSS, "score", wide, text, *ranks], 800
+    words = ["--unit", "file", "--rows", "word", "--top-k", 10, "--word-boundary"]
+    yield "Wide", "`score --rows word --top-k 10 --word-boundary`", [*ONNXLOSS, "score", wide, text, *words], 800
     yield "Wide", "`compare` with itself", [*ONNXLOSS, "compare", wide, wide, text], 800
     for window in (8192, 16_384, 32_768, 65_536):
         command = [*ONNXLOSS, "perplexity", wide, write_text(tokenizer, window), "--window", window]

@@ -50,6 +50,20 @@ def test_gpt2s_surprisal_with_and_without_the_word_boundary():
     assert found == pytest.approx([18.578, 19.014], abs=1e-3)
 
 
+@pytest.mark.parametrize("word_boundary", [False, True])
+def test_words_equal_those_of_minicons(word_boundary):
+    scorer = pytest.importorskip("minicons.scorer", reason="`make bench` installs minicons")
+    sentence = "The archaeologists near Holyhead, who were unimpressed, have left"
+    (theirs,) = scorer.IncrementalLMScorer("gpt2", "cpu").word_score_tokenized(
+        [sentence], str.split, bow_correction=word_boundary, surprisal=True, base_two=True
+    )
+    (ours,) = onnxloss.load("gpt2").score(sentence, per_word=True, word_boundary=word_boundary)
+    # minicons does not count EOS as a word's end, and does not correct the first token that it scores.
+    first, tolerance = (2, 0.01) if word_boundary else (1, 1e-3)
+    expected = [(word, pytest.approx(surprisal, abs=tolerance)) for word, surprisal in theirs[first:]]
+    assert [(word.word, word.surprisal) for word in ours.per_word[first:]] == expected and len(expected) > 6
+
+
 @pytest.mark.large
 def test_each_turn_of_a_real_chat_model():
     model = onnxloss.load("HuggingFaceTB/SmolLM2-135M-Instruct")

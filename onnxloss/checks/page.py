@@ -79,7 +79,8 @@ def write_for_comparison(
     content: dict[str, Any] = {"title": f"{names} against {comparison.base_name}", "table": comparison.table()}
     shown = [(comparison.each_model[index], passages) for index, passages in passages_by_model.items()]
     if shown:
-        most_changed, its_passages = max(shown, key=lambda pair: pair[0].kl_mean or 0)
+        worst_first = sorted(shown, key=lambda pair: -(pair[0].kl_mean or 0))
+        most_changed, its_passages = worst_first[0]
         positions, means = its_passages.mean_loss_by_position()
         losses = [(variant.other_name, passages.mean_loss_by_position()[1][:, 1]) for variant, passages in shown]
         kl_counts = [(variant.other_name, passages.kl_counts) for variant, passages in shown]
@@ -89,7 +90,7 @@ def write_for_comparison(
             ),
             "kl_chart": charts.histograms(kl_counts, KL_BIN_EDGES, "KL divergence, nats"),
             "worst": [
-                _section(variant.other_name, own.worst, _darkest_kl(variant), tokenizer) for variant, own in shown
+                _section(variant.other_name, own.worst, _darkest_kl(variant), tokenizer) for variant, own in worst_first
             ],
             "text": _section(most_changed.other_name, its_passages.beginning, _darkest_kl(most_changed), tokenizer),
             "token_count": its_passages.token_count,
