@@ -55,11 +55,11 @@ def test_words_equal_those_of_minicons(word_boundary):
     scorer = pytest.importorskip("minicons.scorer", reason="`make bench` installs minicons")
     sentence = "The archaeologists near Holyhead, who were unimpressed, have left"
     (theirs,) = scorer.IncrementalLMScorer("gpt2", "cpu").word_score_tokenized(
-        [sentence], str.split, bow_correction=word_boundary, surprisal=True, base_two=True
+        [sentence], str.split, bos_token=True, bow_correction=word_boundary, surprisal=True, base_two=True
     )
-    (ours,) = onnxloss.load("gpt2").score(sentence, per_word=True, word_boundary=word_boundary)
+    (ours,) = onnxloss.load("gpt2").score(sentence, bos=True, per_word=True, word_boundary=word_boundary)
     # minicons does not count EOS as a word's end, and does not correct the first token that it scores.
-    first, tolerance = (2, 0.01) if word_boundary else (1, 1e-3)
+    first, tolerance = (1, 0.01) if word_boundary else (0, 1e-3)
     expected = [(word, pytest.approx(surprisal, abs=tolerance)) for word, surprisal in theirs[first:]]
     assert [(word.word, word.surprisal) for word in ours.per_word[first:]] == expected and len(expected) > 6
 
