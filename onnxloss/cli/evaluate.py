@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from onnxloss.cli import options, terminal
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import OnnxLossError, warn
 
 
 def command(
@@ -46,6 +46,7 @@ def command(
     seed: Annotated[
         str | None, Option(help="The seed that picks the solved examples: one number, or four as lm-eval takes them.")
     ] = None,
+    batch_size: Annotated[str | None, Option(hidden=True)] = None,  # lm-eval's users type it
     provider: options.Provider = "cpu",
     provider_option: options.ProviderOption = None,
     threads: options.Threads = None,
@@ -70,6 +71,8 @@ def command(
 
     if fewshot_as_multiturn and no_fewshot_as_multiturn:
         raise OnnxLossError("--fewshot-as-multiturn and --no-fewshot-as-multiturn contradict each other. Keep one.")
+    if batch_size is not None:
+        warn("--batch-size has no effect, since all requests are batched together. --batch-tokens sets their size.")
     job = evaluate.EvalJob(
         tasks=options.split_at_commas(tasks),
         include_path=include_path,

@@ -42,7 +42,7 @@ Window = Annotated[
     int | None,
     Option(
         help="How many tokens the model sees at once. Default: its context length, up to 2,048 "
-        "(512 under the llama.cpp protocol; all of it for a continuation)."
+        "(512 under the llama.cpp protocol). A conversation, or a text after a context, gets the whole length."
     ),
 ]
 Stride = Annotated[
@@ -128,7 +128,7 @@ Turns = Annotated[
 Field = Annotated[
     str | None,
     Option(
-        help="The field or column that holds the text; a.b for a nested one. Default: text, or with --chat messages.",
+        help="The field or column that holds the text; a.b for a nested one. Default: text (for chats, messages).",
         rich_help_panel=READING,
     ),
 ]

@@ -79,7 +79,7 @@ class CorpusRun:
         self.reader.report_skipped()
         warn_if_guessing(summary.nll, summary.tokens, self.model.manifest.model.vocab_size)
         Unread(summary.unknown_tokens, summary.dropped_characters).warn(summary.tokens)
-        return tally.finish(has_perplexities=not self.task.has_choices)
+        return tally.finish_and_cut(has_perplexities=not self.task.has_choices)
 
     def _why_nothing(self, row_count: int) -> str:
         if self.reader.options.chat and row_count:

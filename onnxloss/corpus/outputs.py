@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxloss.corpus import sources, streams, writers
 from onnxloss.corpus.sources import InputFile
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import OnnxLossError, warn
 
 _JOURNAL_SUFFIX = ".onnxloss"
 _SUFFIX_FOR_UNWRITABLE = {"text": ".jsonl", "arrow": ".parquet", None: ".jsonl"}
@@ -63,6 +63,13 @@ class Destination:
                 raise OnnxLossError(f"{path} is an input, and lies in {self.path}. Choose another folder for -o.")
         return self._shards(inputs, paths)
 
+    def warn_of_other_files(self, outputs: Sequence[OutputFile]) -> None:
+        """Whoever reads the folder would take an earlier run's shards for this one's."""
+        own = {output.path for output in outputs}
+        found = self.path.rglob("[!.]*") if self.is_folder else ()
+        if others := sorted(path for path in found if path not in own and sources.format_of(path) and path.is_file()):
+            warn(f"{self.path} also holds {len(others):,} file(s) that this run does not write, such as {others[0]}.")
+
     def _shards(self, inputs: Sequence[InputFile], paths: Sequence[Path]) -> list[OutputFile]:
         """Names count from the deepest folder that holds all that the user named."""
         roots = [os.path.abspath(file.root or path.parent) for file, path in zip(inputs, paths, strict=True)]
@@ -76,6 +83,15 @@ class Destination:
             output_format = _form_of_json(file) if file.format == "json" else writers.format_for(name)
             shards[name] = OutputFile(self.path / name, output_format, range(index, index + 1), f"/{name.as_posix()}")
         return list(shards.values())
+
+
+def warn_of_outputs_among(inputs: Sequence[InputFile]) -> None:
+    """A folder or a pattern may take in the shards that another run wrote below it."""
+    found = (file for file in inputs if file.path is not None and file.root is not None)
+    below = {folder for file in found for folder in Path(file.name).parents if file.root in folder.parents}
+    for folder in sorted(below):
+        if (folder / _JOURNAL_SUFFIX).is_file():
+            warn(f"{folder} is the output of an earlier run, and is read as input too. Move it, or name the inputs.")
 
 
 def _writable_name(name: Path) -> Path:

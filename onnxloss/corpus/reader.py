@@ -21,6 +21,8 @@ from onnxloss.scoring.tokenizer import Tokenizer
 
 _GUESSED_FROM_BYTES = 256
 
+_MOST_REMEMBERED_GROUPS = 200_000
+
 
 class Reader:
     """Each iteration reads the inputs anew, and counts its own bad records."""
@@ -53,6 +55,7 @@ class Reader:
 
     def records_in(self, file: InputFile) -> Iterator[Record]:
         group, group_characters = None, 0
+        group_hashes: set[int] = set()
         for place, value in _values_in(file, self.options):
             record = value if isinstance(value, Fault) else self._to_record(value, (file.name, place))
             if isinstance(record, Fault):
@@ -61,6 +64,8 @@ class Reader:
             if record.group is not None:
                 earlier_group, group = group, strict_json.dumps(record.group)  # as JSON, NaN equals NaN
                 record = dataclasses.replace(record, continues_group=group == earlier_group)
+                if not record.continues_group:
+                    _warn_if_seen(group, group_hashes)
                 group_characters = record.characters + (group_characters if record.continues_group else 0)
                 if group_characters > formats.ROW_LIMIT:
                     raise OnnxLossError(
@@ -103,6 +108,17 @@ class Reader:
         if not self.skipped_count:
             self._first_fault = message
         self.skipped_count += 1
+
+
+def _warn_if_seen(group: str, hashes: set[int]) -> None:
+    """A table that is sorted by region would have each region scored alone."""
+    if hash(group) in hashes:
+        warn(
+            "A group of --group-by comes back after other rows, and is scored as a new text there. "
+            "If its rows are one text, sort the input so that they follow one another."
+        )
+    elif len(hashes) < _MOST_REMEMBERED_GROUPS:
+        hashes.add(hash(group))
 
 
 def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any]]:

@@ -94,9 +94,11 @@ def _item(name: str, value: Any, row: Fields, options: ReadOptions) -> ContextAn
     if options.context_field is None:
         if options.chat:
             return None, _within_limit(conversations.read(_not_null(name, value), row))
-        return None, _text(name, value, options)
+        return None, _text(name, conversations.from_cell(value) if options.choices else value, options)
     context = _not_null(options.context_field, _find(row, options.context_field, "--context-field"))
-    if options.chat or conversations.looks_like_messages(context):
+    if options.chat or conversations.looks_like_messages(conversations.from_cell(context)):
+        if options.separator is not None:
+            warn("--separator has no effect after a context of messages.")
         return None, _within_limit(conversations.reply_to(context, _not_null(name, value), row))
     context = _text(options.context_field, context, options) + (options.separator or "")
     text = _text(name, value, options)

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from onnxloss import progress
-from onnxloss.corpus import chunks, journal, journal_upgrades, run_identity, sources, writers
+from onnxloss.corpus import chunks, fields, journal, journal_upgrades, run_identity, sources, writers
 from onnxloss.corpus.chunks import Chunk
 from onnxloss.corpus.corpus_run import CorpusRun, Emit
 from onnxloss.corpus.figures import ScoredRecord
@@ -54,6 +54,7 @@ def to_files(run: CorpusRun, destination: Destination, overwrite: bool) -> Summa
         for output, digest in zip(outputs, found_digests, strict=True):
             _claim(saved, output, digest, overwrite)
 
+        destination.warn_of_other_files(outputs)
         _read_it_all(run)
         writes = [_choose_writer(run, output) for output in outputs]
         saved.save_fact("finished", None)
@@ -146,8 +147,10 @@ def _take_scores_of_a_neighbour(saved: Journal, identity: Identity, destination:
 def _choose_writer(run: CorpusRun, output: OutputFile) -> Write:
     """Fails now if the input's fields do not fit the output's format."""
     if output.format != "parquet":
-        compression, our_names = sources.compression_of(output.path), run.task.added_fields
-        return lambda path, read_records: writers.write_text(path, output.format, compression, read_records, our_names)
+        compression = sources.compression_of(output.path)
+        first_fields = next((record.fields for record in _records(run, output.inputs)), {})
+        header = list(fields.merge(first_fields, dict.fromkeys(run.task.added_fields)))
+        return lambda path, read_records: writers.write_text(path, output.format, compression, read_records, header)
     from onnxloss.corpus import parquet_writer
 
     schema = parquet_writer.input_schema(record.fields for record in _records(run, output.inputs))

@@ -82,7 +82,7 @@ def _matching_files(name: str, leave_out: Path | None) -> list[Path]:
     if not files:
         message = f"{name} matches no file that can be read. Check the path."
         if " " in name:
-            message += " To score the words themselves, use --text, or - and a pipe."
+            message += " To score the words themselves, use --text, or - and a pipe. In Python, use Model.score."
         raise OnnxLossError(message)
     return files
 

@@ -37,7 +37,7 @@ def count_tokens(figures: Figures) -> int:
 
 
 class Tally:
-    """Call `add` for every record in order, then `finish`, and at last `close`."""
+    """Call `add` for every record in order, then `finish_and_cut`, and at last `close`."""
 
     def __init__(self, keeping: Filter) -> None:
         self.summary = Summary()
@@ -62,7 +62,7 @@ class Tally:
         summary.written += self._keeping.keeps(figures.get("perplexity"), summary.rows)
         summary.rows += 1
 
-    def finish(self, has_perplexities: bool) -> Rank:
+    def finish_and_cut(self, has_perplexities: bool) -> Rank:
         """Returns the last rank that --keep-fraction admits."""
         summary, cut = self.summary, NO_CUT
         if has_perplexities:

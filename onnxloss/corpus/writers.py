@@ -37,9 +37,9 @@ def write_json_line(file: IO[bytes], record: ScoredRecord) -> None:
 
 
 def write_text(
-    path: Path, output_format: str, compression: Any, read_records: ReadRecords, our_names: Sequence[str]
+    path: Path, output_format: str, compression: Any, read_records: ReadRecords, empty_header: Sequence[str]
 ) -> None:
-    """`our_names` make the header of a table that has no row."""
+    """`empty_header` serves a table that has no row."""
     from xopen import xopen
 
     with contextlib.ExitStack() as stack:
@@ -56,16 +56,16 @@ def write_text(
             file.write(b"\n]\n")
         else:
             text = stack.enter_context(io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""))
-            _write_table(text, read_records, our_names, separator="," if output_format == "csv" else "\t")
+            _write_table(text, read_records, empty_header, separator="," if output_format == "csv" else "\t")
 
 
-def _write_table(file: IO[str], read_records: ReadRecords, our_names: Sequence[str], separator: str) -> None:
+def _write_table(file: IO[str], read_records: ReadRecords, empty_header: Sequence[str], separator: str) -> None:
     """The columns are every name that some record has, in the order of first appearance."""
 
     def read_rows() -> Iterable[dict[str, Any]]:
         return (fields.merge(record.fields, record.figures) for record in read_records())
 
-    names = list(dict.fromkeys(name for row in read_rows() for name in row)) or our_names
+    names = list(dict.fromkeys(name for row in read_rows() for name in row)) or empty_header
     writer = csv.writer(file, delimiter=separator)
     writer.writerow(map(_to_cell, names))
     for row in read_rows():

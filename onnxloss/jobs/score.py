@@ -10,7 +10,7 @@ from onnxloss.checks import page
 from onnxloss.checks.passages import Passages
 from onnxloss.corpus import corpus_run, resume, sources, wikitext
 from onnxloss.corpus.corpus_run import CorpusRun, Emit
-from onnxloss.corpus.outputs import Destination
+from onnxloss.corpus.outputs import Destination, warn_of_outputs_among
 from onnxloss.corpus.read_options import ReadOptions, field_names
 from onnxloss.corpus.reader import Reader
 from onnxloss.corpus.selection import Filter
@@ -174,17 +174,27 @@ def _reader(names: Sequence[str], given_rows: Sequence[Any], job: ScoreJob) -> R
         return Reader([*inputs, wikitext.fetch()], reading)
     # A folder or a pattern must not take in what an earlier run of this command wrote there.
     earlier_output = job.output.path if job.output is not None and job.output.journal.exists() else None
-    return Reader(inputs + sources.expand(names, leave_out=earlier_output), reading)
+    files = sources.expand(names, leave_out=earlier_output)
+    warn_of_outputs_among(files)
+    return Reader(inputs + files, reading)
 
 
 def _names_or_rows(data: Any) -> tuple[list[str], list[Any]]:
     if isinstance(data, str | Path):
         return [str(data)], []
     if hasattr(data, "iterrows"):  # to go through a DataFrame gives the names of its columns
-        data = data.to_dict("records")
+        data = _rows_of_frame(data)
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise OnnxLossError(f"Expected files, a table or a list of dicts, and got {type(data).__name__}.")
     items = list(data)
     if all(isinstance(item, str | Path) for item in items):
         return list(map(str, items)), []
     return [], items
+
+
+def _rows_of_frame(frame: Any) -> list[dict[Any, Any]]:
+    """A named index becomes a field, a missing value None, and an array a list."""
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index()
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    return [{name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in row.items()} for row in rows]

@@ -97,7 +97,7 @@ class Model:
 
         With `contexts`, each text is scored as the continuation of its own, or as the reply to it.
         """
-        turns = chosen_turns(chat, turns) or ASSISTANT
+        turns = chosen_turns(chat or contexts is not None, turns) or ASSISTANT
         options = ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, turns)
         answered = self._answer(arguments.with_contexts(texts, contexts, chat), options, progress)
         return [scores.to_score(self.tokenizer, text, options) for text in answered]
@@ -114,7 +114,7 @@ class Model:
         progress: bool = False,
     ) -> list[Choices]:
         """A result for each list of texts that compete. The texts of one list share one of `contexts`."""
-        options = ScoreOptions(bos, window, turns=chosen_turns(chat, turns) or ASSISTANT)
+        options = ScoreOptions(bos, window, turns=chosen_turns(chat or contexts is not None, turns) or ASSISTANT)
         questions = arguments.as_questions(choices, contexts, chat)
         answered = iter(self._answer([item for items in questions for item in items], options, progress))
         return [scores.to_choices([next(answered) for _ in items]) for items in questions]

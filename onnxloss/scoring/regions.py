@@ -9,20 +9,20 @@ from onnxloss.scoring.texts import AnsweredText
 
 
 def join(parts: Sequence[str]) -> str:
-    """With a space between two parts. A blank one is left out, so that it adds no second space."""
-    return " ".join(part for part in parts if part.strip())
+    """With just one space between two parts. So a part loses the spaces at its ends, and a blank one is left out."""
+    return " ".join(part.strip(" ") for part in parts if part.strip())
 
 
 def split(whole: AnsweredText, parts: Sequence[str]) -> Iterator[AnsweredText]:
     """`whole` is the answer for `join(parts)`. The offsets of each result count from the start of its own part."""
-    ends = np.cumsum([len(part) + 1 for part in parts if part.strip()], dtype=np.int64) - 1
+    ends = np.cumsum([len(part.strip(" ")) + 1 for part in parts if part.strip()], dtype=np.int64) - 1
     bounds = first_tokens(whole.tokens.offsets[:, 0], ends)
     targets_before = np.concatenate([[0], np.cumsum(whole.is_target)])
     number = 0  # among the parts that are not blank
     for part in parts:
         start = stop = offset = 0
         if part.strip():
-            start, stop, offset = bounds[number], bounds[number + 1], ends[number] - len(part)
+            start, stop, offset = bounds[number], bounds[number + 1], ends[number] - len(part.rstrip(" "))
             number += 1
         values = {name: array[targets_before[start] : targets_before[stop]] for name, array in whole.values.items()}
         yield AnsweredText(part, whole.tokens[start:stop].shifted(-offset), whole.is_target[start:stop], values)

@@ -102,6 +102,8 @@ def prepare(
         else:
             if options.bos or options.stride is not None:
                 warn("A continuation follows its own context, so bos and stride have no effect on it.")
+            if options.turns != conversations.ASSISTANT:
+                warn("--turns has no effect after a context of plain text. To make that a message, pass --chat.")
             context_ids, tokens = continuations.split(tokenizer, context, text)
             ids = np.concatenate([context_ids, tokens.ids])
             window = options.window or context_length or len(ids)

@@ -90,6 +90,18 @@ def test_of_equal_rows_the_share_is_still_exact(gpt2):
     assert [row["id"] for row in onnxloss.score(gpt2.model, rows, keep_fraction=0.3).results] == [0, 1, 2]
 
 
+def test_the_shards_of_another_run_are_pointed_out(gpt2, cli, shards):
+    assert "in/first also" not in cli("score", gpt2.folder, "in", "-o", "in/first/").err
+    assert "in/first is the output of an earlier run" in cli("score", gpt2.folder, "in", "-o", "second/").err
+    again = cli("score", gpt2.folder, "in/a.jsonl", "-o", "in/first/", "--overwrite")
+    assert "also holds 2 file(s)" in again.err
+
+
+def test_a_table_that_keeps_no_row_keeps_its_columns(gpt2, tmp_path):
+    onnxloss.score(gpt2.model, ROWS[:3], tmp_path / "out.csv", max_perplexity=1)
+    assert list(pandas.read_csv(tmp_path / "out.csv")) == ["id", "text", "nll", "tokens", "loss", "perplexity"]
+
+
 def test_a_shard_that_the_user_changed_is_not_replaced(gpt2, cli, shards, tmp_path):
     cli("score", gpt2.folder, "in", "-o", "out/")
     (tmp_path / "out" / NAMES[1]).write_bytes(mine := gzip.compress(b"mine"))

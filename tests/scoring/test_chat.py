@@ -158,6 +158,54 @@ def test_replies_to_one_prompt_share_it(chat, cli, monkeypatch):
     assert in_python.choice_nll == pytest.approx([own.sum() for own in expected], abs=1e-3)
 
 
+ASKED, WHOLE = conversation("the cat?", system="be"), conversation("the cat?", "it sat", system="be")
+LONGER = conversation("the dog?", "it ran", "the cat?", "it sat")
+
+
+@pytest.mark.parametrize(
+    ("row", "meant"),
+    [
+        ({"prompt": json.dumps(ASKED), "reply": json.dumps(WHOLE)}, WHOLE),
+        ({"prompt": ASKED, "reply": WHOLE[1:]}, WHOLE),
+        ({"prompt": "the cat?\n", "reply": WHOLE}, WHOLE),
+        ({"system": "be", "prompt": "the cat?", "reply": "it sat"}, WHOLE),
+        ({"prompt": "the cat?", "reply": LONGER}, LONGER),
+    ],
+)
+def test_each_way_to_store_a_prompt_and_its_reply(chat, row, meant):
+    is_plain = row["prompt"] in ("the cat?", "the cat?\n")
+    (found,) = onnxloss.score(chat.model, [row], context_field="prompt", field="reply", chat=is_plain).results
+    assert found["nll"] == pytest.approx(chats.turn_losses(chat, meant)[-1].sum(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [({"prompt": str(ASKED), "reply": "it sat"}, "not as JSON"), ({"prompt": ASKED, "reply": LONGER[:2]}, "repeat")],
+)
+def test_a_prompt_and_reply_that_could_be_misread_are_refused(chat, row, message):
+    with pytest.raises(onnxloss.OnnxLossError, match=message):
+        onnxloss.score(chat.model, [row], context_field="prompt", field="reply")
+
+
+def test_a_frame_from_parquet_keeps_its_index_its_lists_and_its_gaps(chat, tmp_path):
+    frame = pandas.DataFrame({"id": [7], "prompt": [ASKED], "replies": [["it sat", "no"]], "day": [pandas.NaT]})
+    frame.set_index("id").to_parquet(tmp_path / "in.parquet")
+    frame = pandas.read_parquet(tmp_path / "in.parquet")
+    onnxloss.score(chat.model, frame, tmp_path / "out.parquet", context_field="prompt", choices="replies")
+    (row,) = pandas.read_parquet(tmp_path / "out.parquet").to_dict("records")
+    expected = pytest.approx(chats.losses(chat, WHOLE).sum(), abs=1e-3)
+    assert (row["id"], row["day"], row["choice_nll"][0]) == (7, None, expected)
+    assert chat.model.score(["it sat"], contexts=frame["prompt"], turns="last")[0].nll == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"role": "Assistant"}, "'Assistant'"), ({"reasoning_content": "hm"}, "reasoning")]
+)
+def test_a_part_that_goes_unscored_gets_a_warning(chat, change, message):
+    with pytest.warns(onnxloss.OnnxLossWarning, match=message):
+        chat.model.score([[LONGER[0], LONGER[1] | change, *LONGER[2:]]], chat=True)
+
+
 def test_compare_counts_the_same_turns(chat, mistral, cli):
     ids, mask = chats.ids_and_mask(chat.words, TWO_TURNS)
     p, q = (truth.logits(made.torch, ids)[:-1][mask[1:]].log_softmax(-1) for made in (chat, mistral))

@@ -102,6 +102,19 @@ def test_each_region_gets_its_own_part_of_its_sentence(mistral, cli, tmp_path):
     assert all(row["text"][row["start"] : row["end"]] == row["word"] for row in words.results)
 
 
+def test_spaces_around_a_region_change_nothing(mistral):
+    rows = [{"item": 1, "text": part} for part in ("the cat ", "  sat on ", " the mat")]
+    expected = np.diff([nll(mistral, prefix) for prefix in prefixes(["the cat", "sat on", "the mat"])])
+    words = pandas.DataFrame(onnxloss.score(mistral.model, rows, group_by="item", rows="word").results)
+    assert list(words.groupby("row").loss.sum()) == pytest.approx(expected, abs=1e-4)
+    assert list(words.word) == ["the", "cat", "sat", "on", "the", "mat"]
+
+
+def test_a_group_that_comes_back_gets_a_warning(mistral):
+    with pytest.warns(onnxloss.OnnxLossWarning, match="sort the input"):
+        onnxloss.score(mistral.model, [{"item": item, "text": "the cat"} for item in (1, 2, 1)], group_by="item")
+
+
 def test_a_group_is_never_cut_between_chunks(mistral):
     rows = [{"item": n, "text": part} for n in range(400) for part in ("the cat", "sat on the", "mat")]
     found = [row["nll"] for row in onnxloss.score(mistral.model, rows, group_by="item").results]

@@ -55,5 +55,7 @@ def encode(tokenizer: Tokenizer, conversation: Conversation, turns: str) -> Chat
         counts[:] = True
     counts[:1] = False  # nothing comes before it
     if not counts.any():
-        warn("A conversation has no turn of the assistant's, so nothing in it counts. --turns all counts every role.")
+        warn(
+            "A conversation has no turn of the assistant's, so it has 0 tokens to score. --turns all counts every role."
+        )
     return ChatTokens(rendered.text, tokens, counts)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.errors import OnnxLossError, check_choice, warn
 
 Message = dict[str, Any]
 
@@ -20,6 +21,8 @@ _SHAREGPT_ROLES = {
     "human": "user",
     "observation": "tool",
 }
+_USUAL_ROLES = ("system", "developer", "user", ASSISTANT, "tool", "function", "ipython")
+_PYTHON_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': ")  # as pandas writes them into a CSV
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _FORM = 'A conversation is a list such as [{"role": "user", "content": "Hello"}]'
@@ -53,19 +56,35 @@ def chosen_turns(chat: bool, turns: str | None) -> str | None:
 
 
 def looks_like_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
+    is_array = getattr(value, "ndim", 0) == 1 and not hasattr(value, "iloc")  # pandas reads Parquet's lists so
+    first = value[0] if (isinstance(value, list) or is_array) and len(value) else None
     return isinstance(first, Mapping) and ("role" in first or "from" in first)
 
 
+def from_cell(value: Any) -> Any:
+    """A table's cell holds messages as JSON. Any other value comes back as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith("["):
+        return value
+    if _PYTHON_MESSAGES.match(value):
+        raise BadConversationError(
+            "its messages are written as Python prints them, and not as JSON. Save the table as JSON Lines or Parquet"
+        )
+    try:
+        stored = json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+    return stored if looks_like_messages(stored) else value
+
+
 def read(messages: Any, row: Mapping[str, Any] | None = None) -> Conversation:
-    """`row` is the record of `messages`. It may have `tools`, `chat_template_kwargs` and ShareGPT's `system`."""
+    """`row` is the record of `messages`. It may have `tools`, `chat_template_kwargs` and a `system` prompt."""
     row = row or {}
-    given = _plain(messages, "the conversation")
+    given = _plain(from_cell(messages), "the conversation")
     if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
         raise BadConversationError(f"{given!r:.60} is not a list of messages. {_FORM}")
     checked = [_read_message(message, number) for number, message in enumerate(given, start=1)]
     system = row.get("system")
-    if given and "role" not in given[0] and checked[0]["role"] != "system" and isinstance(system, str) and system:
+    if checked and checked[0]["role"] != "system" and isinstance(system, str) and system:
         checked.insert(0, {"role": "system", "content": system})
 
     variables = _plain(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
@@ -82,28 +101,48 @@ def read(messages: Any, row: Mapping[str, Any] | None = None) -> Conversation:
 def reply_to(prompt: Any, reply: Any, row: Mapping[str, Any] | None = None) -> Conversation:
     """`prompt`, then `reply`, of which only the reply counts. Each is a list of messages, or the text of one message.
 
-    Preference data often repeat the prompt at the start of the reply. It is taken once.
+    Preference data often hold the whole conversation as the reply. The prompt is then taken once.
     """
     start = read(_as_messages(prompt, "user"), row)
-    added = read(_as_messages(reply, ASSISTANT)).messages
-    whole = read(_as_messages(reply, ASSISTANT), row).messages
-    for skipped in (0, 1):  # a prompt that is a text leaves out the system message
-        length = skipped + len(start.messages)
-        if whole[skipped:length] == start.messages and all(message["role"] == "system" for message in whole[:skipped]):
-            return dataclasses.replace(start, messages=whole, prompt_length=length)
-    return dataclasses.replace(start, messages=start.messages + added, prompt_length=len(start.messages))
+    reply_messages = _as_messages(reply, ASSISTANT)
+    added = read(reply_messages).messages
+    if not (start.messages and added) or added[0]["role"] not in ("system", "user"):
+        return dataclasses.replace(start, messages=start.messages + added, prompt_length=len(start.messages))
+
+    whole = read(reply_messages, row).messages
+    spoken = [message for message in start.messages if message["role"] != "system"]
+    repeat_end = _end_of_repeat(spoken, whole)
+    if repeat_end is None and spoken and spoken[-1]["role"] == "user":
+        raise BadConversationError(
+            "the reply does not begin with a turn of the assistant's, and does not repeat the prompt. "
+            "If it is a whole conversation, score it with --chat --turns last, and leave out --context-field"
+        )
+    if repeat_end is None:
+        before, after = start.messages, added
+    else:
+        lacks_system = start.messages[0]["role"] == "system" and whole[0]["role"] != "system"
+        before, after = (start.messages[:1] if lacks_system else []) + whole[:repeat_end], whole[repeat_end:]
+    return dataclasses.replace(start, messages=before + after, prompt_length=len(before))
+
+
+def _end_of_repeat(prompt: list[Message], whole: list[Message]) -> int | None:
+    """The index in `whole` after the last place where it has the prompt's messages, give or take outer whitespace."""
+
+    def gist(messages: list[Message]) -> list[tuple[str, Any]]:
+        contents = (message.get("content") for message in messages)
+        stripped = (content.strip() if isinstance(content, str) else content for content in contents)
+        return list(zip((message["role"] for message in messages), stripped, strict=True))
+
+    wanted, found = gist(prompt), gist(whole)
+    ends = range(len(found), len(wanted) - 1, -1)
+    return next((end for end in ends if wanted and found[end - len(wanted) : end] == wanted), None)
 
 
 def _as_messages(value: Any, role: str) -> Any:
-    if isinstance(value, Mapping):
-        return [value]
-    if not isinstance(value, str):
-        return value
-    try:  # a table's cell holds messages as JSON
-        stored = json.loads(value)
-    except (ValueError, RecursionError):
-        stored = None
-    return stored if looks_like_messages(stored) else [{"role": role, "content": value}]
+    value = from_cell(value)
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    return [value] if isinstance(value, Mapping) else value
 
 
 def _plain(value: Any, name: str) -> Any:
@@ -135,6 +174,8 @@ def _read_message(given: Message, number: int) -> Message:
         message = _from_sharegpt(message, number)
     if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
         raise BadConversationError(f"message {number} needs a role and a content, or ShareGPT's from and value")
+    if message["role"] not in _USUAL_ROLES:
+        warn(f'Messages with the role {message["role"]!r:.40} are not scored as turns. Only "assistant" is.')
     content = message.get("content", "")
     if isinstance(content, list):
         message["content"] = [_read_part(part, number) for part in content]

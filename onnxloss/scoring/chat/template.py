@@ -34,8 +34,8 @@ class ChatTemplate:
         self.sources = chat_files.read(folder)
         if chat_files.DEFAULT not in self.sources:
             raise OnnxLossError(
-                "This model has no chat template, so it cannot read a conversation. Use a chat model, or pass "
-                f"--tokenizer with that of one, or put a {chat_files.TEMPLATE_FILE} into the model's folder."
+                "This model has no chat template, so it cannot read a conversation. Use a chat model, or export this "
+                f"one with a chat model's --tokenizer, or put a {chat_files.TEMPLATE_FILE} into its exported folder."
             )
         config = model_config.read_json(folder / TOKENIZER_CONFIG_FILE)
         tokens = {name: value for name, value in config.items() if name.endswith("_token")}
@@ -66,12 +66,15 @@ class ChatTemplate:
         trims_messages = not rest.startswith(" ")
         return start.rstrip() if trims_messages else start
 
-    def warn_of_dropped_tools(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
+    def warn_of_dropped_parts(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
         source = self._source(variables)
         if variables.get("tools") and "tools" not in source:
             warn("The chat template has no place for tools, so the model does not see them.")
         if "tool_calls" not in source and any(message.get("tool_calls") for message in messages):
             warn("The chat template has no place for tool calls, so they are not scored.")
+        has_reasoning = any(message.get("reasoning_content") for message in messages)
+        if has_reasoning and "reasoning" not in source and "thinking" not in source:
+            warn("The chat template has no place for reasoning, so it is not scored.")
 
     def _source(self, variables: Mapping[str, Any]) -> str:
         return self.sources[_FOR_TOOLS if variables.get("tools") and _FOR_TOOLS in self.sources else chat_files.DEFAULT]
@@ -98,11 +101,11 @@ class ChatTemplate:
     def _content_forms(self, role: str, variables: Mapping[str, Any]) -> tuple[bool, bool]:
         """Whether the template writes out this role's content when that is a text, and when it is a list of parts."""
 
-        def is_written(as_parts: bool) -> bool:
+        def is_written(as_parts: bool, others_as_parts: bool) -> bool:
             def message(own_role: str) -> Message:
                 texts = [f"{MARK}1", f"{MARK}2"] if own_role == role else ["a"]
                 parts = [{"type": "text", "text": text} for text in texts]
-                in_parts = as_parts and (own_role == role or not takes_text)
+                in_parts = as_parts if own_role == role else others_as_parts
                 return {"role": own_role, "content": parts if in_parts else "".join(texts)}
 
             roles = ["system", "user"] if role == "system" else dict.fromkeys(["user", ASSISTANT, role])
@@ -114,8 +117,8 @@ class ChatTemplate:
 
         key = (self._source(variables), role)
         if key not in self._forms:
-            takes_text = is_written(as_parts=False)
-            self._forms[key] = (takes_text, is_written(as_parts=True))
+            takes_text = is_written(as_parts=False, others_as_parts=False)
+            self._forms[key] = (takes_text, is_written(as_parts=True, others_as_parts=not takes_text))
         return self._forms[key]
 
 

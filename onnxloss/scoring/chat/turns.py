@@ -35,7 +35,7 @@ def render(template: ChatTemplate, conversation: Conversation, turns: str) -> Re
     messages, prompt_length = conversation.messages, conversation.prompt_length
     if not messages:
         return Rendered("", [])
-    template.warn_of_dropped_tools(messages, conversation.variables)
+    template.warn_of_dropped_parts(messages, conversation.variables)
     finder = _Finder(template, conversation)
     if turns == "all" and not prompt_length:
         return Rendered(finder.text, [(0, len(finder.text))])
@@ -104,6 +104,15 @@ class _Finder:
         return through.index(prompt) + len(prompt), len(through)
 
     def _rewritten_turn(self, index: int) -> Span:
+        """Rule 3. With Qwen 3, the gap for a turn "Yes" between two messages of the user's is
+
+            <|im_end|> <|im_start|>assistant Yes<|im_end|> <|im_start|>user
+                                            ^start       ^stop
+
+        The start comes from what a generation prompt would write after the message before. For the stop we try, in
+        order: the turn as it is written when it is the last; the end of its text, if the template has no end marker;
+        the last end marker in the gap.
+        """
         gap_start, gap_stop = self._gap(index)
         gap = self.text[gap_start:gap_stop]
         earlier = [*self._messages[: index - 1], _with_mark(self._messages[index - 1], at_end=True)]
@@ -113,7 +122,7 @@ class _Finder:
         if gap.startswith(as_last_turn):  # only other turns were rewritten
             return gap_start + start, gap_start + len(as_last_turn)
         if not self._ending and not self._messages[index].get("tool_calls"):  # the next header is its only end marker
-            return gap_start + start, self._places({index: True}, index)[0]
+            return gap_start + start, self._places({index: "end"}, index)[0]
         # A turn in the middle may end as the last one does, or as the message before it does.
         for ending in (self._ending, self._after_mark(earlier, index)):
             marker = _MARKER.search(ending)
@@ -125,19 +134,19 @@ class _Finder:
     def _gap(self, index: int) -> Span:
         """From the end of the text of the message before this one to the start of the text of the next."""
         is_last = index + 1 == len(self._messages)
-        neighbours = {index - 1: True} if is_last else {index - 1: True, index + 1: False}
+        neighbours = {index - 1: "end"} if is_last else {index - 1: "end", index + 1: "start"}
         if any(self._messages[neighbour]["role"] == ASSISTANT for neighbour in neighbours):
             raise self._cannot_find(index)
         places = self._places(neighbours, index)
         return places[0], len(self.text) if is_last else places[1]
 
-    def _places(self, at_end_by_message: dict[int, bool], wanted_turn: int) -> list[int]:
-        """Where in the rendering the text of each of these messages ends, or else starts."""
+    def _places(self, edge_by_message: dict[int, str], wanted_turn: int) -> list[int]:
+        """Where in the rendering the text of each of these messages has its "start" or its "end"."""
         marked = list(self._messages)
-        for index, at_end in at_end_by_message.items():
-            marked[index] = _with_mark(marked[index], at_end)
+        for index, edge in edge_by_message.items():
+            marked[index] = _with_mark(marked[index], at_end=edge == "end")
         places = _places_of_marks(self._render(marked), self.text)
-        if places is None or len(places) != len(at_end_by_message):
+        if places is None or len(places) != len(edge_by_message):
             raise self._cannot_find(wanted_turn)
         return places
 
