@@ -24,7 +24,7 @@ SNIPPET = re.compile(r"^```(sh|python)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", r
 # What a command may write to standard error, beside what its page shows: notices, and progress.
 OURS = re.compile(r"\[\d+:\d\d\] |Preparing |Scored |Perplexity: |Took |Already finished|[A-Z][a-z]+ [a-z]+: [\d,]+")
 NUMBER = re.compile(r"[-+]?\d+(?:,\d{3})*(?:\.\d+)?(?:e-\d+)?")
-TIMING = re.compile(r"Took |a second|Time|Speed")
+TIMING = re.compile(r"\d s\b|a second")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 QUESTION = {
     "id": "1",
