@@ -58,6 +58,7 @@ def run(base: Engine, others: Sequence[Engine], requests: Sequence[Request]) -> 
         base_values = base_side.run_head(targets)
         for side, paired in zip(other_sides, all_paired, strict=True):
             _compare_slice(base_values, side.run_head(targets), targets, into=paired)
+        del base_values  # or they would be held beside the next slice's
 
     by_request = [[paired[start:stop] for paired in all_paired] for start, stop in _target_ranges(requests)]
     return PairedRun(by_request, [side.seconds for side in sides])
