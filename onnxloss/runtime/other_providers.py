@@ -15,6 +15,8 @@ _PLUGIN_PREFIX = "onnxruntime_ep_"
 _SUFFIX = "ExecutionProvider"
 _RENAMED = {"dml": "directml"}
 _DEVICE_OPTION = "device_type"
+# On a CPU that has bfloat16, the OpenVINO plugin would compute a float32 model in it.
+_PLUGIN_DEFAULTS = {"openvino": {"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'}}
 _WITHOUT_A_DEVICE = {
     "openvino": "It takes only Intel's. On another CPU, install onnxruntime-openvino in place of onnxruntime."
 }
@@ -34,7 +36,8 @@ def add_to_session(name: str, options: dict[str, str], settings: Any) -> tuple[s
         return runtime_name, [(runtime_name, options), f"CPU{_SUFFIX}"]
     runtime_name = _register_plugin(name)
     device = _choose_device(name, runtime_name, options.get(_DEVICE_OPTION))
-    settings.add_provider_for_devices([device], {key: options[key] for key in options.keys() - {_DEVICE_OPTION}})
+    given = {key: value for key, value in options.items() if key != _DEVICE_OPTION}
+    settings.add_provider_for_devices([device], _PLUGIN_DEFAULTS.get(name, {}) | given)
     return runtime_name, None
 
 
