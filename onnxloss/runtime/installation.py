@@ -15,6 +15,7 @@ from onnxloss.version import RUNTIMES, installed
 
 CUDA_NAME = "CUDAExecutionProvider"
 CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")  # where `docker --cpus` and Kubernetes put their limit
+CPU_INFO_FILE = Path("/proc/cpuinfo")
 _COMPUTE_CAPABILITY_MAJOR = 75  # as cuda.h numbers it
 
 
@@ -50,6 +51,11 @@ def is_old() -> bool:
 
 def has_linear_attention() -> bool:
     return _release() >= (1, 26)
+
+
+def has_wrong_int8_products() -> bool:
+    """Before 1.25, the kernel for Intel's AMX gets some rows wrong, depending on the shapes and the thread count."""
+    return _release() < (1, 25) and CPU_INFO_FILE.exists() and "amx_int8" in CPU_INFO_FILE.read_text()
 
 
 def _release() -> tuple[int, int]:

@@ -117,7 +117,7 @@ def _take_out_arrays(model: "ir.Model") -> dict[str, np.ndarray]:
 
 def _cache_path(folder: Path, manifest: Manifest, lowering: Lowering) -> Path | None:
     """The name is a digest of all that the graphs depend on, our own code included. None if they are not cached."""
-    if manifest.options.single_file or (folder / WEIGHTS_FILE).is_symlink():
+    if manifest.options.single_file or (folder / WEIGHTS_FILE).is_symlink() or installation.is_old():
         return None
     settings = (manifest.options.precision, manifest.model.vocab_size, manifest.source.attached, manifest.capabilities)
     our_code = sorted([*Path(graph.__file__).parent.glob("*.py"), Path(__file__)])

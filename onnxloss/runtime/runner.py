@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, BodySignature, Reduction
 from onnxloss.runtime import blocks, installation, lowered
 from onnxloss.runtime.batch import Batch
@@ -61,6 +61,11 @@ class Runner:
         """`tuned_for` takes another provider's graphs and sizes, which lets a CPU test those of a GPU."""
         self.folder, self.manifest, self.options = folder, manifest, options
         self.provider = tuned_for or options.find_provider()
+        if options.name == CPU.name and manifest.options.precision == "int8" and installation.has_wrong_int8_products():
+            raise MachineError(
+                "This ONNX Runtime can get int8 products wrong on this processor, which has AMX. "
+                'Run: pip install "onnxruntime>=1.25", or use a model in fp32.'
+            )
         self._lock = threading.Lock()
         self._sessions: Sessions | None = None
         self._was_forked_from_device = False

@@ -54,6 +54,18 @@ def test_all_batches_of_a_wave_but_one_run_on_the_sessions_own_threads(gpt2, mon
     assert len(ordinary_runs) == 1
 
 
+def test_int8_is_refused_where_the_thread_count_can_make_it_wrong(exported, tmp_path, monkeypatch):
+    int8, fp32 = exported("gpt2", precision="int8").folder, exported("gpt2").folder
+    monkeypatch.setattr(installation, "CPU_INFO_FILE", cpu_info := tmp_path / "cpuinfo")
+    monkeypatch.setattr(installation.runtime(), "__version__", "1.24.4")
+    cpu_info.write_text("flags: avx512_vnni")
+    onnxloss.load(int8)
+    cpu_info.write_text("flags: avx512_vnni amx_int8")
+    onnxloss.load(fp32)
+    with pytest.raises(onnxloss.OnnxLossError, match="AMX"):
+        onnxloss.load(int8)
+
+
 @pytest.mark.parametrize(("quota", "cores"), [("150000 100000", 2), ("50000 100000", 1), ("max 100000", 32)])
 def test_a_containers_quota_limits_the_threads(quota, cores, tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text(f"{quota}\n")
