@@ -69,7 +69,6 @@ def command(
     from onnxloss.jobs import compare, inputs
     from onnxloss.jobs.compare_sides import Side
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.runtime.providers import RunOptions, option_pairs
     from onnxloss.scoring import protocols
     from onnxloss.scoring.chat.conversations import chosen_turns
     from onnxloss.scoring.windowed_corpus import PerplexityOptions
@@ -80,7 +79,7 @@ def command(
     documents = inputs.documents(files, reading, method.protocol)
     limits = Limits(max_ppl_increase, max_kl)
     job = compare.CompareJob(inputs.options_for(files, method), limits, html, markdown, show_progress=True)
-    run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
+    run = options.run_options(provider, threads, batch_tokens, tf32, provider_option)
     loading = LoadOptions(run, None, tokenizer, trust_remote_code, revision, subfolder, adapter_base)
     others = compare.other_sides(loading, other, other_revision, other_subfolder, also or [])
 

@@ -67,7 +67,6 @@ def command(
     """
     from onnxloss.jobs import evaluate
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.runtime.providers import RunOptions, option_pairs
 
     if fewshot_as_multiturn and no_fewshot_as_multiturn:
         raise OnnxLossError("--fewshot-as-multiturn and --no-fewshot-as-multiturn contradict each other. Keep one.")
@@ -84,7 +83,7 @@ def command(
         chat_template_args=chat_template_args,
         seed=seed,
     )
-    run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
+    run = options.run_options(provider, threads, batch_tokens, tf32, provider_option)
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
 
     evaluation = evaluate.run(model, job, loading)

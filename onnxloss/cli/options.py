@@ -2,11 +2,14 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from onnxloss.errors import OnnxLossError
+
+if TYPE_CHECKING:
+    from onnxloss.runtime.providers import RunOptions
 
 FILES_HELP = "Files, folders or patterns to read; - for standard input; or wikitext2 for that test set."
 FINDING = "Finding the model"
@@ -161,6 +164,14 @@ SkipBadRows = Annotated[
 def refuse_no_input(files: list[str] | None, texts: list[str] | None) -> None:
     if not files and not texts:
         raise OnnxLossError("Nothing to score. Give a file, - for standard input, or --text.")
+
+
+def run_options(
+    provider: str, threads: int | None, batch_tokens: int | None, tf32: bool, provider_options: list[str] | None
+) -> "RunOptions":
+    from onnxloss.runtime.providers import RunOptions, option_pairs
+
+    return RunOptions(provider, threads, batch_tokens, tf32, option_pairs(keys_and_values(provider_options)))
 
 
 def keys_and_values(provider_options: list[str] | None) -> dict[str, str]:

@@ -56,7 +56,6 @@ def command(
     from onnxloss.corpus.read_options import ReadOptions
     from onnxloss.jobs import inputs, perplexity
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.runtime.providers import RunOptions, option_pairs
     from onnxloss.scoring import protocols
     from onnxloss.scoring.chat.conversations import chosen_turns
     from onnxloss.scoring.windowed_corpus import PerplexityOptions
@@ -68,7 +67,7 @@ def command(
     method.protocol.windowing(None, window, bos=bos)  # refuses what it can before the model is loaded
     reading = ReadOptions(field, None, unit and unit.value, format, encoding, skip_bad_rows, chat=chat)
     documents = inputs.documents(files, reading, method.protocol, texts=text or [])
-    run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
+    run = options.run_options(provider, threads, batch_tokens, tf32, provider_option)
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
     job = perplexity.PerplexityJob(inputs.options_for(files, method), per_token, html)
 

@@ -122,7 +122,7 @@ def command(
     from onnxloss.corpus.writers import write_json_line
     from onnxloss.jobs import score
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.runtime.providers import RunOptions, option_pairs
+    from onnxloss.scoring.chat.conversations import turns_to_score
     from onnxloss.scoring.texts import ScoreOptions
 
     options.refuse_no_input(files, text)
@@ -130,7 +130,7 @@ def command(
         raise OnnxLossError("--text has no fields for --context-field, --choices or --group-by. Give a file of rows.")
     destination = None if output is None or output in ("-", "/dev/stdout") else Destination.named(output)
     results_on_screen = destination is None and not json and terminal.is_terminal()
-    counted_turns = score.turns_for(chat, turns, context_field)
+    counted_turns = turns_to_score(chat, turns, has_context=context_field is not None)
     job = score.ScoreJob(
         options=ScoreOptions(
             bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, counted_turns
@@ -155,7 +155,7 @@ def command(
         ray_address=ray,
         show_progress=not results_on_screen or keep_fraction is not None,
     )
-    run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(options.keys_and_values(provider_option)))
+    run = options.run_options(provider, threads, batch_tokens, tf32, provider_option)
     loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
 
     records: list[bytes] = []  # for --json, which prints them together

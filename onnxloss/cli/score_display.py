@@ -74,13 +74,16 @@ def _listed_items(list_name: str, group_by: Sequence[str], record: ScoredRecord,
 
 def _item_line(item: Mapping[str, Any], group_by: Sequence[str], record: ScoredRecord) -> _Line:
     own = {name: value for name, value in item.items() if name not in _NOT_SHOWN}
-    return fields.merge({name: fields.find(record.fields, name) for name in group_by}, own)
+    return _after_group_fields(group_by, record, own)
 
 
 def _region(text_field: str, group_by: Sequence[str], record: ScoredRecord, _: int) -> list[_Line]:
-    given = {name: fields.find(record.fields, name) for name in group_by}
     own = {"region": fields.find(record.fields, text_field)} | {name: record.figures[name] for name in TOTALS}
-    return [fields.merge(given, own)]
+    return [_after_group_fields(group_by, record, own)]
+
+
+def _after_group_fields(group_by: Sequence[str], record: ScoredRecord, own: _Line) -> _Line:
+    return fields.merge({name: fields.find(record.fields, name) for name in group_by}, own)
 
 
 def _column(name: str, first_value: Any) -> tuple[int, bool]:

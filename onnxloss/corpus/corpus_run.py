@@ -71,7 +71,7 @@ class CorpusRun:
         yield from figures.flattened(scored, number, self.task.rows)
 
     def conclude(self, tally: Tally) -> Rank:
-        """After the last record, say what the user should know. Returns what `Tally.finish` does."""
+        """After the last record, say what the user should know. Returns the cut for --keep-fraction."""
         summary = tally.summary
         if not summary.tokens:
             raise OnnxLossError(f"Nothing to score: {self._why_nothing(summary.rows)}")

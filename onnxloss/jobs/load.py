@@ -180,7 +180,8 @@ def _exported(origin: Origin, options: LoadOptions) -> Path:
     else:
         name, model_state = source_state.of_named_model(origin)
     tokenizer_name, tokenizer_state = source_state.of_tokenizer(tokenizer)
-    folders = [Path(name) for name in [origin.name] if name] if origin.is_live else [origin.path, Path(origin.model)]
+    loaded_from = [Path(origin.name)] if origin.is_live and origin.name else []
+    folders = loaded_from if origin.is_live else [origin.path, Path(origin.model)]
     is_stale = functools.partial(source_state.has_another_template, sources=folders, tokenizer=tokenizer)
     label = f"{Path(name).name}-{precision}"
     return _cached(label, (name, tokenizer_name), (model_state, tokenizer_state), write, is_stale)

@@ -20,7 +20,7 @@ from onnxloss.corpus.task import Task
 from onnxloss.errors import OnnxLossError, check_choice, warn
 from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.scoring import protocols
-from onnxloss.scoring.chat.conversations import ASSISTANT, chosen_turns
+from onnxloss.scoring.chat.conversations import turns_to_score
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.texts import ScoreOptions
 from onnxloss.store import staging
@@ -82,8 +82,9 @@ def score(
             field.name: keywords.pop(field.name) for field in dataclasses.fields(options_type) if field.name in keywords
         }
 
+    turns = turns_to_score(chat, turns, has_context=keywords.get("context_field") is not None)
     job = ScoreJob(
-        options=ScoreOptions(**take(ScoreOptions), turns=turns_for(chat, turns, keywords.get("context_field"))),
+        options=ScoreOptions(**take(ScoreOptions), turns=turns),
         reading=ReadOptions(
             **take(ReadOptions), chat=chat, choices=field_names(choices), group_by=field_names(group_by)
         ),
@@ -104,11 +105,6 @@ def score(
     if output is None:
         return ScoredCorpus(**vars(summary), results=results)
     return ScoredCorpus(**vars(summary), output=Path(output))
-
-
-def turns_for(chat: bool, turns: str | None, context_field: str | None) -> str:
-    """A context that holds messages makes a conversation without --chat."""
-    return chosen_turns(chat or context_field is not None, turns) or ASSISTANT
 
 
 def run(
@@ -150,7 +146,8 @@ def _refuse_early(job: ScoreJob, loading: LoadOptions) -> None:
     options, reading = job.options, job.reading
     if job.rows is not None:
         check_choice("rows", job.rows, ("word", "token"))
-        if options.per_token if job.rows == "word" else options.lists_words:
+        asks_for_the_other = options.per_token if job.rows == "word" else options.lists_words
+        if asks_for_the_other:
             raise OnnxLossError("--rows lists either words or tokens. Leave out the flags for the other, or run twice.")
     if reading.chat:
         job.task.options.refuse_for_chat()

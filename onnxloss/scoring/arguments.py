@@ -43,8 +43,8 @@ def with_contexts(texts: Any, contexts: Any, chat: bool) -> list[ContextAndText]
     return [_after_context(context, text, index, chat) for index, (context, text) in enumerate(pairs)]
 
 
-def as_questions(choices: Any, contexts: Any, chat: bool) -> list[list[ContextAndText]]:
-    """For each question, its choices with their one context."""
+def as_choice_lists(choices: Any, contexts: Any, chat: bool) -> list[list[ContextAndText]]:
+    """Each list of texts that compete, with the context that they share."""
     refuse_table(choices, advice='Pass its columns, such as zip(table["chosen"], table["rejected"])')
     lists = []
     for index, own in enumerate(as_items(choices)):

@@ -10,7 +10,7 @@ from onnxloss.progress import bar
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner, another_model
 from onnxloss.scoring import arguments, protocols, scores, tensors
-from onnxloss.scoring.chat.conversations import ASSISTANT, chosen_turns
+from onnxloss.scoring.chat.conversations import chosen_turns, turns_to_score
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.scores import Choices, LogLikelihood, Score
@@ -97,7 +97,7 @@ class Model:
 
         With `contexts`, each text is scored as the continuation of its own, or as the reply to it.
         """
-        turns = chosen_turns(chat or contexts is not None, turns) or ASSISTANT
+        turns = turns_to_score(chat, turns, has_context=contexts is not None)
         options = ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, turns)
         answered = self._answer(arguments.with_contexts(texts, contexts, chat), options, progress)
         return [scores.to_score(self.tokenizer, text, options) for text in answered]
@@ -114,10 +114,10 @@ class Model:
         progress: bool = False,
     ) -> list[Choices]:
         """A result for each list of texts that compete. The texts of one list share one of `contexts`."""
-        options = ScoreOptions(bos, window, turns=chosen_turns(chat or contexts is not None, turns) or ASSISTANT)
-        questions = arguments.as_questions(choices, contexts, chat)
-        answered = iter(self._answer([item for items in questions for item in items], options, progress))
-        return [scores.to_choices([next(answered) for _ in items]) for items in questions]
+        options = ScoreOptions(bos, window, turns=turns_to_score(chat, turns, has_context=contexts is not None))
+        choice_lists = arguments.as_choice_lists(choices, contexts, chat)
+        answered = iter(self._answer([item for items in choice_lists for item in items], options, progress))
+        return [scores.to_choices([next(answered) for _ in items]) for items in choice_lists]
 
     def loglikelihood(
         self, pairs: Iterable[tuple[str, str]], *, window: int | None = None, progress: bool = False

@@ -15,6 +15,7 @@ def join(parts: Sequence[str]) -> str:
 
 def split(whole: AnsweredText, parts: Sequence[str]) -> Iterator[AnsweredText]:
     """`whole` is the answer for `join(parts)`. The offsets of each result count from the start of its own part."""
+    # Where each part that is not blank ends in the joined text, in characters.
     ends = np.cumsum([len(part.strip(" ")) + 1 for part in parts if part.strip()], dtype=np.int64) - 1
     bounds = first_tokens(whole.tokens.offsets[:, 0], ends)
     targets_before = np.concatenate([[0], np.cumsum(whole.is_target)])
@@ -22,7 +23,8 @@ def split(whole: AnsweredText, parts: Sequence[str]) -> Iterator[AnsweredText]:
     for part in parts:
         start = stop = offset = 0
         if part.strip():
-            start, stop, offset = bounds[number], bounds[number + 1], ends[number] - len(part.rstrip(" "))
+            start, stop = bounds[number], bounds[number + 1]
+            offset = ends[number] - len(part.rstrip(" "))  # where it would begin, had it kept its leading spaces
             number += 1
         values = {name: array[targets_before[start] : targets_before[stop]] for name, array in whole.values.items()}
         yield AnsweredText(part, whole.tokens[start:stop].shifted(-offset), whole.is_target[start:stop], values)

@@ -179,7 +179,8 @@ def _conversation(
     windowing = protocols.for_chat(options.turns).windowing(context_length, options.window, options.stride)
     chat = chat_tokens.encode(tokenizer, conversation, options.turns)
     requests = list(chat.requests(windowing, tokenizer.added_bos_id))
-    return PreparedText(chat.text, chat.tokens, requests, chat.counts, unread.count(tokenizer, chat.text, chat.tokens))
+    unread_text = unread.count(tokenizer, chat.text, chat.tokens)
+    return PreparedText(chat.text, chat.tokens, requests, chat.is_target, unread_text)
 
 
 def continuation_requests(ids: np.ndarray, first: int, window: int) -> list[Request]:

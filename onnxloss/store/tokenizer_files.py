@@ -17,9 +17,7 @@ _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")  # the
 @dataclass(frozen=True)
 class StoredTokenizer:
     backend: tokenizers.Tokenizer
-    settings: dict[
-        str, Any
-    ]  # `split_special_tokens`, and special tokens such as `bos_token` where the configs give them
+    settings: dict[str, Any]  # `split_special_tokens`, and those special tokens that the configs name
     rebuilt_by: str | None  # the class with which transformers would build it anew from its vocabulary
 
 

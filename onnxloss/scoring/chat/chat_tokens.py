@@ -21,16 +21,16 @@ if TYPE_CHECKING:
 class ChatTokens:
     text: str  # as the template renders it
     tokens: Tokens
-    counts: np.ndarray  # bool [tokens]
+    is_target: np.ndarray  # bool [tokens]
 
     def requests(self, windowing: Windowing, repeated_bos_id: int | None) -> Iterator[Request]:
         """The windows of the `sliding` protocol, with only the targets that count."""
         if len(self.tokens) > windowing.window:
             warn(f"A conversation has more than {windowing.window:,} tokens, so its end is read without its beginning.")
         for window in sliding(self.tokens.ids, windowing.window, windowing.stride, repeated_bos_id):
-            counts = self.counts[window.start + window.positions + 1]
-            if counts.any():
-                yield Request(window.ids, window.positions[counts], window.targets[counts], start=window.start)
+            is_target = self.is_target[window.start + window.positions + 1]
+            if is_target.any():
+                yield Request(window.ids, window.positions[is_target], window.targets[is_target], start=window.start)
 
 
 def render(tokenizer: Tokenizer, conversation: Conversation, turns: str) -> "Rendered":
@@ -48,14 +48,14 @@ def encode(tokenizer: Tokenizer, conversation: Conversation, turns: str) -> Chat
         raise BadConversationError(f"In the conversation that begins {opening!r:.50}, {error}.") from error
     tokens = tokenizer.split(rendered.text)
     starts, ends = tokens.offsets.T
-    counts = np.zeros(len(tokens), bool)
+    is_target = np.zeros(len(tokens), bool)
     for start, stop in rendered.spans:
-        counts |= (ends > start) & (starts < stop)
+        is_target |= (ends > start) & (starts < stop)
     if rendered.spans == [(0, len(rendered.text))]:  # some tokenizers give a space at either end no characters
-        counts[:] = True
-    counts[:1] = False  # nothing comes before it
-    if not counts.any():
+        is_target[:] = True
+    is_target[:1] = False  # nothing comes before it
+    if not is_target.any():
         warn(
             "A conversation has no turn of the assistant's, so it has 0 tokens to score. --turns all counts every role."
         )
-    return ChatTokens(rendered.text, tokens, counts)
+    return ChatTokens(rendered.text, tokens, is_target)

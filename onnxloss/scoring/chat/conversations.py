@@ -55,6 +55,11 @@ def chosen_turns(chat: bool, turns: str | None) -> str | None:
     return (turns or ASSISTANT) if chat else None
 
 
+def turns_to_score(chat: bool, turns: str | None, has_context: bool) -> str:
+    """For `ScoreOptions`. A context may hold messages, and that makes a conversation without --chat."""
+    return chosen_turns(chat or has_context, turns) or ASSISTANT
+
+
 def looks_like_messages(value: Any) -> bool:
     is_array = getattr(value, "ndim", 0) == 1 and not hasattr(value, "iloc")  # pandas reads Parquet's lists so
     first = value[0] if (isinstance(value, list) or is_array) and len(value) else None
