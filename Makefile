@@ -99,6 +99,7 @@ bench: $(VENV)/.bench $(OPTIMUM)/.ready
 	$(BENCH).speed HuggingFaceTB/SmolLM2-360M long
 	$(BENCH).wide
 	$(BENCH).recurrent
+	$(BENCH).other_tasks
 
 bench-memory: $(VENV)/.dev
 	$(BENCH).memory

@@ -1,6 +1,8 @@
-"""Export a tiny random model of every causal type, compare it with PyTorch, and write the docs' table.
+"""Export a tiny random model of every type, compare it with PyTorch, and write the docs' tables.
 
-With model types as arguments, only those run, and the rest of the table comes from the last sweep.
+Each argument is a task, such as `masked`, or one model type, such as `llama` or `seq2seq/t5`. Then only those run, and
+the rest of their tables come from the last sweep. With PROVIDER=cuda the models are scored there, and no table is
+written.
 """
 
 import json
@@ -15,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 import onnxloss
 from benchmarks.tables import markdown, write_section
@@ -25,38 +27,52 @@ from support import lowerings, tiny, truth
 RESULTS = Path("build/architectures")
 SECONDS = 240
 TOLERANCE = 1e-4
+PROVIDER = os.environ.get("PROVIDER", "cpu")
+_SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+MODEL_TYPES = {
+    "causal": list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "masked": [name for name in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES if name not in _SEQ2SEQ],
+    # The others on that list are decoders that listen to audio.
+    "seq2seq": [name for name in _SEQ2SEQ if getattr(transformers.CONFIG_MAPPING[name], "is_encoder_decoder", False)],
+}
 
 
-def attempt(model_type):
+def attempt(task, model_type):
     started = time.monotonic()
     try:
-        model = tiny.model(model_type)
-        truth.losses(model, range(3, 23))
+        model = tiny.of_task(task, model_type)
+        ids = torch.arange(3, 23)[None]
+        model(input_ids=ids, labels=ids) if task != "causal" else truth.losses(model, ids[0])
     except Exception as error:
         return {"state": "unbuilt", "reason": str(error)}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["ONNXLOSS_CACHE"] = scratch
         try:
-            loaded = onnxloss.load(onnxloss.export(model, Path(scratch) / "model", threads=1), threads=1)
+            folder = onnxloss.export(model, Path(scratch) / "model", threads=1)
         except onnxloss.OnnxLossError as error:
             return {"state": "refused", "reason": str(error)}
-        error = truth.worst_error(model, loaded)
-        for provider in (CUDA, OTHER):
-            error = float(np.maximum(error, lowerings.errors(model, loaded.folder, provider).max()))
+        loaded = onnxloss.load(folder, PROVIDER, threads=1)
+        errors = [truth.worst_error(model, loaded)]
+        if PROVIDER == "cpu":
+            errors += [lowerings.errors(model, folder, provider).max() for provider in (CUDA, OTHER)]
+    error = float(np.max(errors))
     state = "exported" if error < TOLERANCE else "wrong"
     seconds = round(time.monotonic() - started)
     return {"state": state, "path": loaded.path, "error": error, "seconds": seconds, "notes": loaded.manifest.notes}
 
 
-def record(model_type):
-    result = attempt(model_type)
-    (RESULTS / f"{model_type}.json").write_text(json.dumps(result))
-    print(model_type, result, flush=True)
+def record(name):
+    try:
+        result = attempt(*name.split("/"))
+    except onnxloss.OnnxLossError as error:
+        result = {"state": "wrong", "reason": f"fails after its export: {error}"}
+    (RESULTS / f"{name}.json").write_text(json.dumps(result))
+    print(name, result, flush=True)
 
 
-def sweep(model_types):
+def sweep(names):
     """A process each, so that a crash or a hang costs one row."""
-    waiting, running = list(model_types), {}
+    waiting, running = list(names), {}
     while waiting or running:
         while waiting and len(running) < int(os.environ.get("JOBS", os.cpu_count())):
             name = waiting.pop(0)
@@ -79,30 +95,33 @@ def short(reason):
     return f"{sentence[:1].upper()}{sentence[1:]}."
 
 
-def write_table():
-    results = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+def write_table(task):
+    results = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob(f"{task}/*.json"))}
     by_state = {state: {} for state in ("exported", "refused", "wrong", "unbuilt")}
     for name, result in results.items():
         by_state[result["state"]][name] = result
     exported, refused, wrong, unbuilt = by_state.values()
-    paths = [result["path"] for result in exported.values()]
+    shortcuts = ["fused", "packed"] if task == "causal" else []
+    counts = ", ".join(f"{sum(word in r['path'] for r in exported.values())} {word}" for word in shortcuts)
     summary = (
-        f"With transformers {transformers.__version__}, {len(results) - len(unbuilt)} causal model types run as tiny "
-        f"random models. {len(exported)} export and match PyTorch ({sum('fused' in p for p in paths)} fused, "
-        f"{sum('packed' in p for p in paths)} packed), {len(refused)} are refused, and {len(wrong)} are wrong or crash."
+        f"With transformers {transformers.__version__}, {len(results) - len(unbuilt)} {task} model types run as tiny "
+        f"random models. {len(exported)} export and match PyTorch{counts and f' ({counts})'}, {len(refused)} are "
+        f"refused, and {len(wrong)} are wrong or crash."
     )
     rows = [
-        [name, "yes", *("yes" if word in r["path"] else "no" for word in ("fused", "packed")), f"{r['error']:.0e}"]
+        [name, "yes", *("yes" if word in r["path"] else "no" for word in shortcuts), f"{r['error']:.0e}"]
         for name, r in exported.items()
     ]
     failures = [[name, short(r.get("reason") or f"WRONG by {r['error']:.0e}")] for name, r in (refused | wrong).items()]
     parts = [
         summary,
-        markdown(["Model type", "Exported", "Fused", "Packed", "Worst error"], rows),
+        markdown(["Model type", "Exported", *map(str.title, shortcuts), "Worst error"], rows),
         markdown(["Not exported", "Reason"], failures),
-        f"Not tried, because no tiny model could be made of them: {', '.join(unbuilt)}.",
     ]
-    write_section("architectures.md", "sweep", "\n\n".join(parts))
+    if unbuilt:
+        parts.append(f"Not tried, because no tiny model could be made of them: {', '.join(unbuilt)}.")
+    if PROVIDER == "cpu":
+        write_section("architectures.md", task, "\n\n".join(parts))
     print(summary)
     return not wrong
 
@@ -116,9 +135,16 @@ def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    sweep(sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    sys.exit(0 if write_table() else 1)
+    names = []
+    for argument in sys.argv[1:] or MODEL_TYPES:
+        own = [f"{argument}/{name}" for name in MODEL_TYPES.get(argument, [])]
+        names += own or [argument if "/" in argument else f"causal/{argument}"]
+    tasks = dict.fromkeys(name.partition("/")[0] for name in names)
+    for task in tasks:
+        (RESULTS / task).mkdir(parents=True, exist_ok=True)
+    sweep(names)
+    passed = [write_table(task) for task in tasks]
+    sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 import transformers
 
+from onnxloss.exporters import kinds
+from onnxloss.store.manifest import SEQ2SEQ
+
 
 class Adapter(torch.nn.Module):
     """ids [batch, sequence] -> logits [batch, sequence, vocabulary], for rows padded only on the right."""
@@ -15,6 +18,7 @@ class Adapter(torch.nn.Module):
         self.model = model
         self.keywords = set(inspect.signature(model.forward).parameters)
         self.from_transformers = isinstance(model, transformers.PreTrainedModel)
+        self.needs_labels = kinds.task_of_model(model) == SEQ2SEQ
 
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor | None = None) -> torch.Tensor:
         """What is traced. It passes a mask of ones, since without one transformers looks for packed rows."""
@@ -28,6 +32,8 @@ class Adapter(torch.nn.Module):
         """Call the model with just what is given, and find the logits in whatever it returns."""
         if position_ids is not None:
             keywords["position_ids"] = position_ids
+        if self.needs_labels:  # where only one row of ids is at hand, it is both the source and the target
+            keywords["labels"] = input_ids
         if self.from_transformers:
             keywords.setdefault("use_cache", False)
             output = self.model(input_ids=input_ids, **keywords)
@@ -38,3 +44,9 @@ class Adapter(torch.nn.Module):
         if isinstance(output, tuple | list):
             return output[0]
         return getattr(output, "logits", output)
+
+
+def assume_same_sizes(shape: torch.Size, other_shape: torch.Size) -> None:
+    """Tell a trace that two inputs share their axes, so that it has one name for each."""
+    for size, other_size in zip(shape, other_shape, strict=True):
+        torch._check(size == other_size)

@@ -1,13 +1,16 @@
 """What can be learnt about a model by calling it a few times."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 import torch
+import transformers
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import memory, outline
+from onnxloss.exporters import kinds, memory
 from onnxloss.exporters.adapter import Adapter
 
 # Two rows that agree in their first three ids.
@@ -26,7 +29,8 @@ class PositionIds(Enum):
 class Behaviour:
     vocab_size: int  # the number of logits at each position
     input_vocab_size: int  # how many of those ids have an embedding
-    position_ids: PositionIds
+    position_ids: PositionIds = PositionIds.UNUSED
+    task_facts: Mapping[str, Any] = field(default_factory=dict)  # the fields of `ModelFacts` that only its task has
 
     @property
     def takes_position_ids(self) -> bool:
@@ -36,28 +40,39 @@ class Behaviour:
 
 def observe(model: torch.nn.Module) -> Behaviour:
     """Refuses a model that gives no logits, or that sees ahead."""
-    adapter, class_name = Adapter(model), type(model).__name__
-    ids, logits = torch.tensor(_PROBE), _probe(adapter)
+    adapter = Adapter(model)
+    logits = probe(adapter)
+    sizes = vocab_sizes(model, logits)
+    if sees_ahead(logits, adapter.logits):
+        raise kinds.sees_ahead_error(type(model).__name__)
+    return Behaviour(*sizes, _observe_position_ids(adapter, torch.tensor(_PROBE), logits))
+
+
+def vocab_sizes(model: Any, logits: torch.Tensor) -> tuple[int, int]:
+    """The first two fields of `Behaviour`, from what `probe` gave."""
     if logits.isnan().any():
         raise OnnxLossError(
-            f"{class_name} gives NaN in PyTorch, so its weights are damaged. Use an earlier checkpoint."
+            f"{type(model).__name__} gives NaN in PyTorch, so its weights are damaged. Use an earlier checkpoint."
         )
-    with_other_ending = adapter.logits(torch.tensor(_OTHER_ENDING))
-    if not _same_predictions(logits[:, :_SHARED_LENGTH], with_other_ending[:, :_SHARED_LENGTH]):
-        raise outline.sees_ahead_error(class_name)
     vocab_size = logits.shape[2]
-    embeddings = model.get_input_embeddings() if adapter.from_transformers else None  # type: ignore[operator]
-    input_vocab_size = min(vocab_size, getattr(embeddings, "num_embeddings", vocab_size))
-    return Behaviour(vocab_size, input_vocab_size, _observe_position_ids(adapter, ids, logits))
+    embeddings = model.get_input_embeddings() if isinstance(model, transformers.PreTrainedModel) else None
+    return vocab_size, min(vocab_size, getattr(embeddings, "num_embeddings", vocab_size))
+
+
+def sees_ahead(probed: torch.Tensor, logits_of: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    """Whether a later id changes an earlier position's logits. `probed` is what `probe` gave."""
+    with_other_ending = logits_of(torch.tensor(_OTHER_ENDING))
+    return not _same_predictions(probed[:, :_SHARED_LENGTH], with_other_ending[:, :_SHARED_LENGTH])
 
 
 def probe_digest(model: torch.nn.Module) -> str:
     """Of its logits for a few ids. A hook or a replaced method shows only in what the model computes."""
     with torch.no_grad():
-        return hashlib.sha256(_probe(Adapter(model)).half().numpy().tobytes()).hexdigest()[:16]
+        return hashlib.sha256(probe(Adapter(model)).half().numpy().tobytes()).hexdigest()[:16]
 
 
-def _probe(adapter: Adapter) -> torch.Tensor:
+def probe(adapter: Adapter) -> torch.Tensor:
+    """The logits of one short row. Refuses a model that gives none."""
     class_name, ids = type(adapter.model).__name__, torch.tensor(_PROBE)
     try:
         logits = adapter.logits(ids)

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxloss.graph.ops import BATCH_SEQUENCE
-
 _STATE_PREFIXES = ("past_key_values", "present")
 
 
@@ -27,7 +25,10 @@ def name_weights(graph: ir.Graph, first_names: Mapping[str, str]) -> set[str]:
     return set(weights)
 
 
-def name_signature(graph: ir.Graph, input_names: Sequence[str], output_names: Sequence[str]) -> None:
+def name_signature(
+    graph: ir.Graph, input_names: Sequence[str], output_names: Sequence[str], axes: Sequence[list[str]]
+) -> None:
+    """`axes` names those of the first inputs."""
     inner_values = [value for node in graph for value in node.outputs]
     for value, name in zip((*graph.inputs, *graph.outputs), (*input_names, *output_names), strict=True):
         for namesake in inner_values:
@@ -35,8 +36,10 @@ def name_signature(graph: ir.Graph, input_names: Sequence[str], output_names: Se
                 namesake.name = None
         value.name = name
 
-    # The trace calls its two dynamic sizes something like s0 and s1. Any other symbolic size becomes unknown.
-    axis_names = dict(zip(map(str, graph.inputs[0].shape or ()), BATCH_SEQUENCE, strict=True))
+    # The trace calls its dynamic sizes something like s0 and s1. Any other symbolic size becomes unknown.
+    axis_names: dict[str, str] = {}
+    for value, names in zip(graph.inputs, axes, strict=False):
+        axis_names.update(zip(map(str, value.shape or ()), names, strict=True))
     for value in (*graph.inputs, *inner_values):
         if value.shape is None:
             continue

@@ -9,6 +9,7 @@ is traced again where a guard fails, for the guards that lie behind it.
 
 import bisect
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,22 +43,23 @@ def doubtful_lengths(program: torch.export.ExportedProgram, context_length: int 
 
 def _failing_lengths(program: torch.export.ExportedProgram, limit: int) -> Iterator[int]:
     """For each guard that fails past the traced length, the first length at which it was seen to."""
-    ids_name = program.graph_signature.user_inputs[0]
-    ids_node = next(node for node in program.graph.nodes if node.name == ids_name)
-    # Each has `expr`, its symbol, and `hint`, the size that it had in the example.
-    batch_size, length = (size.node for size in ids_node.meta["val"].shape)
-    shape_env = length.shape_env
+    inputs = [node for node in program.graph.nodes if node.name in ("input_ids", "decoder_input_ids")]
+    # Each size has `expr`, its symbol, and `hint`, the value that it had in the example.
+    shapes = [[size.node for size in node.meta["val"].shape] for node in inputs]
+    in_example = {size.expr: sympy.Integer(size.hint) for shape in shapes for size in shape}
+    shape_env = shapes[0][1].shape_env
     conditions = [guard.expr for guard in shape_env.guards]
     for assertions in shape_env.deferred_runtime_asserts.values():
         conditions += [assertion.expr for assertion in assertions]
-    allowed = shape_env.var_to_range.get(length.expr)  # a plain comparison is kept only here, as a narrower range
-    if allowed is not None and allowed.upper < limit:
-        conditions.append(length.expr <= allowed.upper)
+    for _, length in shapes:
+        allowed = shape_env.var_to_range.get(length.expr)  # a plain comparison is kept only here, as a narrower range
+        if allowed is not None and allowed.upper < limit:
+            conditions.append(length.expr <= allowed.upper)
 
-    for condition in {shape_env.replace(condition) for condition in conditions}:
+    for condition, (_, length) in itertools.product({shape_env.replace(one) for one in conditions}, shapes):
         if length.expr in condition.free_symbols:
-            of_length = condition.xreplace({batch_size.expr: sympy.Integer(batch_size.hint)})
-            failing = _first_failure(of_length, length.expr, length.hint, limit)
+            other_sizes = {symbol: value for symbol, value in in_example.items() if symbol != length.expr}
+            failing = _first_failure(condition.xreplace(other_sizes), length.expr, length.hint, limit)
             if failing is not None:
                 yield failing
 

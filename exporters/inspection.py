@@ -30,10 +30,23 @@ def context_length(model: torch.nn.Module) -> int | None:
     length = next(filter(None, settings), None)
     if not isinstance(length, int) or length < 0:
         return None
-    for name, table in model.named_modules():  # RoBERTa and its kin count positions from after the padding id
+    return min(length, positions_after_padding(model) or length)
+
+
+def positions_after_padding(model: torch.nn.Module) -> int | None:
+    """How many positions RoBERTa and its kin have, which count them from after the padding id."""
+    for name, table in model.named_modules():
         if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
-            return min(length, table.weight.shape[0] - table.padding_idx - 1)
-    return length
+            return table.weight.shape[0] - table.padding_idx - 1
+    return None
+
+
+def longest_with_full_attention(model: Any) -> int | None:
+    """BigBird's attention is sparse past this length, unless it has seen a shorter row: then it stays full for good."""
+    config = model.config
+    if getattr(config, "attention_type", None) != "block_sparse":
+        return None
+    return (5 + 2 * config.num_random_blocks) * config.block_size
 
 
 def key_budget(model: torch.nn.Module) -> int | None:

@@ -17,6 +17,7 @@ _HARMLESS_MESSAGE = re.compile(
     "|generation flags|[Gg]eneration config"  # a loss does not generate
     "|fast path is not available|[Ff]alling back to .*implementation"  # slower kernels with the same results
     "|_token_id must be `None` or an integer within"  # we take special ids from the tokenizer
+    r"|tie shared\.weight to lm_head\.weight, but both"  # transformers sets that for every T5, and then leaves them be
     "|unauthenticated requests"
 )
 _HARMLESS_WEIGHT = re.compile(

@@ -1,4 +1,4 @@
-"""Load a causal language model from a name, a folder or memory, as a private float32 copy."""
+"""Load a language model from a name, a folder or memory, as a private float32 copy."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ from transformers.models.auto import auto_factory
 
 from onnxloss import patching
 from onnxloss.errors import OnnxLossError, first_line, require, warn
-from onnxloss.exporters import lazy_weights, load_warnings, lora, memory, outline, rwkv
+from onnxloss.exporters import kinds, lazy_weights, load_warnings, lora, memory, rwkv
 from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.origin import Origin
 from onnxloss.exporters.outline import Outline
@@ -32,8 +32,7 @@ def load(origin: Origin) -> torch.nn.Module:
         model = _from_pretrained(origin)
     elif isinstance(origin.model, torch.nn.Module):
         model = _unwrapped(private_copy(origin.model))
-        if isinstance(model, transformers.PreTrainedModel):
-            outline.refuse_other_kinds(model.config, [kind.__name__ for kind in type(model).__mro__])
+        kinds.task_of_model(model, origin.task)
     else:
         raise OnnxLossError(f"Expected a Hub name, a folder or a PyTorch model, and got {type(origin.model).__name__}.")
     set_implementation(model, attention="eager", experts="eager")
@@ -57,9 +56,8 @@ def read_outline(origin: Origin) -> Outline:
         return Outline.of(load(origin))
     _check_adapter(origin.checkpoint)
     with _translated_errors(str(origin.checkpoint.weights)), torch.device("meta"):
-        config, _ = _read_config(origin)
+        config, auto_class, _ = _read_config(origin)
         stored_type = config.dtype if isinstance(config.dtype, torch.dtype) else None
-        auto_class = outline.auto_class(config)
         model = auto_class.from_config(config, attn_implementation="eager", trust_remote_code=origin.trust_remote_code)
     return Outline.of(model, stored_type)
 
@@ -141,11 +139,11 @@ def _translated_errors(name: str) -> Iterator[None]:
             raise OnnxLossError(
                 f"{name} needs code from its own repository. Read that code, then pass --trust-remote-code."
             ) from error
-        raise OnnxLossError(f"Cannot load {name} as a causal language model: {first_line(error)}") from error
+        raise OnnxLossError(f"Cannot load {name} as a language model: {first_line(error)}") from error
 
 
-def _read_config(origin: Origin) -> tuple[Any, dict[str, Any]]:
-    """Refuses another kind of model. Also returns the keywords with which transformers finds its files."""
+def _read_config(origin: Origin) -> tuple[Any, Any, dict[str, Any]]:
+    """The config, the class that loads the model, and the keywords that find its files. Refuses another kind."""
     location = origin.checkpoint.weights
     keywords = {
         "revision": location.revision,
@@ -154,18 +152,18 @@ def _read_config(origin: Origin) -> tuple[Any, dict[str, Any]]:
         "local_files_only": hub.out_of_reach(location.name),
     }
     config = transformers.AutoConfig.from_pretrained(location.name, **keywords)
-    outline.refuse_other_kinds(config, config.architectures or [])
+    task = kinds.task_of_checkpoint(config, origin.task)
     if getattr(config, "quantization_config", None):
         fix = "Pass the floating-point one as --base" if origin.checkpoint.adapter else "Export the floating-point one"
         raise OnnxLossError(f"{location} is a quantised checkpoint. {fix} instead.")
-    return config, keywords
+    return config, kinds.auto_class(config, task), keywords
 
 
 def _read_checkpoint(origin: Origin, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' report of the weights that were missing, unexpected or of another shape."""
-    config, keywords = _read_config(origin)
+    _, auto_class, keywords = _read_config(origin)
     with _adapters_hidden():
-        return outline.auto_class(config).from_pretrained(
+        return auto_class.from_pretrained(
             origin.checkpoint.weights.name,
             dtype=torch.float32,
             attn_implementation="eager",
@@ -197,7 +195,7 @@ def _refuse_random_weights(title: str, report: dict[str, Any]) -> None:
             "Correct the config: after tokens were added, that is its vocab_size."
         )
     if report["missing_keys"]:
-        fix = "Use a checkpoint that was trained with a causal language-model head."
+        fix = "Use a checkpoint that was trained with a language-model head."
         if report["unexpected_keys"]:
             fix = (
                 f"It has others that do not fit, such as {min(report['unexpected_keys'])}. If it was saved inside a "

@@ -38,8 +38,8 @@ def read_config(adapter: Location) -> Any:
     for ignored in filter(None, (_IGNORED_SETTINGS.match(str(warning.message)) for warning in caught)):
         warn(f"peft ignores {ignored[1]} in {config_file}, so it may apply the adapter wrongly. Upgrade peft.")
     refuse_unless_mergeable(config)
-    if config.task_type not in (None, "CAUSAL_LM"):
-        raise OnnxLossError(f"{adapter} was trained for {config.task_type}, so it has no next-token loss.")
+    if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        raise OnnxLossError(f"{adapter} was trained for {config.task_type}, so it does not predict text.")
     if getattr(config, "alora_invocation_tokens", None):
         raise OnnxLossError(f"{adapter} is active only after certain tokens, so it cannot be merged into the weights.")
     config.inference_mode = True

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -70,7 +71,7 @@ def _marked_gelu(tanh: int, x: torch.Tensor) -> torch.Tensor:
 def _rms_norm_forward(module: Any) -> Callable | None:
     weight = getattr(module, "weight", None)
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if "rms" not in type(module).__name__.lower() or not epsilon:
+    if not re.search("rms|t5layernorm", type(module).__name__.lower()) or not epsilon:
         return None
     if not isinstance(weight, torch.nn.Parameter) or weight.ndim != 1:
         return None

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import OnnxLossError, check_choice
 from onnxloss.store import checkpoints, hub
 from onnxloss.store.checkpoints import Checkpoint, Location
+from onnxloss.store.manifest import TASKS
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,11 @@ class Origin:
     subfolder: str | None = None
     base: Location | None = None  # in place of the one that an adapter names
     trust_remote_code: bool = False
+    task: str | None = None  # None leaves it to the checkpoint
 
     def __post_init__(self) -> None:
+        if self.task is not None:
+            check_choice("task", self.task, TASKS)
         if self.revision is not None and hub.is_local(self.model):
             raise OnnxLossError("--revision picks a commit on the Hub, and this model is not from there. Leave it out.")
         if self.is_live and (self.subfolder or self.base):
@@ -30,11 +34,17 @@ class Origin:
 
     @classmethod
     def of(
-        cls, model: Any, revision: str | None, subfolder: str | None, base: str | Path | None, trust_remote_code: bool
+        cls,
+        model: Any,
+        revision: str | None,
+        subfolder: str | None,
+        base: str | Path | None,
+        trust_remote_code: bool,
+        task: str | None = None,
     ) -> "Origin":
         """From the keywords of `load` and `export`."""
         subfolder = Path(subfolder).as_posix() if subfolder and Path(subfolder).parts else None
-        return cls(model, revision, subfolder, None if base is None else Location(str(base)), trust_remote_code)
+        return cls(model, revision, subfolder, None if base is None else Location(str(base)), trust_remote_code, task)
 
     @property
     def is_live(self) -> bool:

@@ -96,12 +96,13 @@ def _token_losses(model: torch.nn.Module, ids: np.ndarray, labels: np.ndarray, *
             for mode in modes:
                 stack.enter_context(mode)
             logits = _logits(model, ids)[:-1]
-        targets = torch.from_numpy(labels[1:])
-        losses = [torch.zeros(1, dtype=torch.float64)]
-        for start in range(0, len(targets), _POSITIONS_AT_A_TIME):
-            part = slice(start, start + _POSITIONS_AT_A_TIME)
-            losses.append(functional.cross_entropy(logits[part].double(), targets[part], reduction="none"))
-    return torch.cat(losses).numpy()
+        return np.concatenate([[0], cross_entropy(logits, torch.from_numpy(labels[1:]))])
+
+
+def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
+    """In float64, for [positions, vocabulary] and [positions]."""
+    parts = zip(logits.split(_POSITIONS_AT_A_TIME), targets.split(_POSITIONS_AT_A_TIME), strict=True)
+    return torch.cat([functional.cross_entropy(x.double(), own, reduction="none") for x, own in parts]).numpy()
 
 
 def layer_outputs(model: torch.nn.Module, ids: np.ndarray) -> list[np.ndarray]:
@@ -124,8 +125,12 @@ def _logits(model: torch.nn.Module, ids: np.ndarray) -> torch.Tensor:
     try:
         return Adapter(model).logits(torch.from_numpy(ids)[None])[0]
     except Exception as error:  # the model's own code
-        memory.raise_if_it_ran_out(error, f"ran a row of {len(ids):,} tokens")
-        raise OnnxLossError(
-            f"PyTorch itself fails on a row of {len(ids):,} tokens ({first_line(error)}). If the model "
-            "takes fewer, say so with --context N when you export."
-        ) from error
+        raise failure(error, len(ids)) from error
+
+
+def failure(error: Exception, length: int) -> OnnxLossError:
+    memory.raise_if_it_ran_out(error, f"ran a row of {length:,} tokens")
+    return OnnxLossError(
+        f"PyTorch itself fails on a row of {length:,} tokens ({first_line(error)}). If the model "
+        "takes fewer, say so with --context N when you export."
+    )

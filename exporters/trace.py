@@ -19,8 +19,17 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import conversion, core_names, families, guards, inspection, lazy_weights, memory, rotary
-from onnxloss.exporters.adapter import Adapter
+from onnxloss.exporters import (
+    conversion,
+    core_names,
+    families,
+    guards,
+    inspection,
+    lazy_weights,
+    memory,
+    recipes,
+    rotary,
+)
 from onnxloss.exporters.behaviour import Behaviour
 from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.experts import mark_experts
@@ -49,7 +58,7 @@ class Traced:
 class _Call:
     """What torch.export is to trace, and the names that the graph's inputs and outputs then get."""
 
-    adapter: Adapter
+    adapter: torch.nn.Module
     arguments: dict[str, Any]
     input_names: list[str]
     output_names: list[str]
@@ -80,31 +89,34 @@ def _trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fus
     mark_experts(model)
     mark_modules(model)
 
-    example = _example(behaviour, _example_length(context_length))
-    call = _Call(Adapter(model), example, list(example), ["logits"])
+    recipe = recipes.BY_TASK[manifest.model.task]
+
+    def call_at(length: int) -> _Call:
+        example = recipe.example(_random_ids(length, behaviour), behaviour)
+        return _Call(recipe.adapter(model), example, list(example), ["logits"])
+
+    call = call_at(_example_length(context_length))
     if fused:
         attention_window = _mark_attention(model, call)
     else:
         attention_window = _attention_window_in_config(model)
         if options.with_past:
-            call = _with_own_cache(model, example, behaviour)
-
-    def trace_at(length: int) -> torch.export.ExportedProgram:
-        longer = _example(behaviour, length)
-        return _export_program(_Call(Adapter(model), longer, list(longer), ["logits"]))
+            call = _with_own_cache(model, call.arguments, behaviour)
 
     # A trace needs only the weights' shapes. Empty tensors take no memory, since they are never touched.
     left_out = lazy_weights.replace_all(model, lambda weight: torch.empty(weight.shape))
     program = _export_program(call)
-    doubtful_lengths = guards.doubtful_lengths(program, context_length, trace_at)
+    doubtful_lengths = guards.doubtful_lengths(program, context_length, lambda n: _export_program(call_at(n)))
     core = conversion.to_onnx(program, options.opset)
     weight_names = core_names.name_weights(core.graph, first_names)
     for name in weight_names & left_out.keys():
         read = functools.partial(lazy_weights.as_array, left_out[name])
         core.graph.initializers[name].const_value = weights.lazy(FLOAT, left_out[name].shape, read)
-    core_names.name_signature(core.graph, call.input_names, call.output_names)
+    core_names.name_signature(core.graph, call.input_names, call.output_names, recipe.axes)
     _simplify(core, weight_names)
-    return Traced(normalise.to_core(core, weight_names), attention_window, length_switch, doubtful_lengths)
+    core = normalise.to_core(core, weight_names)
+    recipe.mark_token_sets(core)
+    return Traced(core, attention_window, length_switch, doubtful_lengths)
 
 
 def _random_ids(length: int, behaviour: Behaviour) -> torch.Tensor:
@@ -116,13 +128,6 @@ def _example_length(context_length: int | None) -> int:
     if context_length is None:
         return _LENGTH
     return max(min(_LENGTH, context_length - _PAST_LENGTH), _SHORTEST_LENGTH)
-
-
-def _example(behaviour: Behaviour, length: int) -> dict[str, Any]:
-    example = {"input_ids": _random_ids(length, behaviour)}
-    if behaviour.takes_position_ids:
-        example["position_ids"] = torch.arange(length).repeat(_BATCH_SIZE, 1)
-    return example
 
 
 def _mark_attention(model: torch.nn.Module, call: _Call) -> int | None:
@@ -165,7 +170,7 @@ def _export_program(call: _Call) -> torch.export.ExportedProgram:
     def dynamic_axes(argument: Any) -> Any:
         if isinstance(argument, list):  # past states, each [batch, kv_heads, past, size]
             return [{0: dynamic, 2: dynamic} for _ in argument]
-        return None if argument is None else {0: dynamic, 1: dynamic}
+        return None if argument is None else dict.fromkeys(range(argument.ndim), dynamic)
 
     arguments = tuple(call.arguments.values())
     # Size-oblivious tracing keeps sizes 0 and 1 on the general path. A failed trace prints its graph.

@@ -1,4 +1,4 @@
-"""Export causal language models to ONNX with their loss, score text, and prove parity with PyTorch."""
+"""Export language models to ONNX with their loss, score text, and prove parity with PyTorch."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

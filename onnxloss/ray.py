@@ -8,28 +8,40 @@ from onnxloss.corpus import fields
 from onnxloss.corpus.task import TOTALS
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs.load import load
+from onnxloss.store.manifest import CAUSAL
 
 
 class Scorer:
     """Adds `nll`, `tokens`, `loss` and `perplexity` to each batch; a row with nothing to score gets NaN.
 
+    A model that is not causal adds `task` too.
+
     Ray makes one for each actor, so each actor loads the model once. Other keywords go to `onnxloss.load`.
     """
 
     def __init__(
-        self, model: Any, field: str = "text", context_field: str | None = None, bos: bool = False, **options: Any
+        self,
+        model: Any,
+        field: str = "text",
+        context_field: str | None = None,
+        bos: bool = False,
+        masking: str | None = None,
+        **options: Any,
     ) -> None:
         self._model = load(model, **{"threads": 1, **options})
         self._field, self._context_field, self._bos = field, context_field, bos
+        self._masking = masking
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         for name in filter(None, (self._field, self._context_field)):
             if name not in batch:
                 raise OnnxLossError(f"There is no column {name!r}. The columns are: {', '.join(batch)}.")
         contexts = list(batch[self._context_field]) if self._context_field else None
-        scores = self._model.score(list(batch[self._field]), contexts=contexts, bos=self._bos)
+        scores = self._model.score(list(batch[self._field]), contexts=contexts, bos=self._bos, masking=self._masking)
         figures = {}
         for name in TOTALS:
             dtype = np.int64 if name == "tokens" else np.float64  # which turns None into NaN
             figures[name] = np.array([getattr(score, name) for score in scores], dtype)
+        if self._model.task != CAUSAL:
+            figures["task"] = np.full(len(scores), self._model.task, object)
         return fields.merge(batch, figures)

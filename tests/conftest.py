@@ -38,10 +38,11 @@ def exported(shared):
     """A tiny model, saved as `source` and exported to `folder`. Each is made once, so do not change them."""
 
     @functools.cache
-    def make(model_type="gpt2", add_bos=False, chat=False, **options):
-        name = "-".join(map(str, [model_type, add_bos, chat, *(f"{k}{v}" for k, v in sorted(options.items()))]))
+    def make(model_type="gpt2", add_bos=False, chat=False, task="causal", **options):
+        name = "-".join(map(str, [model_type, task, add_bos, chat, *(f"{k}{v}" for k, v in sorted(options.items()))]))
         changes = {"max_position_embeddings": 512} if chat else CHANGES.get(model_type, {})
-        model, words = tiny.model(model_type, **changes), tiny.tokenizer(add_bos)
+        model = tiny.of_task(task, model_type, **changes)
+        words = tiny.tokenizer(add_bos) if task == "causal" else tiny.tokenizer_for(task)
         words.chat_template = chats.unmarked(chats.HEADERS) if chat else None
         source, folder = shared / f"{name}-source", shared / name
         with FileLock(shared / f"{name}.lock"):
@@ -76,6 +77,17 @@ def longrope(exported):
 def chat(exported):
     """A tiny Llama with a chat template, a context of 512, and a tokenizer that adds BOS to plain text."""
     return exported("llama", add_bos=True, chat=True)
+
+
+@pytest.fixture(scope="session")
+def bert(exported):
+    """A tiny BERT, whose model.onnx takes token types."""
+    return exported("bert", task="masked", token_type_ids=True)
+
+
+@pytest.fixture(scope="session")
+def t5(exported):
+    return exported("t5", task="seq2seq")
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from onnxloss.checks import side_by_side
 from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.side_by_side import PairedTargets
 from onnxloss.checks.tokenizer_watch import TokenizerWatch
-from onnxloss.scoring.chat.conversations import Document
+from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.engine import count_targets, in_groups
 from onnxloss.scoring.measure import measure_perplexity
 from onnxloss.scoring.model import Model
@@ -87,7 +87,7 @@ class _Tally:
 def by_token(
     base: Model,
     others: Sequence[Model],
-    documents: Iterable[Document],
+    documents: Iterable[AnyDocument],
     options: PerplexityOptions,
     show_progress: bool,
     observers: Sequence[PairObserver] = (),
@@ -143,7 +143,11 @@ def by_token(
 
 
 def by_byte(
-    base: Model, others: Sequence[Model], documents: Sequence[Document], options: PerplexityOptions, show_progress: bool
+    base: Model,
+    others: Sequence[Model],
+    documents: Sequence[AnyDocument],
+    options: PerplexityOptions,
+    show_progress: bool,
 ) -> list[Comparison]:
     """Each model scores its own tokenizer's ids."""
 
@@ -187,4 +191,6 @@ def _comparison(
         provider=base.model.engine.runner.options.provider,
         notes=notes,
         turns=options.protocol.turns,
+        task=base.model.task,
+        masking=options.protocol.masking,
     )

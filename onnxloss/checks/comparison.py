@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxloss.checks import job_summary
+from onnxloss.scoring.wording import describe_method, figure_name
+from onnxloss.store.manifest import CAUSAL
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Comparison:
     max_ppl_increase: float | None = None  # the limits that it was held to
     max_kl: float | None = None
     variants: list["Comparison"] = field(default_factory=list)  # with --also, one for each other model
+    task: str = CAUSAL  # for "masked", the perplexities and the bits are pseudo ones
+    masking: str | None = None
 
     @property
     def each_model(self) -> list["Comparison"]:
@@ -64,16 +68,17 @@ class Comparison:
             return f"FAILED: {', '.join(failed)} did not pass against {self.base_name}."
         if not self.has_limits:
             return f"MEASURED: {names} against {self.base_name}, with no limit set."
-        limits = [] if self.max_ppl_increase is None else [f"a perplexity rise of {self.max_ppl_increase:g}%"]
+        figure = figure_name("perplexity", self.task)
+        limits = [] if self.max_ppl_increase is None else [f"a {figure} rise of {self.max_ppl_increase:g}%"]
         limits += [] if self.max_kl is None else [f"a mean KL divergence of {self.max_kl:g}"]
         return f"PASSED: {names} stayed within {' and '.join(limits)} against {self.base_name}."
 
     @property
     def method(self) -> str:
         """How the figures were made, in one line."""
-        windows = f"window {self.window:,}, stride {self.stride:,}"
+        windows = describe_method(self.task, self.protocol, self.masking, self.window, self.stride)
         turns = f" of chat turns ({self.turns})" if self.turns else ""
-        return f"{self.tokens:,} tokens{turns}; {self.protocol}, {windows}; {self.provider}"
+        return f"{self.tokens:,} tokens{turns}; {windows}; {self.provider}"
 
     def table(self) -> list[tuple[str, ...]]:
         """The figures as people read them. Each line has a figure's name, the base's value, and each other model's."""
@@ -100,8 +105,8 @@ class Comparison:
         return {
             "": own["name"],
             "Precision": own["precision"],
-            "Perplexity": f"{own['perplexity']:.4f}",
-            "Bits per byte": f"{own['bits_per_byte']:.4f}",
+            figure_name("Perplexity", self.task): f"{own['perplexity']:.4f}",
+            figure_name("Bits per byte", self.task): f"{own['bits_per_byte']:.4f}",
             "Tokens a second": f"{own['tokens_per_second']:,.0f}",
             "Size": f"{own['bytes'] / 1e6:,.1f} MB",
         }
@@ -112,7 +117,7 @@ class Comparison:
         stderr = "" if self.perplexity_ratio_stderr is None else f" ± {self.perplexity_ratio_stderr:.2g}"
         change = f"{self.probability_change_mean:+z.3%} (rms {self.probability_change_rms:.3%})"
         return {
-            "Perplexity ratio": f"{self.perplexity_ratio:.4f}{stderr}",
+            figure_name("Perplexity ratio", self.task): f"{self.perplexity_ratio:.4f}{stderr}",
             "KL mean": f"{self.kl_mean:.3g}",
             "KL median, 99%, max": f"{self.kl_median:.3g}, {self.kl_p99:.3g}, {self.kl_max:.3g}",
             "Top-1 agreement": f"{self.top1_agreement:.2%}",

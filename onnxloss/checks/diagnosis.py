@@ -23,9 +23,7 @@ def describe_worst_token(case: Case, worst: WorstToken, tokenizer: Tokenizer | N
     def spell(ids: np.ndarray) -> str:
         return f" {' '.join(map(str, ids))} " if tokenizer is None else tokenizer.decode(ids)
 
-    is_real = case.tensors.is_real[worst.row]
-    ids = case.tensors.ids[worst.row, is_real]
-    index = int(is_real[: worst.column].sum())
+    ids, index = case.tensors.text_around(worst.row, worst.column)
     before = spell(ids[max(index - _TOKENS_AROUND, 0) : index])
     token = spell(ids[index : index + 1])
     after = spell(ids[index + 1 : index + 1 + _TOKENS_AROUND])

@@ -7,6 +7,7 @@ from numbers import Real
 
 from onnxloss.checks.comparison import Comparison
 from onnxloss.errors import OnnxLossError
+from onnxloss.scoring.wording import figure_name
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Limits:
         if self.max_ppl_increase is not None and comparison.perplexity_ratio is not None:
             increase = 100 * (comparison.perplexity_ratio - 1)
             if not increase <= self.max_ppl_increase:
-                failures.append(f"Perplexity rose by {increase:.3f}%, past the limit of {self.max_ppl_increase:g}%.")
+                figure = figure_name("Perplexity", comparison.task)
+                failures.append(f"{figure} rose by {increase:.3f}%, past the limit of {self.max_ppl_increase:g}%.")
         if self.max_kl is not None and comparison.kl_mean is not None and not comparison.kl_mean <= self.max_kl:
             failures.append(f"The mean KL divergence is {comparison.kl_mean:.3g}, past the limit of {self.max_kl:g}.")
         return dataclasses.replace(comparison, passed=not failures, failures=failures, **vars(self))

@@ -19,7 +19,7 @@ class ModelOnnx:
     shifts: bool  # if not, its caller must move each label to the column that predicts it
 
     def in_one_call(self, batch: Tensors) -> np.ndarray:
-        outputs = bare.run(self.session, batch.ids, batch.mask, self._labels(batch))
+        outputs = bare.run(self.session, batch.ids, batch.mask, self._labels(batch), token_types=batch.token_types)
         _check_other_outputs(outputs, batch)
         return self._aligned(outputs["token_loss"])
 

@@ -10,6 +10,7 @@ from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.passages import KL_BIN_EDGES, SHOWN_TOKENS, Passage, Passages
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.store import staging
+from onnxloss.store.manifest import CAUSAL
 
 SHADE_COUNT = 8
 _DARKEST_LOSS = 12.0  # nats
@@ -62,7 +63,7 @@ def write_for_one_model(
         path,
         title=title,
         table=table,
-        position_chart=charts.lines(positions, [("loss", means[:, 0])], "tokens of context"),
+        position_chart=charts.lines(positions, [("loss", means[:, 0])], _position_label(tokenizer)),
         worst=[_section("", passages.worst, _DARKEST_LOSS, tokenizer)],
         text=_section("", passages.beginning, _DARKEST_LOSS, tokenizer),
         token_count=passages.token_count,
@@ -86,7 +87,7 @@ def write_for_comparison(
         kl_counts = [(variant.other_name, passages.kl_counts) for variant, passages in shown]
         content |= {
             "position_chart": charts.lines(
-                positions, [(comparison.base_name, means[:, 0]), *losses], "tokens of context"
+                positions, [(comparison.base_name, means[:, 0]), *losses], _position_label(tokenizer)
             ),
             "kl_chart": charts.histograms(kl_counts, KL_BIN_EDGES, "KL divergence, nats"),
             "worst": [
@@ -109,6 +110,10 @@ def _write(path: Path, **content: Any) -> None:
     )
     template = environment.get_template("page.html.jinja")
     staging.write_text(path, template.render(content, shade_count=SHADE_COUNT, most_shown=SHOWN_TOKENS))
+
+
+def _position_label(tokenizer: Tokenizer) -> str:
+    return "tokens of context" if tokenizer.facts.task == CAUSAL else "position"
 
 
 def _darkest_kl(comparison: Comparison) -> float:

@@ -66,7 +66,9 @@ def check_model_onnx(
     judge = _Judge(reference, tolerance, MODEL_FILE, options.provider)
     graph = ModelOnnx(Session(folder / MODEL_FILE, options), manifest.options.shift)
     run = graph.row_by_row if manifest.capabilities.one_row else graph.in_one_call
-    results = [judge.case(index, run) for index in range(len(reference.cases))]
+    # Without that form, model.onnx takes all token types for 0. The runner takes them either way.
+    can_be_fed = [case.tensors.token_types is None or manifest.options.token_type_ids for case in reference.cases]
+    results = [judge.case(index, run) for index in np.flatnonzero(can_be_fed).tolist()]
     if manifest.options.with_past:
         # Past a rotary switch, the first call's keys would have been made with the other frequencies.
         widest = min(_WIDEST_WITH_PAST, manifest.model.length_switch or _WIDEST_WITH_PAST)
@@ -120,11 +122,12 @@ class _Judge:
     graph: str
     provider: str
 
-    def case(self, index: int, run: TokenLosses, remark: str = "", unscored_column: int = 0) -> CaseResult:
-        """`unscored_column` is one that, like column 0, has no prediction before it."""
+    def case(self, index: int, run: TokenLosses, remark: str = "", unscored_column: int | None = None) -> CaseResult:
+        """`unscored_column` is one that has no prediction before it."""
         case = self.reference.cases[index]
         expected = self.reference.losses[index].copy()
-        expected[:, unscored_column] = 0
+        if unscored_column is not None:
+            expected[:, unscored_column] = 0
         target_count = int(case.tensors.counted.sum())
         allowed = self.tolerance.allowed(target_count)
         result = functools.partial(

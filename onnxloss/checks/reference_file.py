@@ -10,16 +10,16 @@ import numpy as np
 from onnxloss.checks.cases import Case
 from onnxloss.checks.reference import Reference, TiedRow
 from onnxloss.errors import OnnxLossError
-from onnxloss.scoring.tensors import Tensors
+from onnxloss.scoring import tasks
 from onnxloss.store import staging
+from onnxloss.store.manifest import CAUSAL, FORMAT_VERSION, FORMAT_VERSION_BY_TASK, SEQ2SEQ
 
-FORMAT_VERSION = 1
 _KIND = "onnxloss reference"
 
 
 @dataclass(frozen=True)
 class _StoredCase:
-    """Each matrix is [batch, sequence]."""
+    """Each matrix is [batch, sequence]. An encoder-decoder's labels and losses are [batch, target]."""
 
     name: str
     natural: bool
@@ -27,6 +27,7 @@ class _StoredCase:
     attention_mask: list[list[int]]
     labels: list[list[int]]
     token_loss: list[list[float]]
+    token_type_ids: list[list[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class _StoredReference:
     notes: list[str]
     cases: list[_StoredCase]
     tied_rows: list[TiedRow] = field(default_factory=list)
+    task: str = CAUSAL
+    tokenised_targets: dict[str, list[int]] = field(default_factory=dict)
 
 
 def refuse_overwrite(path: Path) -> None:
@@ -48,12 +51,11 @@ def refuse_overwrite(path: Path) -> None:
 def save(reference: Reference, path: Path) -> None:
     cases = []
     for case, losses in zip(reference.cases, reference.losses, strict=True):
-        matrices = (case.tensors.ids, case.tensors.mask, case.tensors.labels, losses)
-        cases.append(_StoredCase(case.name, case.natural, *(matrix.tolist() for matrix in matrices)))
-    stored = _StoredReference(
-        reference.rounding, reference.fingerprint, reference.tokenised, reference.notes, cases, reference.tied_rows
-    )
-    document = {"kind": _KIND, "format_version": FORMAT_VERSION, **msgspec.to_builtins(stored)}
+        matrices = (case.tensors.ids, case.tensors.mask, case.tensors.labels, losses, case.tensors.token_types)
+        cases.append(_StoredCase(case.name, case.natural, *(m.tolist() for m in matrices if m is not None)))
+    others = {name: value for name, value in vars(reference).items() if name not in ("cases", "losses")}
+    stored = _StoredReference(cases=cases, **others)
+    document = {"kind": _KIND, "format_version": FORMAT_VERSION_BY_TASK[reference.task], **msgspec.to_builtins(stored)}
     staging.write_text(path, json.dumps(document))
 
 
@@ -77,9 +79,12 @@ def _to_reference(stored: _StoredReference) -> Reference:
         raise ValueError("it has no cases")
     cases, losses = [], []
     for case in stored.cases:
-        ids, mask, labels = np.array([case.input_ids, case.attention_mask, case.labels], np.int64)
-        cases.append(Case(case.name, Tensors(ids, mask, labels), case.natural))
-        losses.append(np.array(case.token_loss, np.float64).reshape(ids.shape))
+        ids, mask = np.array([case.input_ids, case.attention_mask], np.int64)
+        labels = np.array(case.labels, np.int64).reshape(len(ids), -1 if stored.task == SEQ2SEQ else ids.shape[1])
+        types = None if case.token_type_ids is None else np.array(case.token_type_ids, np.int64).reshape(ids.shape)
+        tensors = tasks.BY_TASK[stored.task].tensors_type(ids, mask, labels, token_types=types)
+        cases.append(Case(case.name, tensors, case.natural))
+        losses.append(np.array(case.token_loss, np.float64).reshape(labels.shape))
     rounding = {precision: stored.rounding[precision] for precision in ("fp32", "fp16")}
     for tied in stored.tied_rows:
         length = cases[tied.case].tensors.is_real[tied.row].sum()
@@ -89,4 +94,5 @@ def _to_reference(stored: _StoredReference) -> Reference:
     every_figure = np.concatenate([*losses, *moves, list(rounding.values())], axis=None)
     if not np.isfinite(every_figure).all():
         raise ValueError("it holds a figure that is not finite")
-    return Reference(cases, losses, rounding, stored.fingerprint, stored.tokenised, stored.notes, stored.tied_rows)
+    others = {name: value for name, value in vars(stored).items() if name not in ("cases", "rounding")}
+    return Reference(cases, losses, rounding, **others)

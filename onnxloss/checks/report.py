@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from onnxloss.checks import job_summary
 from onnxloss.checks.parity import CaseResult
 from onnxloss.columns import align_columns
+from onnxloss.store.manifest import CAUSAL
 
 _FORBIDDEN_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _JSON_CASE_FIELDS = ("name", "error", "tolerance", "passed", "graph", "provider", "detail")
@@ -22,6 +23,7 @@ class Report:
     measure: str  # "max" or "mean", of the absolute differences between token losses
     cases: list[CaseResult]
     notes: list[str]
+    task: str = CAUSAL
 
     @property
     def passed(self) -> bool:

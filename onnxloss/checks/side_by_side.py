@@ -42,7 +42,8 @@ class PairedRun:
 
 def run(base: Engine, others: Sequence[Engine], requests: Sequence[Request]) -> PairedRun:
     """The base runs once. Every model's hidden states are held for all of `requests`, so pass few at a time."""
-    base_side, *other_sides = sides = [_Side(engine, requests) for engine in (base, *others)]
+    parts = [part for request in requests for part in request.parts()]
+    base_side, *other_sides = sides = [_Side(engine, parts) for engine in (base, *others)]
     count = count_targets(requests)
     all_paired = [
         PairedTargets(

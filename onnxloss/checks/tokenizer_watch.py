@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxloss.scoring.documents import as_document
 from onnxloss.scoring.protocols import Protocol, WindowedText
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windows import Windowing
@@ -41,5 +42,8 @@ class TokenizerWatch:
         """With all that the protocol puts around the text, or as its own chat template renders the conversation."""
         if self._borrows_template:
             return tokenizer.split(shown.text).ids
-        (windowed,) = self._protocol.make_requests([shown.conversation or shown.text], tokenizer, _ONE_WINDOW)
-        return windowed.tokens.ids
+        document = as_document(shown.source, shown.conversation or shown.text)
+        (windowed,) = self._protocol.make_requests([document], tokenizer, _ONE_WINDOW)
+        if shown.source is None:
+            return windowed.tokens.ids
+        return np.concatenate([windowed.tokens.ids, tokenizer.for_sources.encode(shown.source).ids])

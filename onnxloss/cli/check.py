@@ -58,6 +58,7 @@ def command(
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     base: options.Base = None,
+    task: options.Task = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -100,6 +101,7 @@ def command(
             revision=revision,
             subfolder=subfolder,
             base=base,
+            task=task,
             trust_remote_code=trust_remote_code,
             provider_options=options.keys_and_values(provider_option),
         )

@@ -24,6 +24,7 @@ def command(
     ] = "sliding",
     window: options.Window = None,
     stride: options.Stride = None,
+    masking: options.Masking = None,
     max_windows: options.MaxWindows = None,
     wikitext: options.WikiText = False,
     html: Annotated[
@@ -33,6 +34,7 @@ def command(
     chat: options.Chat = False,
     turns: options.Turns = None,
     field: options.Field = None,
+    context_field: options.SourceField = None,
     unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -56,6 +58,7 @@ def command(
         str | None, Option(help="The folder inside OTHER that holds the model.", rich_help_panel=options.FINDING)
     ] = None,
     adapter_base: options.Base = None,
+    task: options.Task = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -74,13 +77,13 @@ def command(
     from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
     chosen = protocols.by_name(protocol, chosen_turns(chat, turns))
-    method = PerplexityOptions(chosen, window, stride, max_windows=max_windows, wikitext=wikitext)
-    reading = ReadOptions(field, None, unit and unit.value, format, encoding, skip_bad_rows, chat=chat)
+    method = PerplexityOptions(chosen, window, stride, None, max_windows, wikitext, masking, context_field is not None)
+    reading = ReadOptions(field, context_field, unit and unit.value, format, encoding, skip_bad_rows, chat=chat)
     documents = inputs.documents(files, reading, method.protocol)
     limits = Limits(max_ppl_increase, max_kl)
     job = compare.CompareJob(inputs.options_for(files, method), limits, html, markdown, show_progress=True)
     run = options.run_options(provider, threads, batch_tokens, tf32, provider_option)
-    loading = LoadOptions(run, None, tokenizer, trust_remote_code, revision, subfolder, adapter_base)
+    loading = LoadOptions(run, None, tokenizer, trust_remote_code, revision, subfolder, adapter_base, task)
     others = compare.other_sides(loading, other, other_revision, other_subfolder, also or [])
 
     result = compare.run(Side(base, loading), others, documents, job)

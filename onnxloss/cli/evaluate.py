@@ -57,6 +57,7 @@ def command(
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     base: options.Base = None,
+    task: options.Task = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -84,7 +85,9 @@ def command(
         seed=seed,
     )
     run = options.run_options(provider, threads, batch_tokens, tf32, provider_option)
-    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
+    loading = LoadOptions(
+        run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base, task
+    )
 
     evaluation = evaluate.run(model, job, loading)
 

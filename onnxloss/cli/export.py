@@ -18,6 +18,10 @@ def command(
     position_ids: Annotated[
         bool, Option("--position-ids", help="Take position_ids as one more input.", rich_help_panel=_FORM)
     ] = False,
+    token_type_ids: Annotated[
+        bool,
+        Option("--token-type-ids", help="For a masked model, take that as one more input.", rich_help_panel=_FORM),
+    ] = False,
     logits: Annotated[
         bool, Option("--logits", help="Give the logits as one more output.", rich_help_panel=_FORM)
     ] = False,
@@ -58,9 +62,14 @@ def command(
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     base: options.Base = None,
+    task: options.Task = None,
     context: Annotated[
         int | None, Option(help="The most tokens that the model takes at once. Default: what its config says.")
     ] = None,
+    src_lang: Annotated[
+        str | None, Option(help="For mBART, M2M100 and NLLB, the sources' language, as their tokenizer names it.")
+    ] = None,
+    tgt_lang: Annotated[str | None, Option(help="The same for the targets.")] = None,
     tokenizer: options.Tokenizer = None,
     provider: options.Provider = "cpu",
     provider_option: options.ProviderOption = None,
@@ -82,6 +91,7 @@ def command(
             precision=precision.value,
             opset=opset,
             position_ids=position_ids,
+            token_type_ids=token_type_ids,
             logits=logits,
             with_past=with_past,
             int32=int32,
@@ -93,6 +103,9 @@ def command(
             revision=revision,
             subfolder=subfolder,
             base=base,
+            task=task,
+            src_lang=src_lang,
+            tgt_lang=tgt_lang,
             trust_remote_code=trust_remote_code,
             context=context,
             provider=provider,

@@ -45,12 +45,24 @@ Window = Annotated[
     int | None,
     Option(
         help="How many tokens the model sees at once. Default: its context length, up to 2,048 "
-        "(512 under the llama.cpp protocol). A conversation, or a text after a context, gets the whole length."
+        "(512 for a masked model, or under the llama.cpp protocol). With a causal model, a conversation or a text "
+        "after a context gets the whole length."
     ),
 ]
 Stride = Annotated[
     int | None,
     Option(help="How many tokens the window moves each time, under sliding and hf. Default: half the window."),
+]
+Masking = Annotated[
+    str | None,
+    Option(
+        metavar="token|word",
+        help="For a masked model: mask each token alone (the default), or with the later pieces of its word.",
+    ),
+]
+SourceField = Annotated[
+    str | None,
+    Option(help="For an encoder-decoder model, the field that holds each row's source.", rich_help_panel=READING),
 ]
 MaxWindows = Annotated[int | None, Option(help="Stop after this many windows, for a quick estimate.")]
 WikiText = Annotated[
@@ -105,6 +117,15 @@ Base = Annotated[
     str | None,
     Option(
         help="For a LoRA adapter, the model to merge it into. Default: the one that it names.", rich_help_panel=FINDING
+    ),
+]
+Task = Annotated[
+    str | None,
+    Option(
+        metavar="causal|masked|seq2seq",
+        help="What the model predicts: the next token, masked tokens, or a target from a source. Default: what its "
+        "checkpoint says.",
+        rich_help_panel=FINDING,
     ),
 ]
 TrustRemoteCode = Annotated[

@@ -17,6 +17,7 @@ def command(
     ] = "sliding",
     window: options.Window = None,
     stride: options.Stride = None,
+    masking: options.Masking = None,
     max_windows: options.MaxWindows = None,
     bos: Annotated[
         bool | None,
@@ -31,6 +32,7 @@ def command(
     chat: options.Chat = False,
     turns: options.Turns = None,
     field: options.Field = None,
+    context_field: options.SourceField = None,
     unit: options.Unit = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -45,6 +47,7 @@ def command(
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     base: options.Base = None,
+    task: options.Task = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -63,12 +66,14 @@ def command(
     options.refuse_no_input(files, text)
     files = files or []
     chosen = protocols.by_name(protocol, chosen_turns(chat, turns))
-    method = PerplexityOptions(chosen, window, stride, bos, max_windows, wikitext)
+    method = PerplexityOptions(chosen, window, stride, bos, max_windows, wikitext, masking, context_field is not None)
     method.protocol.windowing(None, window, bos=bos)  # refuses what it can before the model is loaded
-    reading = ReadOptions(field, None, unit and unit.value, format, encoding, skip_bad_rows, chat=chat)
+    reading = ReadOptions(field, context_field, unit and unit.value, format, encoding, skip_bad_rows, chat=chat)
     documents = inputs.documents(files, reading, method.protocol, texts=text or [])
     run = options.run_options(provider, threads, batch_tokens, tf32, provider_option)
-    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
+    loading = LoadOptions(
+        run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base, task
+    )
     job = perplexity.PerplexityJob(inputs.options_for(files, method), per_token, html)
 
     result = perplexity.run(model, documents, job, loading)

@@ -35,7 +35,10 @@ def command(
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, and replace the output.")] = False,
     context_field: Annotated[
         str | None,
-        _Parts(help="The field that holds a prompt, as text or as messages. The model reads it, and it is not scored."),
+        _Parts(
+            help="The field that holds a prompt, as text or as messages, or an encoder-decoder model's source. The "
+            "model reads it, and it is not scored."
+        ),
     ] = None,
     choices: Annotated[
         str | None,
@@ -86,6 +89,7 @@ def command(
     ] = False,
     window: options.Window = None,
     stride: options.Stride = None,
+    masking: options.Masking = None,
     html: options.Html = None,
     ray: Annotated[
         str | None, Option(help="Score on the Ray cluster at this address. `local` starts one on this machine.")
@@ -107,6 +111,7 @@ def command(
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     base: options.Base = None,
+    task: options.Task = None,
     trust_remote_code: options.TrustRemoteCode = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
@@ -133,7 +138,7 @@ def command(
     counted_turns = turns_to_score(chat, turns, has_context=context_field is not None)
     job = score.ScoreJob(
         options=ScoreOptions(
-            bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, counted_turns
+            bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, counted_turns, masking
         ),
         reading=ReadOptions(
             field,
@@ -156,7 +161,9 @@ def command(
         show_progress=not results_on_screen or keep_fraction is not None,
     )
     run = options.run_options(provider, threads, batch_tokens, tf32, provider_option)
-    loading = LoadOptions(run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base)
+    loading = LoadOptions(
+        run, precision and precision.value, tokenizer, trust_remote_code, revision, subfolder, base, task
+    )
 
     records: list[bytes] = []  # for --json, which prints them together
     display = score_display.for_terminal(job) if results_on_screen else None

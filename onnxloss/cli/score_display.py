@@ -14,6 +14,8 @@ from onnxloss.corpus.figures import ScoredRecord
 from onnxloss.corpus.summary import Summary
 from onnxloss.corpus.task import CHOICE_FIGURES, TOTALS
 from onnxloss.jobs.score import ScoreJob
+from onnxloss.scoring.wording import ABOUT_PSEUDO, figure_name
+from onnxloss.store.manifest import MASKED
 
 Display = Callable[[ScoredRecord], Iterable[str]]  # the lines to print for one record
 _Line = dict[str, Any]  # a table's values, by the names of its columns
@@ -21,7 +23,7 @@ _Line = dict[str, Any]  # a table's values, by the names of its columns
 # Rows are printed as they come, so a column's width cannot depend on its values. A longer value pushes the rest aside.
 _NUMBER_WIDTH, _TEXT_WIDTH, _LONG_TEXT_WIDTH = 7, 14, 28
 _QUANTILE_NAMES = {"0": "lowest", "0.5": "median", "1": "highest"}
-_NOT_SHOWN = ("index", "start", "end")
+_NOT_SHOWN = ("index", "start", "end", "task")
 
 
 def for_terminal(job: ScoreJob) -> Display | None:
@@ -124,14 +126,16 @@ def describe(summary: Summary, job: ScoreJob) -> str:
     parts = [f"Scored {_counted(summary.rows, 'row')} ({_counted(summary.tokens, 'token')})"]
     if summary.highest_kept_perplexity is not None:
         limit = f"{summary.highest_kept_perplexity:,.1f}"
-        parts.append(f"kept {summary.written:,}, up to a perplexity of {limit}, and dropped {summary.filtered:,}")
+        figure = figure_name("perplexity", summary.task)
+        parts.append(f"kept {summary.written:,}, up to a {figure} of {limit}, and dropped {summary.filtered:,}")
     elif job.filter.is_active:
         parts.append(f"kept {summary.written:,}, dropped {summary.filtered:,} outside the bounds")
     if summary.null_rows:
         parts.append(f"{summary.null_rows:,} with nothing to score" + (" were dropped" if job.filter.is_active else ""))
     if job.output is not None:
         parts.append(f"wrote {job.output.path}")
-    return "\n".join(["; ".join(parts) + ".", *_about_quantiles(summary), _about_time(summary)])
+    about_task = [ABOUT_PSEUDO] if summary.task == MASKED else []
+    return "\n".join(["; ".join(parts) + ".", *about_task, *_about_quantiles(summary), _about_time(summary)])
 
 
 def _counted(count: int, noun: str) -> str:
@@ -145,7 +149,7 @@ def _about_quantiles(summary: Summary) -> list[str]:
         f"{_QUANTILE_NAMES.get(share, f'{float(share):.0%}')} {perplexity:,.1f}"
         for share, perplexity in summary.perplexity_quantiles.items()
     ]
-    return [f"Perplexity: {' | '.join(cells)}"]
+    return [f"{figure_name('Perplexity', summary.task)}: {' | '.join(cells)}"]
 
 
 def _about_time(summary: Summary) -> str:

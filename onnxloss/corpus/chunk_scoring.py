@@ -9,8 +9,8 @@ import numpy as np
 from onnxloss import progress
 from onnxloss.corpus.chunks import Chunk, Unit
 from onnxloss.corpus.figures import Figures, of_text
-from onnxloss.corpus.task import Task
-from onnxloss.scoring import regions, scores, texts
+from onnxloss.corpus.task import CHOICE_FIGURES, Task
+from onnxloss.scoring import regions, scores, tasks, texts
 from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
@@ -33,8 +33,7 @@ def prepare(model: Model, task: Task, units: Sequence[Unit]) -> PreparedUnits:
     items = [item for unit in units for item in unit]
     if task.has_groups:
         items = [(None, regions.join(_parts(unit))) for unit in units]
-    context_length = model.manifest.model.context_length
-    return PreparedUnits(units, texts.prepare(model.tokenizer, context_length, items, task.options))
+    return PreparedUnits(units, tasks.prepare(model.tokenizer, items, task.options))
 
 
 def score(
@@ -52,7 +51,8 @@ def score(
         own = slice(start, start + (len(unit) if task.has_choices else 1))
         start = own.stop
         if task.has_choices:
-            unit_results = [dict(vars(scores.to_choices(answered[own])))]
+            choices = scores.to_choices(answered[own], model.task)
+            unit_results = [{name: getattr(choices, name) for name in CHOICE_FIGURES} | task.label]
         else:
             (whole,) = answered[own]
             parts = regions.split(whole, _parts(unit)) if task.has_groups else [whole]

@@ -68,13 +68,14 @@ class CorpusRun:
         if record.characters > _LONG_FOR_FLAT_ROWS:
             unit = self.task.rows
             warn(f"--rows repeats a text beside each {unit}, and some texts are long. --per-{unit} writes far less.")
-        yield from figures.flattened(scored, number, self.task.rows)
+        yield from figures.flattened(scored, number, self.task)
 
     def conclude(self, tally: Tally) -> Rank:
         """After the last record, say what the user should know. Returns the cut for --keep-fraction."""
         summary = tally.summary
         if not summary.tokens:
             raise OnnxLossError(f"Nothing to score: {self._why_nothing(summary.rows)}")
+        summary.task = self.task.model_task
         summary.bad_rows = self.reader.skipped_count
         self.reader.report_skipped()
         warn_if_guessing(summary.nll, summary.tokens, self.model.manifest.model.vocab_size)
@@ -84,6 +85,8 @@ class CorpusRun:
     def _why_nothing(self, row_count: int) -> str:
         if self.reader.options.chat and row_count:
             return NO_TURNS
+        if self.task.label and row_count:
+            return f"all {row_count:,} rows are empty. Check the input and --field."
         found = f"all {row_count:,} rows are empty or a single token" if row_count else "there are no rows"
         return f"{found}. Check the input and --field; --bos scores a single token."
 

@@ -43,17 +43,17 @@ class ScoredRecord:
 
 def of_text(tokenizer: Tokenizer, text: AnsweredText, task: Task) -> Figures:
     total = scores.total(text.values)
-    figures = {name: getattr(total, name) for name in TOTALS}
+    figures = {name: getattr(total, name) for name in TOTALS} | task.label
     for name, item_fields in task.lists.items():
         list_items = scores.token_scores if name == "per_token" else scores.word_scores
         figures[name] = _as_json_list(list_items(tokenizer, text, task.options), item_fields)
     return figures
 
 
-def flattened(record: ScoredRecord, row_number: int, unit: str) -> Iterator[ScoredRecord]:
+def flattened(record: ScoredRecord, row_number: int, task: Task) -> Iterator[ScoredRecord]:
     """One record for each word or token."""
-    for index, item in enumerate(json.loads(record.figures[f"per_{unit}"])):
-        yield ScoredRecord(record.fields, {"row": row_number, "index": index, **item})
+    for index, item in enumerate(json.loads(record.figures[f"per_{task.rows}"])):
+        yield ScoredRecord(record.fields, {"row": row_number, "index": index, **item, **task.label})
 
 
 def _as_json_list(items: Iterator[Any], field_names: list[str]) -> str:

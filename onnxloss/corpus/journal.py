@@ -26,7 +26,7 @@ from filelock import Timeout
 from onnxloss.corpus.figures import Figures
 from onnxloss.corpus.outputs import Destination
 from onnxloss.errors import OnnxLossError
-from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.batch import AnyBatch
 from onnxloss.runtime.question import Question
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.engine import RunBatches
@@ -96,7 +96,7 @@ class Journal:
     def remembering(self, run_batches: RunBatches) -> RunBatches:
         """Like `run_batches`, but each result is saved, and a batch that was run before is read back."""
 
-        def run_once(batches: Sequence[Batch], question: Question) -> list[TargetValues]:
+        def run_once(batches: Sequence[AnyBatch], question: Question) -> list[TargetValues]:
             keys = [_digest(batch) for batch in batches]
             new = {key: batch for key, batch in zip(keys, batches, strict=True) if self._get("batches", key) is None}
             results = run_batches(list(new.values()), question) if new else []
@@ -117,11 +117,11 @@ class Journal:
         self._database.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", (key, value))
 
 
-def _digest(batch: Batch) -> bytes:
+def _digest(batch: AnyBatch) -> bytes:
     """The arrays and their order are part of the format."""
     targets = np.stack([batch.scored_indices, batch.target_ids], axis=1)
     digest = hashlib.sha256()
-    for array in (batch.input_ids, batch.position_ids, batch.depths, batch.subtree_ends, batch.scored, targets):
+    for array in (*batch.inputs.values(), targets):
         digest.update(array.tobytes())
         digest.update(str(array.shape).encode())
     return digest.digest()

@@ -23,7 +23,7 @@ from onnxloss.errors import OnnxLossError, first_line
 
 _PYTHON_GROUP_BYTES = 2**22  # of records that are converted together
 _ROW_GROUP_BYTES = 2**24
-_TEXT_FIGURES = ("token", "word")
+_TEXT_FIGURES = ("token", "word", "task")
 _WHOLE_FIGURES = ("tokens", "id", "start", "end", "rank", "row", "index", "best")
 
 

@@ -16,7 +16,10 @@ from onnxloss.corpus.sources import InputFile
 from onnxloss.errors import OnnxLossError, warn
 from onnxloss.progress import status
 from onnxloss.scoring.chat import chat_tokens
-from onnxloss.scoring.chat.conversations import BadConversationError, Conversation, Document
+from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
+from onnxloss.scoring.documents import AnyDocument, as_document
+from onnxloss.scoring.seq2seq import pairs
+from onnxloss.scoring.texts import ContextAndText
 from onnxloss.scoring.tokenizer import Tokenizer
 
 _GUESSED_FROM_BYTES = 256
@@ -34,11 +37,16 @@ class Reader:
         self.record_counts: list[int] = []  # for each input, after a whole iteration
         self._first_fault = ""
         self._render: Callable[[Conversation], object] | None = None
+        self._try_pair: Callable[[ContextAndText], None] | None = None
         self._refused: dict[tuple[str, str], Fault] = {}  # by the file's name and the place in it
 
     def try_conversations_on(self, tokenizer: Tokenizer, turns: str) -> None:
         """From now on, a conversation that the chat template refuses is a bad record."""
         self._render = functools.partial(chat_tokens.render, tokenizer, turns=turns)
+
+    def try_pairs_on(self, tokenizer: Tokenizer, window: int | None) -> None:
+        """From now on, a source or a target that is too long is a bad record."""
+        self._try_pair = functools.partial(pairs.refuse_bad_pair, tokenizer, window)
 
     def __iter__(self) -> Iterator[Record]:
         self.skipped_count = 0
@@ -49,7 +57,7 @@ class Reader:
                 counts[-1] += 1
                 yield record
         self.record_counts = counts
-        self._render = None  # rendering is slow, and `_refused` now has its verdicts
+        self._render = self._try_pair = None  # they are slow, and `_refused` now has their verdicts
         if self.skipped_count and not any(counts):
             raise OnnxLossError(f"All {self.skipped_count:,} rows are bad. The first: {self._first_fault}")
 
@@ -74,14 +82,14 @@ class Reader:
                     )
             yield record
 
-    def documents(self) -> Iterator[Document]:
+    def documents(self) -> Iterator[AnyDocument]:
         """One pass, which ends by reporting what it skipped."""
         has_warned = False
         for record in self:
             if self.skipped_count and not has_warned:  # --max-windows may stop reading before the end
                 status.warning("Skipping bad rows. The first: %s", self._first_fault)
                 has_warned = True
-            yield from (document for _, document in record.items)
+            yield from itertools.starmap(as_document, record.items)
         self.report_skipped()
 
     def report_skipped(self) -> None:
@@ -90,13 +98,14 @@ class Reader:
 
     def _to_record(self, value: Any, place: tuple[str, str]) -> Record | Fault:
         record = records.read(value, self.options)
-        if self._render is not None and isinstance(record, Record):
-            try:
-                for _, document in record.items:
-                    if isinstance(document, Conversation):
-                        self._render(document)
-            except BadConversationError as error:
-                self._refused[place] = Fault(str(error))
+        try:
+            for context, document in record.items if isinstance(record, Record) else ():
+                if self._render is not None and isinstance(document, Conversation):
+                    self._render(document)
+                if self._try_pair is not None:
+                    self._try_pair((context, document))
+        except (BadConversationError, pairs.BadPairError) as error:
+            self._refused[place] = Fault(str(error).removesuffix("."))
         return self._refused.get(place, record)
 
     def _skip_or_stop(self, fault: Fault, place: str) -> None:

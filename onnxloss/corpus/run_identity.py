@@ -10,7 +10,7 @@ from onnxloss.corpus.corpus_run import CorpusRun
 from onnxloss.corpus.sources import InputFile
 from onnxloss.errors import OnnxLossError
 from onnxloss.store import cache, chat_files
-from onnxloss.store.manifest import CORE_FILE, MODEL_FILE, TOKENIZER_FILE, WEIGHTS_FILE
+from onnxloss.store.manifest import CORE_FILE, MODEL_FILE, SEQ2SEQ_TOKENIZER_FILES, TOKENIZER_FILE, WEIGHTS_FILE
 
 Identity = dict[str, Any]  # its keys are part of the journal's format, and name the parts in messages
 
@@ -25,6 +25,7 @@ _LEFT_OUT: dict[str, Any] = {
     "separator": None,
     "group_by": (),
     "rows": None,
+    "masking": None,
 }
 
 
@@ -32,7 +33,8 @@ def of(run: CorpusRun) -> Identity:
     """The filter is no part of it, since the same scores serve any."""
     runner, reading = run.model.engine.runner, run.reader.options
     facts = runner.manifest.model
-    model_files = [runner.folder / name for name in (MODEL_FILE, WEIGHTS_FILE, CORE_FILE, TOKENIZER_FILE)]
+    names = (MODEL_FILE, WEIGHTS_FILE, CORE_FILE, TOKENIZER_FILE, *SEQ2SEQ_TOKENIZER_FILES)
+    model_files = [runner.folder / name for name in names]
     options = {
         **vars(run.task.options),
         **{name: value for name, value in vars(reading).items() if name != "for_score"},

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from onnxloss.corpus.figures import Figures
 from onnxloss.corpus.selection import NO_CUT, Filter, Rank, Ranking
 from onnxloss.scoring.unread import Unread
+from onnxloss.store.manifest import CAUSAL
 
 _QUANTILES = (0.0, 0.05, 0.25, 0.5, 0.75, 0.95, 1.0)
 
@@ -30,6 +31,7 @@ class Summary:
     reused_tokens: int = 0  # those of `tokens` whose scores an earlier run had stored
     seconds: float | None = None  # of this run alone, once the model was found
     tokens_per_second: float | None = None  # of the tokens that were not reused; None if there are none
+    task: str = CAUSAL  # for "masked", the perplexities are pseudo ones
 
 
 def count_tokens(figures: Figures) -> int:

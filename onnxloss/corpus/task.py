@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from onnxloss.scoring import scores
 from onnxloss.scoring.texts import ScoreOptions
+from onnxloss.store.manifest import CAUSAL
 
 TOTALS = ("nll", "tokens", "loss", "perplexity")
-CHOICE_FIGURES = tuple(field.name for field in dataclasses.fields(scores.Choices))
+CHOICE_FIGURES = ("choice_nll", "choice_tokens", "best")
 LISTS = ("per_token", "per_word")
 
 
@@ -18,6 +19,12 @@ class Task:
     has_choices: bool = False
     has_groups: bool = False
     rows: str | None = None  # "word" or "token": the output has a row for each of those
+    model_task: str = CAUSAL
+
+    @property
+    def label(self) -> dict[str, str]:
+        """What each row of the output gains, unless the model is causal, so that its figures are not mistaken."""
+        return {} if self.model_task == CAUSAL else {"task": self.model_task}
 
     @property
     def lists(self) -> dict[str, list[str]]:
@@ -39,5 +46,5 @@ class Task:
     def added_fields(self) -> list[str]:
         """Those of one row of the output."""
         if self.rows is not None:
-            return ["row", "index", *self.lists[f"per_{self.rows}"]]
-        return list(CHOICE_FIGURES) if self.has_choices else [*TOTALS, *self.lists]
+            return ["row", "index", *self.lists[f"per_{self.rows}"], *self.label]
+        return [*CHOICE_FIGURES, *self.label] if self.has_choices else [*TOTALS, *self.label, *self.lists]

@@ -8,8 +8,10 @@ Inputs, of which a body has those that it needs (runtime/batch.py gives their me
     attention blocks           where it runs in blocks; see runtime/blocks.py
     embeddings                 which stay on disk; see `EmbeddingTable`
 
-Output: `hidden`, the vectors that the output projection reads. It is [1, scored, width] for a model that can
-be packed, and [batch, sequence, width] otherwise.
+A model that is not causal takes its core's inputs (graph/pass_through.py), and those of each `TokenSet`.
+
+Output: `hidden`, the vectors that the output projection reads. It is [batch, sequence, width] for a causal model that
+cannot be packed, and [1, scored, width] otherwise.
 """
 
 import functools
@@ -28,6 +30,7 @@ from onnxloss.graph import (
     marks,
     narrow,
     stay_in_fp16,
+    token_sets,
     uneven_rows,
 )
 from onnxloss.graph.attention import Attention, Trees
@@ -50,6 +53,9 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
     if scored_only:
         last_attention = marks.find(core.graph, "Attention")[-1]
         narrow.narrow_after(op, last_attention.outputs[0], op.input("scored", INT64, ["scored"]))
+    if marks.find(core.graph, "Select"):
+        token_sets.lower(op)
+        scored_only = True
 
     in_fp16 = manifest.options.precision == "fp16"
     has_flash = in_fp16 and lowering.attention is AttentionLowering.GPU_KERNELS_WITH_FLASH

@@ -11,6 +11,28 @@ ONE_TEXT_A_ROW = "one_text_a_row"  # a body input on a GPU: attention needs no m
 WIDTH_MULTIPLE = 16  # with a mask, a GPU's fused attention takes only rows whose width is a multiple of this
 
 
+class TokenSet(Enum):
+    """The tokens of a batch that some steps of a masked or an encoder-decoder model are computed for.
+
+    graph/token_sets.py explains them. Each value is stored in cores, and begins the names of two body inputs.
+    """
+
+    SCORED = "scored"  # the masked positions
+    SOURCES = "sources"  # those of the encoder, without padding
+    CROSSED = "crossed"  # the same, as the decoder's rows see them: each row has a copy of its source
+    TARGETS = "targets"  # those of the decoder, without padding, and a prefix that targets share only once
+
+    @property
+    def kept_input(self) -> str:
+        """int64 [kept]: where each token of the set is in the flattened batch."""
+        return f"{self.value}/kept"
+
+    @property
+    def places_input(self) -> str:
+        """int64 [rows, columns]: for each token of the batch, the index of the kept one that stands for it."""
+        return f"{self.value}/places"
+
+
 class AttentionLowering(Enum):
     """What a marked attention node becomes in the body. graph/body.py builds each."""
 

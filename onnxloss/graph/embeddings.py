@@ -48,4 +48,4 @@ def _looks_up_input_ids(node: ir.Node) -> bool:
     ids = input_of(node, 1)
     while (source := ids.producer()) is not None and source.op_type in ("Reshape", "Identity"):
         ids = input_of(source, 0)
-    return ids.name == "input_ids"
+    return ids.name in ("input_ids", "decoder_input_ids")

@@ -44,8 +44,10 @@ class ChannelStatistics:
         token_energy = np.square(magnitudes).mean(axis=1)
         ordinary_tokens = magnitudes[token_energy <= 10 * np.median(token_energy)]
         spread = np.sqrt(np.square(ordinary_tokens).mean(axis=0))
-        # A channel that was quiet on the calibration text may not be quiet on other text.
-        return cls(centre, spread + 0.2 * np.median(spread) + 1e-12, spiky)
+        # A channel that was quiet on the calibration text may not be quiet on other text. After a ReLU, most may never
+        # have fired, so those say nothing of a typical size.
+        typical = np.median(spread[spread > 0]) if spread.any() else 1
+        return cls(centre, spread + 0.2 * typical + 1e-12, spiky)
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,6 +31,7 @@ class LossOptions:
     shift: bool = True  # each label goes with the logits of the column before it
     label_smoothing: float = 0.0
     vocab_size: int | None = None  # given, it lets a large vocabulary be reduced in tiles
+    column_axis: str = "sequence"  # the name of the labels' second axis
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,13 @@ def add_loss(op: Ops, logits: ir.Value, labels: ir.Value, options: LossOptions, 
     """
     vocab_size = op.sizes(logits, 2)
     has_label = op.Not(op.Equal(labels, IGNORE))
-    invalid = op.And(has_label, _outside(op, labels, vocab_size))
+    invalid = op.And(has_label, outside(op, labels, vocab_size))
     targets = op.Where(op.And(has_label, op.Not(invalid)), labels, 0)
     if fed is None:
         is_real = op.full(op.Shape(labels), np.float32(1))
     else:
         is_real = op.cast(fed.is_real, FLOAT)
-        invalid = op.Or(invalid, op.And(fed.is_real, _outside(op, fed.ids, vocab_size)))
+        invalid = op.Or(invalid, op.And(fed.is_real, outside(op, fed.ids, vocab_size)))
     counted = op.Mul(op.cast(has_label, FLOAT), is_real)
 
     # The shift moves the targets left and their losses back. Moving the logits instead would copy them.
@@ -68,7 +69,7 @@ def add_loss(op: Ops, logits: ir.Value, labels: ir.Value, options: LossOptions, 
     if options.shift:
         losses = _shift_right(op, losses)
     losses = op.Where(op.Greater(counted, 0.0), losses, 0.0)
-    _add_outputs(op, op.Where(invalid, float("nan"), losses), counted)
+    _add_outputs(op, op.Where(invalid, float("nan"), losses), counted, options.column_axis)
 
 
 def stand_alone(options: LossOptions, dtype: str, int32: bool) -> ir.Model:
@@ -108,20 +109,20 @@ def _cross_entropy_in_tiles(op: Ops, logits: ir.Value, targets: ir.Value, vocab_
     return op.Add(below_largest, denominator.log_sum)
 
 
-def _add_outputs(op: Ops, losses: ir.Value, counted: ir.Value) -> None:
+def _add_outputs(op: Ops, losses: ir.Value, counted: ir.Value, column_axis: str) -> None:
     """Both are float32 [batch, sequence], and `counted` is 0 or 1. A mean over no target is 0."""
     row_sums = op.reduce("ReduceSum", losses, axis=1)
     row_counts = op.reduce("ReduceSum", counted, axis=1)
     total = op.reduce("ReduceSum", row_sums, axis=0)
     count = op.reduce("ReduceSum", row_counts, axis=0)
     op.output(op.Div(total, op.Max(count, 1.0)), "loss", FLOAT, [])
-    op.output(losses, "token_loss", FLOAT, BATCH_SEQUENCE)
+    op.output(losses, "token_loss", FLOAT, ["batch", column_axis])
     op.output(op.cast(count, INT64), "token_count", INT64, [])
     op.output(op.Div(row_sums, op.Max(row_counts, 1.0)), "sequence_loss", FLOAT, ["batch"])
     op.output(op.cast(row_counts, INT64), "sequence_count", INT64, ["batch"])
 
 
-def _outside(op: Ops, ids: ir.Value, vocab_size: ir.Value) -> ir.Value:
+def outside(op: Ops, ids: ir.Value, vocab_size: ir.Value) -> ir.Value:
     return op.Or(op.Less(ids, 0), op.Not(op.Less(ids, vocab_size)))
 
 

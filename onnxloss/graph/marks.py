@@ -1,14 +1,16 @@
 """The marked nodes of a core graph, and the lowering of the simple ones.
 
-A core takes `input_ids` (and perhaps `position_ids`) of shape [batch, sequence], padded on the right only,
-and gives `logits`. Beside standard operators it holds these, in the domain `onnxloss`:
+A causal core takes `input_ids` (and perhaps `position_ids`) of shape [batch, sequence], padded on the right only,
+and gives `logits`. graph/pass_through.py has the inputs of the other tasks. Beside standard operators a core holds
+these, in the domain `onnxloss`:
 
 - Attention(query, key, value, sinks?; scale, window, chunk, softcap, heads, kv_heads, head_size, value_size):
   causal attention. graph/attention.py gives its formula and shapes.
 - Gelu(x; tanh): x / 2 * (1 + erf(x / sqrt(2))), or with `tanh` its usual approximation.
 - RMSNorm(x, weight; epsilon): x / sqrt(mean(x * x) + epsilon) * weight, over the last axis.
+- Select and Spread, which graph/token_sets.py defines.
 
-Stored folders hold these nodes, so their meaning is part of format 1. A trace also emits ExpertMatMul,
+Stored folders hold these nodes, so their meaning is part of the format. A trace also emits ExpertMatMul,
 Recurrence, RunningMaximum and Layer, which graph/normalise.py lowers before anything is stored.
 """
 

@@ -17,8 +17,8 @@ from onnxloss.graph.ops import BATCH_SEQUENCE, Ops
 def narrow_after(op: Ops, cut: ir.Value, scored: ir.Value) -> None:
     """Make everything downstream of `cut` work on the positions `scored` of the flattened batch."""
     nodes = list(op.graph)
-    downstream = _reached_from([cut], nodes) - {cut}
-    depends_on_inputs = _reached_from(op.graph.inputs, nodes)
+    downstream = reached_from([cut], nodes) - {cut}
+    depends_on_inputs = reached_from(op.graph.inputs, nodes)
 
     def gather(value: ir.Value) -> ir.Value:
         return op.Gather(op.flatten_batch(value), op.unsqueeze(scored, 0))
@@ -47,7 +47,7 @@ def _has_entry_for_each_token(value: ir.Value) -> bool:
     return value.shape is not None and list(value.shape[:2]) == BATCH_SEQUENCE
 
 
-def _reached_from(sources: Iterable[ir.Value], nodes: Sequence[ir.Node]) -> set[ir.Value]:
+def reached_from(sources: Iterable[ir.Value], nodes: Sequence[ir.Node]) -> set[ir.Value]:
     """The sources, and every value that is computed from one of them. `nodes` is in running order."""
     reached = set(sources)
     for node in nodes:

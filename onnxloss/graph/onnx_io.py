@@ -15,7 +15,10 @@ _INLINE_BYTES = 1024  # smaller weights stay in the graph, since ONNX Runtime re
 _ALIGNMENT = 64
 _PROTOBUF_LIMIT = 2**31 - 2**24
 # A stored core lists its weights as inputs. These are its true ones.
-_CORE_INPUT_PREFIXES = ("input_ids", "position_ids", "attention_mask", "past_key_values.")
+_CORE_INPUT_PREFIXES = (
+    *("input_ids", "position_ids", "attention_mask", "past_key_values."),
+    *("token_type_ids", "decoder_input_ids", "source_of_row"),
+)
 
 
 def load(path: Path) -> ir.Model:

@@ -231,8 +231,9 @@ def _strip_tail(logits: ir.Value) -> tuple[ir.Value, tuple[ir.Node, ...]]:
 
 
 def _is_scalar_or_vector_constant(value: ir.Value) -> bool:
+    """BART stores its bias as a matrix of one row."""
     data = ir.convenience.get_const_tensor(value)
-    return data is not None and len(data.shape) <= 1
+    return data is not None and data.shape.numpy()[:-1] in ((), (1,))
 
 
 def _apply_tail(copier: Copier, tail: tuple[ir.Node, ...], tile: ir.Value, start: int, stop: int) -> ir.Value:
@@ -247,7 +248,7 @@ def _apply_tail(copier: Copier, tail: tuple[ir.Node, ...], tile: ir.Value, start
             return tile
         if constant.size == 1:
             return copier.copy(value)
-        return op.slice(copier.copy(value), start, stop, axis=0)  # one number for each id, such as a bias
+        return op.slice(copier.copy(value), start, stop, axis=-1)  # one number for each id, such as a bias
 
     for node in tail:
         (tile,) = op.copy_node(node, [input_for_this_tile(value) for value in node.inputs])

@@ -3,6 +3,7 @@
 Without past state, each row's real tokens move to its front before the model, and back after it. A causal
 model cannot see padding on its right, so every architecture gives the result of the row alone, whatever
 it would have made of a mask. With past state the columns cannot move, and attention takes the mask.
+graph/pass_through.py feeds the models that are not causal.
 """
 
 import dataclasses
@@ -11,15 +12,17 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxloss.graph import attention, cleanup, marks, projection
+from onnxloss.graph import attention, cleanup, marks, pass_through, projection, token_sets
 from onnxloss.graph.attention import Attention
 from onnxloss.graph.contract import Span
 from onnxloss.graph.loss import FedTokens, LossOptions, add_loss
 from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, describe, replace
-from onnxloss.store.manifest import ExportOptions, Manifest
+from onnxloss.store.manifest import MASKED, SEQ2SEQ, ExportOptions, Manifest
 from onnxloss.version import VERSION
 
 _FIRST_OPSET_WITH_ATTENTION = 23
+# For each other task: what adds its inputs, and the name of its labels' second axis.
+_PASSED_THROUGH = {MASKED: (pass_through.feed_masked, "sequence"), SEQ2SEQ: (pass_through.feed_seq2seq, "target")}
 
 CoreInputs = dict[str, ir.Value]  # by name. They are no longer inputs, and model.onnx must compute them.
 
@@ -41,24 +44,31 @@ def build(core: ir.Model, manifest: Manifest, for_gradients: bool = False) -> ir
     model.producer_name, model.producer_version = "onnxloss", VERSION
     graph = model.graph
     op = Ops(graph)
+    token_sets.leave_out(graph)
     core_inputs = {str(value.name): value for value in graph.inputs}
     logits, *presents = graph.outputs
     graph.inputs.clear()
     graph.outputs.clear()
     logits.name = None
 
-    inputs = _add_inputs(op, options)
-    if options.with_past:
-        is_real, added_presents = _feed_with_past(op, core_inputs, inputs)
-        presents += added_presents
-    else:
-        is_real = inputs.is_real
-        logits = _feed_without_past(op, core_inputs, inputs, logits, manifest)
-    marks.lower_to_standard_operators(op)
     loss_options = LossOptions(options.shift, vocab_size=None if for_gradients else vocab_size)
-    add_loss(op, logits, inputs.labels, loss_options, FedTokens(inputs.ids, is_real))
+    if manifest.model.task in _PASSED_THROUGH:
+        feed, column_axis = _PASSED_THROUGH[manifest.model.task]
+        labels, fed = feed(op, core_inputs, manifest), None
+        loss_options = dataclasses.replace(loss_options, shift=False, column_axis=column_axis)
+    else:
+        inputs = _add_inputs(op, options)
+        if options.with_past:
+            is_real, added_presents = _feed_with_past(op, core_inputs, inputs)
+            presents += added_presents
+        else:
+            is_real = inputs.is_real
+            logits = _feed_without_past(op, core_inputs, inputs, logits, manifest)
+        labels, fed = inputs.labels, FedTokens(inputs.ids, is_real)
+    marks.lower_to_standard_operators(op)
+    add_loss(op, logits, labels, loss_options, fed)
     if options.logits:
-        op.output(op.cast(logits, FLOAT), "logits", FLOAT, [*BATCH_SEQUENCE, vocab_size])
+        op.output(op.cast(logits, FLOAT), "logits", FLOAT, ["batch", loss_options.column_axis, vocab_size])
     graph.outputs.extend(presents)
     return cleanup.finish(model)
 

@@ -17,9 +17,10 @@ from onnxloss.graph import onnx_io
 from onnxloss.jobs.live_reference import LayerOutputs, ReferenceOptions, ask_pytorch
 from onnxloss.jobs.load import NO_TF32, LoadOptions, find_folder
 from onnxloss.runtime.providers import CPU, CUDA, OptionPairs, RunOptions, option_pairs
+from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_texts
 from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.store.manifest import TOKENIZER_FILE, Manifest, read_manifest
+from onnxloss.store.manifest import TASK_TITLES, TOKENIZER_FILE, Manifest, read_manifest
 
 _DIAGNOSED_TOKENS = 256  # of the worst row, when looking for the layer that diverges
 
@@ -43,6 +44,7 @@ def check(
     subfolder: str | None = None,
     base: str | Path | None = None,
     provider_options: Mapping[str, object] | None = None,
+    task: str | None = None,
 ) -> Report:
     """Compare every graph of `model` with PyTorch: with `reference`, or else with the model's recorded source.
 
@@ -64,7 +66,7 @@ def check(
     if save_reference is not None:
         stored_references.refuse_overwrite(Path(save_reference))
 
-    loading = LoadOptions(runs[0], None, tokenizer, trust_remote_code, revision, subfolder, base)
+    loading = LoadOptions(runs[0], None, tokenizer, trust_remote_code, revision, subfolder, base, task)
     reference_origin = None if reference is None else loading.origin(reference)
     folder = find_folder(model, loading if reference is None else loading.without_place())
     manifest = read_manifest(folder)
@@ -74,6 +76,11 @@ def check(
     layer_outputs = None
     if reference_file is not None:
         pytorch = stored_references.load(Path(reference_file))
+        if pytorch.task != manifest.model.task:
+            raise OnnxLossError(
+                f"{reference_file} is the reference of {TASK_TITLES[pytorch.task]}, and this is "
+                f"{TASK_TITLES[manifest.model.task]}. Save one from its own source."
+            )
     else:
         options = ReferenceOptions(
             origin=reference_origin,
@@ -103,7 +110,7 @@ def check(
     if layer_outputs is not None and not manifest.source.attached:
         notes += _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)
     name = str(model) if isinstance(model, str | Path) else str(folder)
-    return Report(name, manifest.options.precision, allowed.measure, results, notes)
+    return Report(name, manifest.options.precision, allowed.measure, results, notes, manifest.model.task)
 
 
 def _runs(providers: Sequence[str], shared: RunOptions, provider_options: OptionPairs) -> list[RunOptions]:
@@ -118,7 +125,7 @@ def _runs(providers: Sequence[str], shared: RunOptions, provider_options: Option
 def _tokenizer_of(folder: Path, manifest: Manifest) -> Tokenizer | None:
     """None for a folder that never had one. One that has gone missing is an error."""
     if TOKENIZER_FILE in manifest.files or (folder / TOKENIZER_FILE).exists():
-        return Tokenizer(folder / TOKENIZER_FILE, manifest.model)
+        return tasks.open_tokenizer(folder, manifest)
     return None
 
 
@@ -127,10 +134,11 @@ def _check_tokenizer(tokenizer: Tokenizer | None, pytorch: Reference) -> list[Ca
     if tokenizer is None or not pytorch.tokenised:
         return []
     differences = []
-    for text, expected in pytorch.tokenised.items():
-        found = tokenizer.encode(text).ids.tolist()
+    asked = [(tokenizer.for_sources, *item) for item in pytorch.tokenised.items()]
+    for own, text, expected in asked + [(tokenizer, *item) for item in pytorch.tokenised_targets.items()]:
+        found = own.encode(text).ids.tolist()
         # transformers adds a second BOS to a text that begins with one. We do not, on purpose.
-        front = tokenizer.ids_before
+        front = own.ids_before
         only_second_bos = expected == front + found and found[: len(front)] == front
         if found != expected and not only_second_bos:
             differences.append(

@@ -16,9 +16,10 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.jobs import compare_sides, inputs
 from onnxloss.jobs.compare_sides import Side
 from onnxloss.jobs.load import LoadOptions
-from onnxloss.scoring import protocols
-from onnxloss.scoring.arguments import as_documents
-from onnxloss.scoring.chat.conversations import Document, chosen_turns
+from onnxloss.scoring import protocols, tasks
+from onnxloss.scoring.arguments import as_corpus
+from onnxloss.scoring.chat.conversations import chosen_turns
+from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
 from onnxloss.store import staging
@@ -57,6 +58,9 @@ def compare(
     wikitext: bool = False,
     chat: bool = False,
     turns: str | None = None,
+    contexts: Iterable[str] | None = None,
+    context_field: str | None = None,
+    masking: str | None = None,
     html: str | Path | None = None,
     markdown: str | Path | None = None,
     progress: bool = False,
@@ -68,11 +72,12 @@ def compare(
     """Compare two models on a text, some documents, or the file at a `Path`. Other keywords go to `load`.
 
     `also` is one more model, or a list of them. `revision` and `subfolder` are those of `base`, and `other` has its own
-    two. `adapter_base` is `load`'s `base`.
+    two. `adapter_base` is `load`'s `base`. Encoder-decoders need sources: `contexts`, or a file's `context_field`.
     """
     method = protocols.by_name(protocol, chosen_turns(chat, turns))
+    has_sources = contexts is not None or context_field is not None
     job = CompareJob(
-        PerplexityOptions(method, window, stride, max_windows=max_windows, wikitext=wikitext),
+        PerplexityOptions(method, window, stride, None, max_windows, wikitext, masking, has_sources),
         Limits(max_ppl_increase, max_kl),
         html=None if html is None else Path(html),
         markdown=None if markdown is None else Path(markdown),
@@ -81,7 +86,7 @@ def compare(
     loading = LoadOptions.from_keywords(**load_keywords, base=adapter_base)
     more = also if isinstance(also, list | tuple) else [also]
     others = other_sides(loading, other, other_revision, other_subfolder, more)
-    return run(Side(base, loading), others, _documents(text, chat), job)
+    return run(Side(base, loading), others, _documents(text, chat, contexts, context_field), job)
 
 
 def other_sides(
@@ -93,14 +98,16 @@ def other_sides(
     return [first, *(Side(model, plain) for model in also)]
 
 
-def run(base: Side, others: Sequence[Side], documents: Iterable[Document], job: CompareJob) -> Comparison:
+def run(base: Side, others: Sequence[Side], documents: Iterable[AnyDocument], job: CompareJob) -> Comparison:
     models = [side.model for side in (base, *others) if isinstance(side.model, str | Path)]
     staging.refuse_clashes(inputs=[*models, *inputs.files_behind(documents)], outputs=[job.markdown])
     staging.refuse_clashes(inputs=[], outputs=[job.html, job.markdown])
     page.refuse_overwrite(job.html)
     job_summary.ensure_appendable(job.markdown)
     loaded_base, loaded_others = compare_sides.load_all(base, others)
+    job = dataclasses.replace(job, perplexity=tasks.fit(job.perplexity, loaded_base.model.task))
     inputs.try_conversations(documents, loaded_base.model.tokenizer, job.perplexity.protocol.turns)
+    inputs.try_pairs(documents, loaded_base.model.tokenizer, job.perplexity)
 
     measured, passages = _measure(loaded_base.model, [side.model for side in loaded_others], documents, job)
     variants = [
@@ -118,7 +125,7 @@ def run(base: Side, others: Sequence[Side], documents: Iterable[Document], job: 
 
 
 def _measure(
-    base: Model, others: Sequence[Model], documents: Iterable[Document], job: CompareJob
+    base: Model, others: Sequence[Model], documents: Iterable[AnyDocument], job: CompareJob
 ) -> tuple[list[Comparison], dict[int, Passages]]:
     """A comparison for each other model, and by their indices the passages of those with the base's vocabulary."""
     context_lengths = (model.manifest.model.context_length for model in (base, *others))
@@ -158,11 +165,15 @@ def _together(variants: list[Comparison]) -> Comparison:
     return dataclasses.replace(variants[0], passed=not failures, failures=failures, notes=notes, variants=variants)
 
 
-def _documents(text: Any, chat: bool) -> Iterable[Document]:
+def _documents(text: Any, chat: bool, contexts: Any, context_field: str | None) -> Iterable[AnyDocument]:
+    if (contexts if isinstance(text, Path) else context_field) is not None:
+        raise OnnxLossError(
+            "A file's sources are named by context_field, and those of a list of texts are its contexts."
+        )
     if isinstance(text, Path):
-        return inputs.documents([str(text)], ReadOptions(chat=chat))
+        return inputs.documents([str(text)], ReadOptions(chat=chat, context_field=context_field))
     if isinstance(text, str):
         as_path = Path(text[-_LONGEST_FILE_NAME:])
         if sources.format_of(as_path) and as_path.is_file():
             raise OnnxLossError(f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r}).")
-    return as_documents(text, chat)
+    return as_corpus(text, contexts, chat)

@@ -12,6 +12,7 @@ from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring.model import Model
 from onnxloss.store import layouts
+from onnxloss.store.manifest import TASK_TITLES
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,12 @@ def load_all(base: Side, others: Sequence[Side]) -> tuple[LoadedSide, list[Loade
     base_model = base.load()
     models = [other.load(base_model.folder if other.lacks_tokenizer else None) for other in others]
     base_name, *names = _names([base, *others], [base_model, *models])
+    for name, model in zip(names, models, strict=True):
+        if model.task != base_model.task:
+            raise OnnxLossError(
+                f"{base_name} is {TASK_TITLES[base_model.task]} and {name} {TASK_TITLES[model.task]}. Their figures "
+                "measure different things, and do not compare. Give models of one task."
+            )
     note = f"There is no tokenizer beside it, so it was given that of {base_name}."
     loaded = zip(names, models, ([note] if other.lacks_tokenizer else [] for other in others), strict=True)
     return LoadedSide(base_name, base_model, []), [LoadedSide(*parts) for parts in loaded]

@@ -1,7 +1,7 @@
 """Export a PyTorch model, and keep the folder only if it gives PyTorch's answers.
 
-jobs/export_stages.py has the stages. The model is loaded once. The other stages are tried with marked attention first,
-and then with the model's own. fp16 and int8 are made from the proved fp32 folder, and proved again.
+jobs/export_stages.py has the stages. The model is loaded once. For a causal model, the other stages are tried with
+marked attention first, and then with its own. fp16 and int8 are made from the proved fp32 folder, and proved again.
 
 The fp32 proof runs on the CPU, so what a folder can do never depends on a device or its free memory. Another provider
 sees only the finished folder.
@@ -25,7 +25,7 @@ from onnxloss.jobs import export_room, export_stages, folders, lower_precision
 from onnxloss.jobs.export_stages import ExportJob
 from onnxloss.runtime.providers import RunOptions, option_pairs
 from onnxloss.store import staging
-from onnxloss.store.manifest import MANIFEST_FILE, ExportOptions, Manifest, write_manifest
+from onnxloss.store.manifest import CAUSAL, MANIFEST_FILE, ExportOptions, Manifest, write_manifest
 from onnxloss.training import artifacts
 
 log = logging.getLogger("onnxloss")
@@ -44,6 +44,7 @@ def export(
     int32: bool = False,
     single_file: bool = False,
     shift: bool = True,
+    token_type_ids: bool = False,
     for_training: bool = False,
     trainable: str | list[str] | None = None,
     tokenizer: Any = None,
@@ -52,6 +53,9 @@ def export(
     base: str | Path | None = None,
     trust_remote_code: bool = False,
     context: int | None = None,
+    task: str | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
     provider: str = "cpu",
     threads: int | None = None,
     provider_options: Mapping[str, object] | None = None,
@@ -59,14 +63,16 @@ def export(
 ) -> Path:
     """Export a Hub name, a transformers folder, an adapter or a live model with its loss, and return the folder."""
     job = ExportJob(
-        origin=Origin.of(model, revision, subfolder, base, trust_remote_code),
+        origin=Origin.of(model, revision, subfolder, base, trust_remote_code, task),
         options=ExportOptions(
-            precision, opset, position_ids, logits, with_past, int32, single_file, for_training, shift
+            precision, opset, position_ids, logits, with_past, int32, single_file, for_training, shift, token_type_ids
         ),
         run=RunOptions(provider, threads, provider_options=option_pairs(provider_options)),
         tokenizer=tokenizer,
         context_length=context,
         trainable=artifacts.as_patterns(trainable),
+        source_language=src_lang,
+        target_language=tgt_lang,
     )
     destination = Path(output) if output is not None else Path(f"{_short_name(job.origin)}-onnx")
     if not job.origin.is_live and job.origin.path.is_dir() and job.origin.path.resolve() == destination.resolve():
@@ -138,6 +144,7 @@ def _refuse_from_config(job: ExportJob, folder: Path) -> None:
     from onnxloss.exporters import loading
 
     outline = loading.read_outline(job.origin)
+    job.options.refuse_for(outline.task)
     if job.options.with_past and outline.has_other_state:
         raise OnnxLossError("This model carries other state than keys and values, so leave out --with-past.")
     if job.options.single_file:
@@ -150,7 +157,7 @@ def _write_proved_fp32(job: ExportJob, folder: Path) -> tuple[Manifest, Referenc
     loaded = export_stages.load(job)
     notes: list[str] = []
     doubtful_lengths: list[int] = []
-    for fused in (True, False):
+    for fused in (True, False) if loaded.manifest.model.task == CAUSAL else (False,):
         try:
             traced = export_stages.trace(loaded, fused, notes)
             doubtful_lengths = traced.doubtful_lengths

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from onnxloss import stages
-from onnxloss.checks import cases, parity, reference, tolerances
+from onnxloss.checks import cases, parity, reference, task_cases, tolerances
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import MachineError, OnnxLossError, recording_warnings, warn
 from onnxloss.exporters.origin import Origin
@@ -27,18 +27,23 @@ from onnxloss.jobs import folders
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.store import model_config
 from onnxloss.store.manifest import (
+    CAUSAL,
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
+    MASKED,
+    SEQ2SEQ,
     Capabilities,
     ExportOptions,
     Manifest,
     ModelFacts,
     Source,
+    not_for_task,
 )
 from onnxloss.training import artifacts
 
 if TYPE_CHECKING:
     from onnxloss.exporters.behaviour import Behaviour
+    from onnxloss.exporters.hf_tokenizer import Found
 
 # Each run of a row reads all the weights. The longer rows hold most of the tokens, and show the rounding error alone.
 _SHORTEST_ROUNDED_ROW = 16
@@ -56,6 +61,8 @@ class ExportJob:
     tokenizer: Any = None
     context_length: int | None = None  # in place of the config's
     trainable: Sequence[str] = ()  # patterns
+    source_language: str | None = None
+    target_language: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,22 +83,26 @@ class TracedCore:
 
 
 def load(job: ExportJob) -> LoadedSource:
-    from onnxloss.exporters import hf_tokenizer, inspection, loading
-    from onnxloss.exporters.behaviour import PositionIds, observe
+    from onnxloss.exporters import hf_tokenizer, inspection, kinds, loading, recipes
+    from onnxloss.exporters.behaviour import PositionIds
 
     stages.begin("Loading the model, and trying it on a few short rows")
     origin = job.origin
     with recording_warnings() as load_warnings:
         reference_model = loading.load(origin)
-        found = hf_tokenizer.load(origin, job.tokenizer)
+        task = kinds.task_of_model(reference_model)
+        found, tokenizer_facts = _load_tokenizer(job, task)
     if found.problem is not None:
         warn(f"The folder will score token ids, but no text. {found.problem}")
-    behaviour = observe(reference_model)
+    recipe = recipes.BY_TASK[task]
+    behaviour = recipe.observe(reference_model)
     model = loading.for_export(reference_model, origin)
     if job.options.position_ids and behaviour.position_ids is PositionIds.OFFSET:
         raise OnnxLossError("This model does not count its positions from 0. Leave out --position-ids.")
     if job.options.position_ids and behaviour.position_ids is PositionIds.UNUSED:
         warn("This model makes no use of position ids, so that input is ignored, as it is in PyTorch.")
+    if job.options.token_type_ids and not behaviour.task_facts["token_types"]:
+        raise OnnxLossError("This model has no token types. Leave out --token-type-ids.")
 
     in_config = hf_tokenizer.special_ids(inspection.text_config(model))
     bos_id, eos_id = model_config.special_ids(
@@ -99,12 +110,15 @@ def load(job: ExportJob) -> LoadedSource:
     )
     facts = ModelFacts(
         vocab_size=behaviour.vocab_size,
-        context=job.context_length or inspection.context_length(model),
+        context=job.context_length or recipe.context_length(model),
         bos_token_id=bos_id,
         eos_token_id=eos_id,
         embedded_ids=behaviour.input_vocab_size if behaviour.input_vocab_size < behaviour.vocab_size else None,
         why_no_tokenizer=found.problem,
         key_budget=inspection.key_budget(model),
+        task=task,
+        **behaviour.task_facts,
+        **tokenizer_facts,
     )
     config = inspection.config_document(model)
     source = Source(
@@ -124,6 +138,19 @@ def load(job: ExportJob) -> LoadedSource:
     )
     tokenizer = found.tokenizer if found.can_be_saved else None
     return LoadedSource(model, reference_model, tokenizer, config, behaviour, manifest)
+
+
+def _load_tokenizer(job: ExportJob, task: str) -> tuple["Found", dict[str, Any]]:
+    """Also the fields of `ModelFacts` that it gives for this task."""
+    from onnxloss.exporters import hf_tokenizer, seq2seq_tokenizer
+
+    found = hf_tokenizer.load(job.origin, job.tokenizer)
+    if task == SEQ2SEQ:
+        found = seq2seq_tokenizer.prepare(found, job.source_language, job.target_language)
+        return found, seq2seq_tokenizer.languages(found.tokenizer)
+    if job.source_language or job.target_language:
+        raise not_for_task("--src-lang" if job.source_language else "--tgt-lang", task)
+    return found, {"mask_token_id": getattr(found.tokenizer, "mask_token_id", None)} if task == MASKED else {}
 
 
 def _with_its_place(source: Source, origin: Origin) -> Source:
@@ -150,7 +177,7 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
     """`fused` marks attention."""
     from onnxloss.exporters.trace import trace as trace_model
 
-    stages.begin("Tracing it into an ONNX graph" if fused else "Tracing it again, with its own attention")
+    stages.begin("Tracing it again, with its own attention" if earlier_notes else "Tracing it into an ONNX graph")
     manifest = source.manifest
     try:
         traced = trace_model(source.model, source.behaviour, manifest, fused)
@@ -182,25 +209,28 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
 
 
 def ask_pytorch(source: LoadedSource, traced: TracedCore, final_precision: str) -> Reference:
-    from onnxloss.exporters import torch_losses
+    from onnxloss.exporters import recipes
 
     stages.begin("Computing PyTorch's losses, to compare with")
     roundings = ["fp32", "fp16"] if final_precision == "fp16" else ["fp32"]
-    own_cases = cases.for_self_check(traced.manifest.model, traced.doubtful_lengths)
-    shortest = min(_SHORTEST_ROUNDED_ROW, traced.manifest.model.context_length or _SHORTEST_ROUNDED_ROW)
+    facts = traced.manifest.model
+    own_cases = task_cases.recast(cases.for_self_check(facts, traced.doubtful_lengths), facts)
+    shortest = min(_SHORTEST_ROUNDED_ROW, facts.context_length or _SHORTEST_ROUNDED_ROW)
     answer_row = functools.partial(
-        torch_losses.answer_row, source.reference_model, roundings, shortest_rounded=shortest
+        recipes.BY_TASK[facts.task].answer_row, source.reference_model, roundings, shortest_rounded=shortest
     )
     return reference.compute(own_cases, answer_row)
 
 
 def write(folder: Path, source: LoadedSource, traced: TracedCore) -> None:
     """Write all but the manifest."""
-    from onnxloss.exporters import hf_tokenizer, inspection
+    from onnxloss.exporters import hf_tokenizer, inspection, seq2seq_tokenizer
 
     stages.begin("Writing the graph and its fp32 weights")
     if source.tokenizer is not None:
         hf_tokenizer.save(source.tokenizer, folder)
+        if traced.manifest.model.task == SEQ2SEQ:
+            seq2seq_tokenizer.save_forms(source.tokenizer, folder)
     (folder / CONFIG_FILE).write_text(json.dumps(source.config, indent=2, default=str) + "\n")
     if generation := inspection.generation_document(source.model):
         (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2, default=str) + "\n")
@@ -219,7 +249,7 @@ def prove(folder: Path, manifest: Manifest, run: RunOptions, expected: Reference
 
 
 def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, expected: Reference) -> Manifest:
-    """model.onnx must match. The runner must too, with packing or else without."""
+    """model.onnx must match. The runner must too, with its shortcut or else without."""
     tolerance = tolerances.for_precision("fp32", expected)
     model_results = parity.check_model_onnx(folder, manifest, run, expected, tolerance)
     parity.raise_unless_passed(model_results)
@@ -229,13 +259,20 @@ def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, expected: 
         parity.raise_unless_passed(runner_results)
         return folders.with_parity(manifest, model_results + runner_results)
 
-    if manifest.capabilities.packed:
+    if manifest.capabilities.packed or manifest.model.task == SEQ2SEQ:
         try:
             return with_proved_runner(manifest)
         except MachineError:
             raise
         except OnnxLossError as error:
-            unpacked = dataclasses.replace(manifest.capabilities, packed=False)
-            notes = [*manifest.notes, f"Not packed: {error}"]
-            manifest = dataclasses.replace(manifest, capabilities=unpacked, notes=notes)
+            manifest = _without_shortcut(manifest, str(error))
     return with_proved_runner(manifest)
+
+
+def _without_shortcut(manifest: Manifest, reason: str) -> Manifest:
+    """For a causal model that is packing. For an encoder-decoder it is padding a source, or leaving padding out."""
+    if manifest.model.task == CAUSAL:
+        capabilities, note = dataclasses.replace(manifest.capabilities, packed=False), "Not packed"
+    else:
+        capabilities, note = dataclasses.replace(manifest.capabilities, whole_rows=True), "Sources are never padded"
+    return dataclasses.replace(manifest, capabilities=capabilities, notes=[*manifest.notes, f"{note}: {reason}"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError, require, warn
-from onnxloss.jobs import harness_arguments, harness_generation
+from onnxloss.jobs import harness_arguments, harness_generation, harness_seq2seq
 from onnxloss.jobs.load import load
 from onnxloss.scoring import protocols, unread
 from onnxloss.scoring.chat.conversations import BadConversationError
@@ -22,6 +22,7 @@ from onnxloss.scoring.tokens import Tokens
 from onnxloss.scoring.totals import warn_if_guessing
 from onnxloss.scoring.windows import rolling
 from onnxloss.store import cache, chat_files
+from onnxloss.store.manifest import MASKED, SEQ2SEQ, not_for_task
 
 require("eval", "The lm-eval backend", "lm_eval")
 
@@ -72,7 +73,13 @@ class OnnxLossLM(LM):
                     "With peft, the `hf` backend cuts the model's vocabulary down to the tokenizer's. This backend "
                     "scores the whole model, as peft does, so its results may differ a little from those of `hf`."
                 )
+        if self.model.task == MASKED:
+            raise not_for_task("lm-eval", MASKED, "For pseudo-log-likelihoods, use `onnxloss score --choices`")
+        self._is_seq2seq = self.model.task == SEQ2SEQ
         context_length = self.model.manifest.model.context_length
+        if self._is_seq2seq and max_length is None:
+            trained_on = harness_seq2seq.default_max_length(self.model)
+            max_length = min(trained_on, context_length or trained_on)
         self.max_length = protocols.LM_EVAL.windowing(context_length, window=max_length or context_length).window
         self._show_progress = show_progress
         self._add_bos_token, self._chosen_prefix_id = add_bos_token, prefix_token_id
@@ -123,12 +130,20 @@ class OnnxLossLM(LM):
             raise OnnxLossError("enable_thinking is for tasks that generate. Leave it out for those that score text.")
         windows, unread_text = [], unread.Unread()
         for context, continuation in (instance.args for instance in requests):
+            if self._is_seq2seq:
+                settings = (self._encode, self.prefix_token_id, self.max_length)
+                windows.append(harness_seq2seq.pair_request(self.model, *settings, context, continuation))
+                unread_text += unread.count(
+                    self.model.tokenizer, continuation, self.model.tokenizer.split(continuation)
+                )
+                continue
             context_ids, tokens = self._split_pair(context, continuation)
             ids = np.concatenate([context_ids, tokens.ids])
             windows += continuation_requests(ids, len(context_ids), self.max_length)
             unread_text += unread.count(self.model.tokenizer, continuation, tokens.shifted(-len(context)))
         with self._bar("Scoring tokens", count_targets(windows), disable_tqdm) as advance:
-            results = [to_loglikelihood(values) for values in self.model.engine.answer(windows, advance=advance)]
+            answers = self.model.engine.answer(windows, advance=advance)
+        results = [to_loglikelihood(values, self.model.task) for values in answers]
         self._warn_of_doubts((result.logprob for result in results), windows, unread_text)
         return self._remember("loglikelihood", requests, [(result.logprob, result.is_greedy) for result in results])
 
@@ -136,7 +151,10 @@ class OnnxLossLM(LM):
         windows_by_text, unread_text = [], unread.Unread()
         for text in (instance.args[0] for instance in requests):
             tokens = self._encode(text).after([self.prefix_token_id])
-            windows_by_text.append(list(rolling(tokens.ids, first=1, window=self.max_length)))
+            if self._is_seq2seq:
+                windows_by_text.append(list(harness_seq2seq.rolling_requests(self.model, tokens.ids, self.max_length)))
+            else:
+                windows_by_text.append(list(rolling(tokens.ids, first=1, window=self.max_length)))
             unread_text += unread.count(self.model.tokenizer, text, tokens)
         windows = list(itertools.chain.from_iterable(windows_by_text))
         with self._bar("Scoring tokens", count_targets(windows), disable_tqdm) as advance:
@@ -147,6 +165,8 @@ class OnnxLossLM(LM):
         return self._remember("loglikelihood_rolling", requests, logprobs)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        if self._is_seq2seq:
+            raise not_for_task("A task that generates text", SEQ2SEQ, "Choose tasks that score text, or use `hf`")
         texts = []
         with self._bar("Generating", len(requests), disable_tqdm) as advance:
             for instance in requests:
@@ -157,7 +177,7 @@ class OnnxLossLM(LM):
 
     def _encode(self, text: str) -> Tokens:
         """Once `add_bos_token` is given, transformers forgets whatever else the tokenizer adds."""
-        tokenizer, bos_id = self.model.tokenizer, self.model.manifest.model.bos_token_id
+        tokenizer, bos_id = self.model.tokenizer.for_sources, self.model.manifest.model.bos_token_id
         if self._add_bos_token is None:
             adds_nothing = not tokenizer.ids_before and not tokenizer.ids_after  # and so needs no prefix token
             return tokenizer.split(text) if adds_nothing else encode_as_lm_eval(tokenizer, text, self.prefix_token_id)

@@ -27,7 +27,6 @@ _WITHOUT_EFFECT = (
 # These may stand at what we do anyway. Any other value is refused, with this advice.
 _USE_HF = "Leave it out, or use the `hf` backend"
 _FIXED = {
-    "backend": (("default", "causal"), "Only causal models are scored"),
     "softmax_dtype": ((None, "float32"), "The softmax is always in float32, so leave it out"),
     "mixed_precision_dtype": ((None,), "Pass dtype=float16 for half precision"),
     "parallelize": ((None, False), "A model runs on one device, so leave it out"),
@@ -54,6 +53,8 @@ def for_load(pretrained: Any, device: str | None, arguments: dict[str, Any]) -> 
         if "revision" in keywords:  # `hf` asks both repositories for it
             raise OnnxLossError("With peft, leave out revision. Or pass the adapter as pretrained, with its revision.")
         pretrained, keywords["base"] = adapter, pretrained
+    if (backend := keywords.pop("backend", "default")) != "default":
+        keywords["task"] = backend
     _pop_fixed(keywords)
     precision = _precision(keywords.pop("dtype", None))
     if precision is not None and keywords.setdefault("precision", precision) != precision:

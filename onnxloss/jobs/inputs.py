@@ -11,17 +11,17 @@ from onnxloss.corpus.reader import Reader
 from onnxloss.errors import OnnxLossError
 from onnxloss.scoring import protocols
 from onnxloss.scoring.arguments import as_documents
-from onnxloss.scoring.chat.conversations import Document
+from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
 
 @dataclass(frozen=True)
 class _FromFiles:
-    first: Sequence[Document]
+    first: Sequence[AnyDocument]
     reader: Reader
 
-    def __iter__(self) -> Iterator[Document]:
+    def __iter__(self) -> Iterator[AnyDocument]:
         yield from self.first
         yield from self.reader.documents()
 
@@ -31,9 +31,11 @@ def documents(
     reading: ReadOptions,
     protocol: protocols.Protocol = protocols.SLIDING,
     texts: Sequence[str] = (),
-) -> Iterable[Document]:
+) -> Iterable[AnyDocument]:
     """`texts`, then the files' documents. A name that matches nothing fails at once, before a model is loaded."""
     first = list(as_documents(texts, reading.chat))
+    if reading.context_field is not None and (texts or wikitext.is_chosen(names)):
+        raise OnnxLossError("--context-field names a field, and this input has none. Give a file of rows.")
     if not names:
         reading.warn_if_unused("no file is read")
     if not wikitext.is_chosen(names):
@@ -48,6 +50,12 @@ def try_conversations(given: Iterable[object], tokenizer: Tokenizer, turns: str 
     """If they come from files, one that the chat template refuses is named by its line, and can be skipped."""
     if turns is not None and isinstance(given, _FromFiles):
         given.reader.try_conversations_on(tokenizer, turns)
+
+
+def try_pairs(given: Iterable[object], tokenizer: Tokenizer, options: PerplexityOptions) -> None:
+    """The same for a source or a target that is too long."""
+    if options.has_sources and isinstance(given, _FromFiles):
+        given.reader.try_pairs_on(tokenizer, options.window)
 
 
 def files_behind(given: Iterable[object]) -> list[Path | None]:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from onnxloss import stages
-from onnxloss.checks import cases, reference
+from onnxloss.checks import cases, reference, task_cases
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
 from onnxloss.exporters.origin import Origin
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.store.checkpoints import Location
-from onnxloss.store.manifest import Manifest, ModelFacts, Source
+from onnxloss.store.manifest import SEQ2SEQ, Manifest, ModelFacts, Source
 
 LayerOutputs = Callable[[np.ndarray], list[np.ndarray]]  # from one row's ids to its hidden states after each layer
 
@@ -35,31 +35,42 @@ def ask_pytorch(
 ) -> tuple[Reference, LayerOutputs]:
     require_torch("Checking without --reference-file")
     stages.begin("Loading the PyTorch model")
-    from onnxloss.exporters import hf_tokenizer, inspection, loading, torch_losses
+    from onnxloss.exporters import hf_tokenizer, inspection, loading, recipes, seq2seq_tokenizer, torch_losses
     from onnxloss.exporters.quiet import quiet
 
     origin = options.origin or _recorded_origin(folder, manifest, options.trust_remote_code)
+    task = manifest.model.task
+    origin, recipe = dataclasses.replace(origin, task=task), recipes.BY_TASK[task]
     with quiet():
         model = loading.load(origin)
         fingerprint = inspection.fingerprint(model)
         if options.origin is None:
             _refuse_other_than_live_source(manifest.source, fingerprint, inspection.buffers_digest(model))
         facts = _facts_of_both(model, manifest)
-        source_tokenizer = hf_tokenizer.load(origin).tokenizer
+        found = hf_tokenizer.load(origin)
+        if facts.target_language is not None and found.tokenizer is not None:
+            found = seq2seq_tokenizer.prepare(found, facts.source_language, facts.target_language)
+        source_tokenizer = found.tokenizer
         encode = _encoder(source_tokenizer, folder_tokenizer)
         if encode is None and options.texts:
             raise OnnxLossError("There is no tokenizer for your text. Export with --tokenizer.")
         all_cases, notes = cases.for_check(facts, encode, options.texts, options.max_length)
         roundings = ["fp32", "fp16"] if options.with_fp16_rounding else ["fp32"]
         stages.begin("Computing PyTorch's losses, to compare with")
-        expected = reference.compute(all_cases, functools.partial(torch_losses.answer_row, model, roundings))
+        expected = reference.compute(
+            task_cases.recast(all_cases, facts), functools.partial(recipe.answer_row, model, roundings)
+        )
 
-    tokenised = {}
+    tokenised, as_targets = {}, {}
     if source_tokenizer is not None and encode is not None:
         tokenised = {text: list(encode(text)) for text in (*cases.PROSE, *options.texts)}
+        if task == SEQ2SEQ and folder_tokenizer is not None:
+            as_targets = {text: source_tokenizer(text_target=text)["input_ids"] for text in tokenised}
     elif folder_tokenizer is not None:
         notes.append("The reference has no tokenizer, so the folder's was not compared with one.")
-    expected = dataclasses.replace(expected, fingerprint=fingerprint, tokenised=tokenised, notes=notes)
+    expected = dataclasses.replace(
+        expected, fingerprint=fingerprint, tokenised=tokenised, notes=notes, task=task, tokenised_targets=as_targets
+    )
     return expected, functools.partial(torch_losses.layer_outputs, model)
 
 
@@ -96,10 +107,10 @@ def _refuse_other_than_live_source(source: Source, fingerprint: str, buffers_dig
 
 def _facts_of_both(model: Any, manifest: Manifest) -> ModelFacts:
     """The folder's limits, narrowed to what the PyTorch model can take as well."""
-    from onnxloss.exporters import behaviour, inspection
+    from onnxloss.exporters import inspection, recipes
 
     facts = manifest.model
-    vocab_size = behaviour.observe(model).vocab_size
+    vocab_size = recipes.BY_TASK[facts.task].observe(model).vocab_size
     if vocab_size > facts.vocab_size:
         raise OnnxLossError(
             f"The reference has {vocab_size:,} token ids, and this model {facts.vocab_size:,}. "
@@ -116,5 +127,5 @@ def _encoder(source_tokenizer: Any, folder_tokenizer: Tokenizer | None) -> cases
     if source_tokenizer is not None:
         return functools.cache(lambda text: source_tokenizer(text)["input_ids"])
     if folder_tokenizer is not None:
-        return lambda text: folder_tokenizer.encode(text).ids.tolist()
+        return lambda text: folder_tokenizer.for_sources.encode(text).ids.tolist()
     return None

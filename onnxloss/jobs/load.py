@@ -17,7 +17,7 @@ from onnxloss.progress import status
 from onnxloss.runtime.providers import CUDA, RunOptions, option_pairs
 from onnxloss.scoring.model import Model
 from onnxloss.store import cache, layouts, staging
-from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, read_manifest
+from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, TASK_TITLES, ExportOptions, read_manifest
 
 # Part of each cached folder's name. Raise it only when earlier releases' exports of common models may be wrong: every
 # cached model is then exported again, and an unfinished `score` run on one loses its work.
@@ -38,9 +38,10 @@ class LoadOptions:
     revision: str | None = None  # of a model on the Hub
     subfolder: str | None = None
     base: str | Path | None = None  # for an adapter, in place of the model that it names
+    task: str | None = None  # None leaves it to the checkpoint
 
     def origin(self, model: Any) -> Origin:
-        return Origin.of(model, self.revision, self.subfolder, self.base, self.trust_remote_code)
+        return Origin.of(model, self.revision, self.subfolder, self.base, self.trust_remote_code, self.task)
 
     def without_place(self) -> "LoadOptions":
         """For another model than the one that the revision, the subfolder and the base are meant for."""
@@ -61,6 +62,7 @@ class LoadOptions:
         provider_options: Mapping[str, object] | None = None,
         subfolder: str | None = None,
         base: str | Path | None = None,
+        task: str | None = None,
     ) -> "LoadOptions":
         """The keywords are those of `load`."""
         if device is not None:
@@ -68,7 +70,7 @@ class LoadOptions:
                 raise OnnxLossError('device picks a GPU, so it needs provider="cuda".')
             provider = f"{provider}:{device}"
         run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(provider_options))
-        return cls(run, precision, tokenizer, trust_remote_code, revision, subfolder, base)
+        return cls(run, precision, tokenizer, trust_remote_code, revision, subfolder, base, task)
 
 
 def load(
@@ -86,6 +88,7 @@ def load(
     subfolder: str | None = None,
     base: str | Path | None = None,
     provider_options: Mapping[str, object] | None = None,
+    task: str | None = None,
 ) -> Model:
     """Load an exported folder. Anything else is exported, or attached, into the cache once."""
     options = LoadOptions.from_keywords(
@@ -101,6 +104,7 @@ def load(
         provider_options,
         subfolder,
         base,
+        task,
     )
     return load_model(model, options)
 
@@ -140,16 +144,20 @@ def find_folder(model: Any, options: LoadOptions) -> Path:
     if onnx_file is not None:
         folder = _attached(onnx_file, options)
     assert folder is not None
-    _refuse_other_precision(folder, options.precision)
-    return folder
+    return _checked(folder, options)
 
 
-def _refuse_other_precision(folder: Path, wanted: str | None) -> None:
-    stored = read_manifest(folder).options.precision
+def _checked(folder: Path, options: LoadOptions) -> Path:
+    """`folder`, unless it has another task or precision than was asked for."""
+    manifest = read_manifest(folder)
+    task, stored, wanted = manifest.model.task, manifest.options.precision, options.precision
+    if options.task not in (None, task):
+        raise OnnxLossError(f"This is {TASK_TITLES[task]}, so its task is {task}, and cannot be {options.task}.")
     if wanted not in (None, stored):
         raise OnnxLossError(
             f"This model is stored in {stored}. For {wanted}, export its source with --precision {wanted}."
         )
+    return folder
 
 
 def _attached(file: Path, options: LoadOptions) -> Path:
@@ -184,7 +192,8 @@ def _exported(origin: Origin, options: LoadOptions) -> Path:
     folders = loaded_from if origin.is_live else [origin.path, Path(origin.model)]
     is_stale = functools.partial(source_state.has_another_template, sources=folders, tokenizer=tokenizer)
     label = f"{Path(name).name}-{precision}"
-    return _cached(label, (name, tokenizer_name), (model_state, tokenizer_state), write, is_stale)
+    folder = _cached(label, (name, tokenizer_name), (model_state, tokenizer_state), write, is_stale)
+    return _checked(folder, options)
 
 
 def _for_self_check(run: RunOptions) -> RunOptions:

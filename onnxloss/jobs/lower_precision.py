@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxloss import stages
-from onnxloss.checks import cases
+from onnxloss.checks import cases, task_cases
 from onnxloss.checks.reference import Reference
 from onnxloss.graph import cleanup, fp16, int8, onnx_io, public
 from onnxloss.graph.int8_activation import ChannelStatistics
@@ -19,10 +19,9 @@ from onnxloss.runtime import bare, lowered
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import Session
+from onnxloss.scoring import tasks
 from onnxloss.scoring.engine import Engine
-from onnxloss.scoring.request import Request
-from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.store.manifest import TOKENIZER_FILE, WEIGHTS_FILE, ExportOptions, Manifest, ModelFacts
+from onnxloss.store.manifest import TOKENIZER_FILE, WEIGHTS_FILE, ExportOptions, Manifest
 
 # Calibration needs only each channel's rough centre and size. Drift is measured on other text.
 _CALIBRATION_TEXT = (
@@ -89,7 +88,8 @@ def _calibrate(core: ir.Model, folder: Path, manifest: Manifest, run: RunOptions
     for name in weight_names:
         op.output(activation_of_weight[name], f"input of {name}", FLOAT)
     session = Session(lowered.serialise(cleanup.finish(watched), folder), run)
-    outputs = bare.run_one_text(session, _ids_for(_CALIBRATION_TEXT, folder, manifest.model))
+    sample = task_cases.of_one_text(_ids_for(_CALIBRATION_TEXT, folder, manifest), manifest.model)
+    outputs = bare.run(session, sample.ids, sample.mask, sample.labels)
 
     statistics = {}
     for name in weight_names:
@@ -113,7 +113,8 @@ def _activations_by_weight(graph: ir.Graph) -> dict[str, ir.Value]:
 
 
 def _prose_losses(folder: Path, manifest: Manifest, run: RunOptions) -> np.ndarray:
-    requests = [Request.next_tokens(_ids_for(text, folder, manifest.model)) for text in cases.PROSE]
+    samples = [task_cases.of_one_text(_ids_for(text, folder, manifest), manifest.model) for text in cases.PROSE]
+    requests = [request for sample in samples for request in sample.requests(manifest)]
     answers = Engine(Runner(folder, manifest, run)).answer(requests)
     return np.concatenate([answer["loss"] for answer in answers]).astype(np.float64)
 
@@ -127,10 +128,11 @@ def _drift(fp32_losses: np.ndarray, losses: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _ids_for(text: str, folder: Path, facts: ModelFacts) -> np.ndarray:
+def _ids_for(text: str, folder: Path, manifest: Manifest) -> np.ndarray:
     """The text's ids. Where the folder has no tokenizer that fits the model, about as many random ones."""
+    facts = manifest.model
     if (folder / TOKENIZER_FILE).exists():
-        ids = Tokenizer(folder / TOKENIZER_FILE, facts).encode(text).ids
+        ids = tasks.open_tokenizer(folder, manifest).for_sources.encode(text).ids
         if ids.max() < facts.input_vocab_size:
             return ids[: facts.context_length]
     random = np.random.default_rng(len(text))

@@ -12,12 +12,14 @@ from onnxloss.checks import page
 from onnxloss.checks.passages import Passages
 from onnxloss.jobs import inputs
 from onnxloss.jobs.load import LoadOptions, load_model
-from onnxloss.scoring.chat.conversations import Document
+from onnxloss.scoring import tasks
+from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.protocols import WindowedText
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.wording import figure_name
 
 SpeltToken = tuple[str, float | None]  # its text, and its loss; None for a token that is only context
 
@@ -36,10 +38,12 @@ class PerplexityResult:
     tokens: list[SpeltToken]  # empty without `per_token`
 
 
-def run(model: Any, documents: Iterable[Document], job: PerplexityJob, loading: LoadOptions) -> PerplexityResult:
+def run(model: Any, documents: Iterable[AnyDocument], job: PerplexityJob, loading: LoadOptions) -> PerplexityResult:
     page.refuse_overwrite(job.html)
     loaded = load_model(model, loading)
-    inputs.try_conversations(documents, loaded.tokenizer, job.options.protocol.turns)
+    options = tasks.fit(job.options, loaded.task)
+    inputs.try_conversations(documents, loaded.tokenizer, options.protocol.turns)
+    inputs.try_pairs(documents, loaded.tokenizer, options)
     passages = Passages()
     texts: list[WindowedText] = []
     window_losses: list[np.ndarray] = []
@@ -52,10 +56,11 @@ def run(model: Any, documents: Iterable[Document], job: PerplexityJob, loading: 
 
     observe_text = texts.append if job.per_token else None
     result = measure_perplexity(
-        loaded.engine, loaded.tokenizer, documents, job.options, job.show_progress, observe, observe_text
+        loaded.engine, loaded.tokenizer, documents, options, job.show_progress, observe, observe_text
     )
     if job.html is not None:
-        page.write_for_one_model(job.html, f"Perplexity of {model}", result.table(), passages, loaded.tokenizer)
+        title = f"{figure_name('Perplexity', loaded.task)} of {model}"
+        page.write_for_one_model(job.html, title, result.table(), passages, loaded.tokenizer)
     return PerplexityResult(result, list(_spell(loaded.tokenizer, texts, iter(window_losses))))
 
 

@@ -19,11 +19,12 @@ from onnxloss.corpus.summary import Summary
 from onnxloss.corpus.task import Task
 from onnxloss.errors import OnnxLossError, check_choice, warn
 from onnxloss.jobs.load import LoadOptions, load_model
-from onnxloss.scoring import protocols
+from onnxloss.scoring import tasks
 from onnxloss.scoring.chat.conversations import turns_to_score
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.texts import ScoreOptions
 from onnxloss.store import staging
+from onnxloss.store.manifest import SEQ2SEQ
 
 
 @dataclass(frozen=True)
@@ -115,12 +116,16 @@ def run(
     reader = _reader(names, given_rows, job)
     is_loaded = isinstance(model, Model)
     loaded = model if is_loaded else load_model(model, loading, runs_elsewhere=job.ray_address is not None)
-    protocols.SLIDING.windowing(loaded.manifest.model.context_length, job.options.window, job.options.stride)
+    tasks.refuse_for_score(loaded.task, job.options, job.reading.chat, job.reading.context_field is not None)
+    tasks.prepare(loaded.tokenizer, [], job.options)  # refuses a window or a stride that does not fit
     reader.try_conversations_on(loaded.tokenizer, job.options.turns)
+    if loaded.task == SEQ2SEQ:
+        reader.try_pairs_on(loaded.tokenizer, job.options.window)
 
     passages = Passages()
     observe = None if job.html is None else passages.add
-    scoring = CorpusRun(loaded, reader, job.task, job.filter, job.ray_address, observe, job.show_progress)
+    task = dataclasses.replace(job.task, model_task=loaded.task)
+    scoring = CorpusRun(loaded, reader, task, job.filter, job.ray_address, observe, job.show_progress)
     if job.output is not None:
         summary = resume.to_files(scoring, job.output, job.overwrite)
     elif job.filter.keep_fraction is not None:
@@ -134,7 +139,7 @@ def run(
             raise OnnxLossError(message)
         warn(message)
     elif job.html is not None:
-        table = [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}")]
+        table = [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}"), ("Task", loaded.task)]
         title = f"Scores by {loaded.folder.name if is_loaded else model}"
         page.write_for_one_model(job.html, title, table, passages, loaded.tokenizer)
     return summary

@@ -17,7 +17,7 @@ from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring.arguments import as_documents, as_items, as_texts, refuse_table
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.store import cache, layouts, staging
-from onnxloss.store.manifest import TOKENIZER_FILE, ExportOptions, read_manifest, write_manifest
+from onnxloss.store.manifest import CAUSAL, TOKENIZER_FILE, ExportOptions, not_for_task, read_manifest, write_manifest
 from onnxloss.training import artifacts, training_data
 from onnxloss.training.settings import TrainSettings
 from onnxloss.training.trainer import SAVED_CHECKPOINT_FILE
@@ -55,7 +55,7 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
         corpus, corpus_is_text = corpus if inputs.files_behind(corpus) else list(as_documents(corpus, chat=True)), True
     if not corpus_is_text:
         settings.warn_of_unused(("block", "batch_size", "held_out", "seed"), "on batches that are already made")
-    from onnxloss.exporters import hf_tokenizer, inspection, lazy_weights, loading, parameters
+    from onnxloss.exporters import hf_tokenizer, inspection, kinds, lazy_weights, loading, parameters
     from onnxloss.exporters.quiet import quiet
 
     patterns = artifacts.as_patterns(settings.trainable)
@@ -65,12 +65,14 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
         found = hf_tokenizer.load(origin, options.tokenizer)
         if folder is not None:
             manifest = read_manifest(folder)
+            _refuse_unless_causal(manifest.model.task)
             patterns = patterns or manifest.trainable
             rebuilt = parameters.rebuild(folder, manifest)
             if rebuilt is None:
                 raise OnnxLossError(f"{folder} does not hold all of its source's fp32 weights. Train from that source.")
             origin = Origin(rebuilt, base=origin.base)
         module = loading.for_export(loading.load(origin), origin)
+    _refuse_unless_causal(kinds.task_of_model(module))
     lazy_weights.replace_all(module, lazy_weights.values)
     if corpus_is_text and not found.can_be_saved:
         raise OnnxLossError(f"Training on text needs a tokenizer. {found.problem or 'Pass --tokenizer.'}")
@@ -87,6 +89,11 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
         settings=dataclasses.replace(settings, block=block),
         run=options.run,
     )
+
+
+def _refuse_unless_causal(task: str) -> None:
+    if task != CAUSAL:
+        raise not_for_task("`train`", task, "Fine-tune it in PyTorch, and export the result")
 
 
 def write_work_folder(setup: Setup, work_folder: Path) -> None:

@@ -15,6 +15,7 @@ def run(
     mask: np.ndarray,
     labels: np.ndarray,
     previous_outputs: Mapping[str, np.ndarray] | None = None,
+    token_types: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """`ids` and `labels` are [batch, sequence], and `mask` is [batch, past + sequence].
 
@@ -23,6 +24,7 @@ def run(
     batch_size, length = ids.shape
     position_ids = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, -length:]
     integers = {"input_ids": ids, "attention_mask": mask, "labels": labels, "position_ids": position_ids}
+    integers["token_type_ids"] = np.zeros_like(ids) if token_types is None else token_types
     dtype = np.int32 if "int32" in session.inputs["input_ids"].type else np.int64
     feeds = {name: values.astype(dtype) for name, values in integers.items()}
     for name, declared in session.inputs.items():

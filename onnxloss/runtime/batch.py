@@ -27,6 +27,42 @@ class Batch:
     target_ids: np.ndarray
 
     @property
+    def inputs(self) -> dict[str, np.ndarray]:
+        """For the body. Unfinished runs store a digest of these, in this order."""
+        return {name: getattr(self, name) for name in ("input_ids", "position_ids", "depths", "subtree_ends", "scored")}
+
+    @property
+    def attention_shapes(self) -> list[tuple[int, int, int]]:
+        """The rows, queries and keys of each kind of attention."""
+        rows, columns = self.input_ids.shape
+        return [(rows, columns, columns)]
+
+    @property
+    def every_id(self) -> np.ndarray:
+        return self.input_ids
+
+    @property
     def has_one_text_a_row(self) -> bool:
         """Whether every scored token sees all the columns before it, so that plain causal attention is right."""
         return bool((self.depths.flat[self.scored] == self.scored % self.depths.shape[1]).all())
+
+
+@dataclass(frozen=True)
+class PlainBatch:
+    """The batch of a masked or an encoder-decoder model: one text in each row, and the model's own attention."""
+
+    inputs: dict[str, np.ndarray]  # the core's (graph/pass_through.py), and those of each `TokenSet`
+    attention_shapes: list[tuple[int, int, int]]
+    scored_indices: np.ndarray  # [targets]: an index into the body's hidden states
+    target_ids: np.ndarray  # [targets]
+
+    @property
+    def input_ids(self) -> np.ndarray:
+        return self.inputs["input_ids"]
+
+    @property
+    def every_id(self) -> np.ndarray:
+        return np.concatenate([ids for name, ids in self.inputs.items() if name.endswith("input_ids")], axis=None)
+
+
+AnyBatch = Batch | PlainBatch

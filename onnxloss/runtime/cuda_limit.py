@@ -18,8 +18,8 @@ class CudaLimit:
             sizes = model_config.attention_sizes(model_config.read([folder]))
             self._heads_with_scores = sizes.get("heads", _HEADS_WITHOUT_A_CONFIG)
 
-    def refuse_overflow(self, rows: int, width: int) -> None:
-        largest = rows * width * max(self._widest_product, self._heads_with_scores * width)
+    def refuse_overflow(self, rows: int, width: int, keys: int) -> None:
+        largest = rows * width * max(self._widest_product, self._heads_with_scores * keys)
         if largest > _MOST_NUMBERS:
             raise OnnxLossError(
                 f"A batch of {rows:,} x {width:,} tokens, with its padding, needs a tensor of {largest:,} numbers. "

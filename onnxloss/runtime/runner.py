@@ -20,7 +20,7 @@ import numpy as np
 from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, BodySignature, Reduction
 from onnxloss.runtime import blocks, installation, lowered
-from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.batch import AnyBatch, Batch
 from onnxloss.runtime.cuda_limit import CudaLimit
 from onnxloss.runtime.embedding_reader import EmbeddingReader
 from onnxloss.runtime.providers import CPU, CUDA, Provider, RunOptions
@@ -122,7 +122,7 @@ class Runner:
             self._sessions = None
             self._was_forked_from_device = not self.provider.is_cpu
 
-    def run(self, batches: Sequence[Batch], question: Question) -> list[TargetValues]:
+    def run(self, batches: Sequence[AnyBatch], question: Question) -> list[TargetValues]:
         """The values for each batch's targets. Pass at most `batches_at_once` batches, the largest first."""
         reduction = question.reduction
         slices = [
@@ -146,7 +146,7 @@ class Runner:
         # If the whole vocabulary is 1/k of a tile, k times as many targets fit in the same memory.
         return size * max(self.provider.lowering.tile_width // self.manifest.model.vocab_size, 1)
 
-    def run_bodies(self, batches: Sequence[Batch]) -> list[HiddenStates]:
+    def run_bodies(self, batches: Sequence[AnyBatch]) -> list[HiddenStates]:
         all_feeds = [self._body_feeds(batch) for batch in batches]
         body = self.open().body
         if self.options.name == CUDA.name:
@@ -156,8 +156,8 @@ class Runner:
             for outputs in all_outputs:
                 outputs["hidden"] = outputs["hidden"].reshape(-1, outputs["hidden"].shape[-1])
 
-        def hidden_indices(batch: Batch) -> np.ndarray:
-            return batch.scored_indices if self.signature.scored_only else batch.scored[batch.scored_indices]
+        def hidden_indices(batch: AnyBatch) -> np.ndarray:
+            return batch.scored_indices if self.signature.scored_only else batch.inputs["scored"][batch.scored_indices]
 
         return [
             HiddenStates(outputs, hidden_indices(batch), batch.target_ids)
@@ -169,15 +169,18 @@ class Runner:
         outputs = self._head_for(question.reduction).run(self._head_feeds(states, targets, question))
         return _asked_values(outputs, question.reduction)
 
-    def _body_feeds(self, batch: Batch) -> dict[str, Any]:
+    def _body_feeds(self, batch: AnyBatch) -> dict[str, Any]:
         if self._cuda_limit is not None:
-            self._cuda_limit.refuse_overflow(*batch.input_ids.shape)
+            for shape in batch.attention_shapes:
+                self._cuda_limit.refuse_overflow(*shape)
         sessions = self.open()
-        feeds = {**vars(batch), ONE_TEXT_A_ROW: np.array([batch.has_one_text_a_row])}
-        for span in sessions.signature.block_spans:
-            feeds |= blocks.block_inputs(batch, span)
+        feeds: dict[str, Any] = dict(batch.inputs)
+        if isinstance(batch, Batch):
+            feeds[ONE_TEXT_A_ROW] = np.array([batch.has_one_text_a_row])
+            for span in sessions.signature.block_spans:
+                feeds |= blocks.block_inputs(batch, span)
         if sessions.embeddings is not None:
-            feeds |= sessions.embeddings.body_inputs(batch.input_ids)
+            feeds |= sessions.embeddings.body_inputs(batch.every_id)
         return feeds
 
     def _head_feeds(self, states: HiddenStates, targets: np.ndarray, question: Question) -> dict[str, Any]:

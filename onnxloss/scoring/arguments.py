@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from onnxloss.errors import OnnxLossError
+from onnxloss.scoring import documents
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation, Document
 from onnxloss.scoring.texts import ContextAndText
@@ -31,6 +32,14 @@ def as_documents(given: Any, chat: bool) -> Iterator[Document]:
     refuse_table(given, advice='Pass one column, such as table["messages"]')
     is_one = isinstance(given, Mapping) or conversations.looks_like_messages(given)
     return (_conversation(item, index) for index, item in enumerate([given] if is_one else as_items(given)))
+
+
+def as_corpus(texts: Any, sources: Any, chat: bool) -> Iterator[documents.AnyDocument]:
+    """For one figure. With `sources`, each text is the target of its own."""
+    if sources is None:
+        return as_documents(texts, chat)
+    targets = list(as_texts(texts))
+    return map(documents.Pair, as_texts(_one_context_each(sources, len(targets)), "contexts"), targets)
 
 
 def with_contexts(texts: Any, contexts: Any, chat: bool) -> list[ContextAndText]:

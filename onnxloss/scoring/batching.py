@@ -1,4 +1,4 @@
-"""Lay requests out as batches: packed as prefix trees where the model allows it, else sorted by length.
+"""Lay a causal model's requests out as batches: packed as prefix trees where it allows that, else sorted by length.
 
 1. Requests are put into rows. Sorted by their ids, those with a common prefix are neighbours, and share it.
 2. Rows of similar width are grouped into batches.
@@ -8,13 +8,13 @@ On a CPU, attention costs only what is visible. On an accelerator, which is any 
 square of its row's width, and kernels want aligned widths and few of them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxloss.graph.contract import WIDTH_MULTIPLE
-from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.batch import AnyBatch, Batch
 from onnxloss.runtime.providers import Provider
 from onnxloss.scoring.request import Request
 from onnxloss.store.manifest import Manifest
@@ -38,6 +38,7 @@ class Layout:
     length_switch: int | None = None
     for_accelerator: bool = False
     side_by_side: bool = True  # whether texts that share no long prefix may share a row
+    pad_id: int = 0
 
     @classmethod
     def of(cls, manifest: Manifest, provider: Provider, batch_tokens: int | None) -> "Layout":
@@ -52,6 +53,7 @@ class Layout:
             context_length=manifest.model.context_length,
             length_switch=manifest.model.length_switch,
             for_accelerator=not provider.is_cpu,
+            pad_id=manifest.model.pad_token_id,
         )
 
     def padded_width(self, width: int) -> int:
@@ -69,9 +71,19 @@ class Layout:
 
 @dataclass(frozen=True)
 class PlannedBatch:
-    batch: Batch
+    batch: AnyBatch
     # For each request in the batch, by its number: where its targets are among the batch's.
     targets_of: dict[int, np.ndarray]
+
+    @classmethod
+    def in_order(cls, batch: AnyBatch, requests: Mapping[int, Request]) -> "PlannedBatch":
+        """For a batch whose targets are those of `requests`, one after another."""
+        stops = np.cumsum([request.target_count for request in requests.values()])
+        return cls(batch, dict(zip(requests, np.split(np.arange(stops[-1]), stops[:-1]), strict=True)))
+
+    @property
+    def tokens(self) -> int:
+        return self.batch.every_id.size
 
 
 @dataclass(frozen=True)
@@ -96,10 +108,7 @@ class _Row:
 
     def shared_prefix_length(self, ids: np.ndarray) -> int:
         """With the last request added. In sorted order, no earlier one shares more."""
-        previous = self.requests[-1].ids
-        length = min(len(previous), len(ids))
-        differences = np.flatnonzero(previous[:length] != ids[:length])
-        return int(differences[0]) if len(differences) else length
+        return shared_length(self.requests[-1].ids, ids)
 
     def add(self, number: int, ids: np.ndarray, shared: int = 0) -> None:
         """The first `shared` ids take the columns of the last request's."""
@@ -136,7 +145,7 @@ def in_waves(planned_batches: Iterable[PlannedBatch], at_once: int, layout: Layo
     """
 
     def tokens(planned: PlannedBatch) -> int:
-        return planned.batch.input_ids.size
+        return planned.tokens
 
     wave: list[PlannedBatch] = []
     for planned in planned_batches:
@@ -146,6 +155,13 @@ def in_waves(planned_batches: Iterable[PlannedBatch], at_once: int, layout: Layo
         wave = sorted([*wave, planned], key=tokens, reverse=True)
     if wave:
         yield wave
+
+
+def shared_length(ids: np.ndarray, other_ids: np.ndarray) -> int:
+    """Of the beginning that both have."""
+    length = min(len(ids), len(other_ids))
+    differences = np.flatnonzero(ids[:length] != other_ids[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def _ids_to_feed(request: Request, layout: Layout) -> np.ndarray:

@@ -1,24 +1,33 @@
 """Answer requests: check them, batch them, run the batches, and hand each request its share."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from onnxloss import grouping, progress
 from onnxloss.errors import OnnxLossError, OutOfMemoryError, warn
-from onnxloss.runtime.batch import Batch
+from onnxloss.runtime.batch import AnyBatch
 from onnxloss.runtime.question import LOSS, Question
 from onnxloss.runtime.runner import Runner, TargetValues
 from onnxloss.scoring import batching
+from onnxloss.scoring.masked import masked_batches
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.seq2seq import seq2seq_batches
+from onnxloss.store.manifest import CAUSAL, MASKED, SEQ2SEQ
 
-RunBatches = Callable[[Sequence[Batch], Question], list[TargetValues]]
+RunBatches = Callable[[Sequence[AnyBatch], Question], list[TargetValues]]
 Result = TypeVar("Result")
 
 _STREAM_GROUP_TOKENS = 2**16  # of a stream, this many are sorted and packed together
 _SMALLEST_BATCH_TOKENS = 64
+_PLANS: dict[str, Callable[[Sequence[Any], batching.Layout], Iterator[batching.PlannedBatch]]] = {
+    CAUSAL: batching.plan,
+    MASKED: masked_batches.plan,
+    SEQ2SEQ: seq2seq_batches.plan,
+}
 
 
 class Engine:
@@ -38,12 +47,15 @@ class Engine:
         """The values for each request's targets. `run_batches` stands in for the runner, to record or replay it."""
         run = run_batches or self.runner.run
         no_targets = {name: np.zeros(0, np.float32) for name in question.outputs}
-        answers = [no_targets] * len(requests)
-        for targets_of, values in self.run_batches(requests, lambda batches: run(batches, question)):
+        parts_by_request = [request.parts() for request in requests]
+        parts = list(itertools.chain.from_iterable(parts_by_request))
+        answers = [no_targets] * len(parts)
+        for targets_of, values in self.run_batches(parts, lambda batches: run(batches, question)):
             for number, targets in targets_of.items():
                 answers[number] = {name: values[name][targets] for name in question.outputs}
             advance(sum(len(targets) for targets in targets_of.values()))
-        return answers
+        remaining = iter(answers)
+        return [_joined([next(remaining) for _ in own]) for own in parts_by_request]
 
     def stream(
         self, requests: Iterable[Request], advance: progress.Advance = progress.ignore
@@ -54,9 +66,9 @@ class Engine:
                 yield request, answer["loss"]
 
     def run_batches(
-        self, requests: Sequence[Request], run: Callable[[Sequence[Batch]], list[Result]]
+        self, requests: Sequence[Request], run: Callable[[Sequence[AnyBatch]], list[Result]]
     ) -> Iterator[tuple[dict[int, np.ndarray], Result]]:
-        """For each batch, its `PlannedBatch.targets_of` and what `run` gave.
+        """For each batch, its `PlannedBatch.targets_of` and what `run` gave. `requests` are `Request.parts`.
 
         When memory runs out, the same batches run one at a time. If it does so again, the requests that are left are
         planned again in smaller batches.
@@ -68,7 +80,7 @@ class Engine:
         while waiting:
             layout = self.layout
             answered: set[int] = set()
-            plan = batching.plan([requests[number] for number in waiting], layout)
+            plan = _PLANS[self.facts.task]([requests[number] for number in waiting], layout)
             for planned, result in self._run_in_waves(plan, layout, run):
                 if result is None:
                     try:
@@ -86,7 +98,7 @@ class Engine:
         self,
         plan: Iterable[batching.PlannedBatch],
         layout: batching.Layout,
-        run: Callable[[Sequence[Batch]], list[Result]],
+        run: Callable[[Sequence[AnyBatch]], list[Result]],
     ) -> Iterator[tuple[batching.PlannedBatch, Result | None]]:
         """Each batch with its result, or with None if it is still to be run, by itself."""
         for wave in batching.in_waves(plan, self.runner.batches_at_once, layout):
@@ -103,7 +115,7 @@ class Engine:
         """Returns whether another try may succeed."""
         runner_shrank = self.runner.use_less_memory()
         if len(failed.targets_of) > 1 and layout.batch_tokens > _SMALLEST_BATCH_TOKENS:
-            self._halve_batches(layout, failed_tokens=failed.batch.input_ids.size)
+            self._halve_batches(layout, failed_tokens=failed.tokens)
             return True
         return runner_shrank
 
@@ -112,6 +124,10 @@ class Engine:
         warn(f"Out of memory with {failed_tokens:,} tokens in a batch. Going on with --batch-tokens {batch_tokens}.")
         row_tokens = min(layout.row_tokens, batch_tokens)
         self.layout = dataclasses.replace(layout, batch_tokens=batch_tokens, row_tokens=row_tokens)
+
+
+def _joined(parts: Sequence[TargetValues]) -> TargetValues:
+    return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, first_index: int = 0) -> None:

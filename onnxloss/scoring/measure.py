@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloss import progress
-from onnxloss.scoring.chat.conversations import Document
+from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import exp, warn_if_guessing
 from onnxloss.scoring.windowed_corpus import PerplexityOptions, TextObserver, WindowedCorpus
+from onnxloss.scoring.wording import describe_method, figure_name
+from onnxloss.store.manifest import CAUSAL
 
 LossObserver = Callable[[Request, np.ndarray], None]  # is shown each request and its losses, in order
 
@@ -36,16 +38,19 @@ class Perplexity:
     words: int
     path: str  # see `Capabilities.path`
     turns: str | None = None  # those that counted, if the documents were conversations
+    task: str = CAUSAL  # for "masked", every figure above is a pseudo one
+    masking: str | None = None
 
     def table(self) -> list[tuple[str, str]]:
         """The figures as people read them: a name and a value on each line."""
         stderr = "" if self.perplexity_stderr is None else f" ± {self.perplexity_stderr:.4f}"
+        by_word = "no words" if self.word_perplexity is None else f"{self.word_perplexity:.6g}"
         return [
-            ("Perplexity", f"{self.perplexity:.4f}{stderr}"),
+            (figure_name("Perplexity", self.task), f"{self.perplexity:.4f}{stderr}"),
             ("Loss", f"{self.loss:.4f} over {self.tokens:,} tokens"),
-            ("Bits per byte", f"{self.bits_per_byte:.5f}"),
-            ("Word perplexity", "no words" if self.word_perplexity is None else f"{self.word_perplexity:.6g}"),
-            ("Protocol", f"{self.protocol}, window {self.window:,}, stride {self.stride:,}"),
+            (figure_name("Bits per byte", self.task), f"{self.bits_per_byte:.5f}"),
+            (figure_name("Word perplexity", self.task), by_word),
+            ("Protocol", describe_method(self.task, self.protocol, self.masking, self.window, self.stride)),
             *([("Chat turns", self.turns)] if self.turns else []),
             ("Run", f"{self.provider}, {self.precision}, {self.path}; {self.seconds:.1f} s"),
         ]
@@ -54,12 +59,13 @@ class Perplexity:
 def measure_perplexity(
     engine: Engine,
     tokenizer: Tokenizer,
-    documents: Iterable[Document],
+    documents: Iterable[AnyDocument],
     options: PerplexityOptions,
     show_progress: bool = False,
     observe: LossObserver | None = None,
     observe_text: TextObserver | None = None,
 ) -> Perplexity:
+    """`options` have been through `tasks.fit`."""
     started = time.perf_counter()
     corpus = WindowedCorpus(documents, tokenizer, engine.facts.context_length, options, observe_text)
     aggregate = options.protocol.aggregation(corpus.windowing)
@@ -91,4 +97,6 @@ def measure_perplexity(
         words=corpus.words,
         path=manifest.capabilities.path,
         turns=options.protocol.turns,
+        task=engine.facts.task,
+        masking=options.protocol.masking,
     )

@@ -9,17 +9,17 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.progress import bar
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner, another_model
-from onnxloss.scoring import arguments, protocols, scores, tensors
+from onnxloss.scoring import arguments, protocols, scores, tasks, tensors
 from onnxloss.scoring.chat.conversations import chosen_turns, turns_to_score
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.scores import Choices, LogLikelihood, Score
-from onnxloss.scoring.texts import AnsweredText, ContextAndText, ScoreOptions, answer, count_predictions, prepare
+from onnxloss.scoring.texts import AnsweredText, ContextAndText, ScoreOptions, answer, count_predictions
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import warn_if_guessing
 from onnxloss.scoring.unread import Unread
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
-from onnxloss.store.manifest import TOKENIZER_FILE, read_manifest
+from onnxloss.store.manifest import read_manifest
 from onnxloss.version import VERSION
 
 
@@ -51,10 +51,15 @@ class Model:
         """Which path the runner takes: "fused, packed", "fused" or "plain"."""
         return self.manifest.capabilities.path
 
+    @property
+    def task(self) -> str:
+        """One of "causal", "masked" and "seq2seq"."""
+        return self.manifest.model.task
+
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         self.engine.runner.ensure_same_model()
-        return Tokenizer(self.folder / TOKENIZER_FILE, self.manifest.model)
+        return tasks.open_tokenizer(self.folder, self.manifest)
 
     def perplexity(
         self,
@@ -68,12 +73,17 @@ class Model:
         wikitext: bool = False,
         chat: bool = False,
         turns: str | None = None,
+        contexts: Iterable[str] | None = None,
+        masking: str | None = None,
         progress: bool = False,
     ) -> Perplexity:
-        """One figure for a text, or for several. With `chat` they are conversations."""
+        """One figure for a text, or for several. With `chat` they are conversations, and with `contexts` targets."""
         method = protocols.by_name(protocol, chosen_turns(chat, turns))
-        options = PerplexityOptions(method, window, stride, bos, max_windows, wikitext)
-        return measure_perplexity(self.engine, self.tokenizer, arguments.as_documents(text, chat), options, progress)
+        options = PerplexityOptions(method, window, stride, bos, max_windows, wikitext, masking, contexts is not None)
+        options = tasks.fit(options, self.task)
+        return measure_perplexity(
+            self.engine, self.tokenizer, arguments.as_corpus(text, contexts, chat), options, progress
+        )
 
     def score(
         self,
@@ -91,14 +101,17 @@ class Model:
         word_boundary: bool = False,
         chat: bool = False,
         turns: str | None = None,
+        masking: str | None = None,
         progress: bool = False,
     ) -> list[Score]:
         """A result for each text, or with `chat` for each conversation.
 
-        With `contexts`, each text is scored as the continuation of its own, or as the reply to it.
+        With `contexts`, each text is scored as the continuation of its own, as the reply to it, or as its target.
         """
         turns = turns_to_score(chat, turns, has_context=contexts is not None)
-        options = ScoreOptions(bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, turns)
+        options = ScoreOptions(
+            bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, turns, masking
+        )
         answered = self._answer(arguments.with_contexts(texts, contexts, chat), options, progress)
         return [scores.to_score(self.tokenizer, text, options) for text in answered]
 
@@ -111,26 +124,34 @@ class Model:
         window: int | None = None,
         chat: bool = False,
         turns: str | None = None,
+        masking: str | None = None,
         progress: bool = False,
     ) -> list[Choices]:
         """A result for each list of texts that compete. The texts of one list share one of `contexts`."""
-        options = ScoreOptions(bos, window, turns=turns_to_score(chat, turns, has_context=contexts is not None))
+        options = ScoreOptions(
+            bos, window, turns=turns_to_score(chat, turns, has_context=contexts is not None), masking=masking
+        )
         choice_lists = arguments.as_choice_lists(choices, contexts, chat)
         answered = iter(self._answer([item for items in choice_lists for item in items], options, progress))
-        return [scores.to_choices([next(answered) for _ in items]) for items in choice_lists]
+        return [scores.to_choices([next(answered) for _ in items], self.task) for items in choice_lists]
 
     def loglikelihood(
-        self, pairs: Iterable[tuple[str, str]], *, window: int | None = None, progress: bool = False
+        self,
+        pairs: Iterable[tuple[str, str]],
+        *,
+        window: int | None = None,
+        masking: str | None = None,
+        progress: bool = False,
     ) -> list[LogLikelihood]:
         """A result for each (context, continuation). scoring/continuations.py says where the two are split."""
-        answered = self._answer(arguments.as_pairs(pairs), ScoreOptions(window=window), progress)
+        answered = self._answer(arguments.as_pairs(pairs), ScoreOptions(window=window, masking=masking), progress)
         for index, continuation in enumerate(answered):
             if continuation.text and not continuation.is_target.any():  # its probability would be 1
                 raise OnnxLossError(
                     f"The tokenizer gives no token to score for the continuation at index {index}, "
                     f"{continuation.text!r:.60}. Leave that pair out, or use `.score`, which gives None for it."
                 )
-        return [scores.to_loglikelihood(continuation.values) for continuation in answered]
+        return [scores.to_loglikelihood(continuation.values, self.task) for continuation in answered]
 
     def loss(self, input_ids: Any = None, **batch: Any) -> tensors.Loss:
         """The loss of `input_ids`, `attention_mask` and `labels`, as model.onnx defines it.
@@ -138,7 +159,7 @@ class Model:
         The first argument may also be the whole batch, as a mapping.
         """
         given = dict(input_ids) if isinstance(input_ids, Mapping) else {"input_ids": input_ids}
-        return tensors.loss(self.engine, tensors.read(given | batch, self.manifest.model))
+        return tensors.loss(self.engine, tasks.BY_TASK[self.task].read_tensors(given | batch, self.manifest.model))
 
     def open(self) -> "Model":
         """Load the weights now, rather than at the first call."""
@@ -147,7 +168,7 @@ class Model:
 
     def _answer(self, items: Sequence[ContextAndText], options: ScoreOptions, shows_bar: bool) -> list[AnsweredText]:
         facts = self.manifest.model
-        prepared = prepare(self.tokenizer, facts.context_length, items, options)
+        prepared = tasks.prepare(self.tokenizer, items, options)
         with bar("Scoring tokens", count_predictions(prepared), shows_bar) as advance:
             answered = answer(self.engine, self.tokenizer, prepared, options, advance)
         token_count = sum(text.target_count for text in prepared)

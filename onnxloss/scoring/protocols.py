@@ -33,6 +33,7 @@ class WindowedText:
     requests: list[Request]  # windows of `tokens`
     joins: Collection[int] = ()  # the characters at which a document follows another with nothing between them
     conversation: Conversation | None = None  # that `text` is the rendering of
+    source: str | None = None  # that `text` is the target of
 
 
 class WikiTextForm(Enum):
@@ -68,6 +69,8 @@ class Protocol:
     wikitext_form: WikiTextForm = WikiTextForm.JOINED
     detokenizes_wikitext: bool = False  # its own tool undoes WikiText's spacing without being asked
     turns: str | None = None  # its documents are conversations, and these turns count
+    masking: str | None = None  # it is a masked model's, and masks a token alone or with the rest of its word
+    shortest_text: str = "two tokens"  # that has something to score
 
     @property
     def weighs_tokens_equally(self) -> bool:
@@ -95,6 +98,11 @@ class Protocol:
         if stride is None:
             stride = window // 2 if self.takes_stride else window
         return Windowing(int(window), int(stride), bos)
+
+
+def check_masking(masking: str | None) -> None:
+    if masking is not None:
+        check_choice("masking", masking, ("token", "word"))
 
 
 def encode_as_lm_eval(tokenizer: Tokenizer, text: str, prefix_id: int) -> Tokens:

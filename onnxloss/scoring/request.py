@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +43,10 @@ class Request:
         """For a window with no gap between its targets, where they start and stop among the whole text's tokens."""
         first = self.start + len(self.lead_in)
         return first, first + self.target_count
+
+    def parts(self) -> Sequence["Request"]:
+        """What the batcher gets: requests of one row each, whose targets together are this one's, in order."""
+        return [self]
 
     def runs(self) -> Iterator[tuple["Request", slice]]:
         """Each stretch of targets with no gap, such as a turn of a chat, and where it lies among the targets."""

@@ -14,6 +14,7 @@ from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.texts import AnsweredText, ScoreOptions
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import exp
+from onnxloss.store.manifest import CAUSAL
 
 _WORD = re.compile(r"\S+")
 
@@ -61,6 +62,7 @@ class Score:
     perplexity: float | None  # exp(loss)
     per_token: list[TokenScore] | None = None
     per_word: list[WordScore] | None = None
+    task: str = CAUSAL  # for "masked", `nll` is minus the pseudo-log-likelihood, and `perplexity` a pseudo one
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Choices:
     choice_nll: list[float | None]  # None for one with nothing to score
     choice_tokens: list[int]
     best: int | None  # the index of the lowest `choice_nll`, the first of equals; None if one of them is None
+    task: str = CAUSAL
 
 
 @dataclass(frozen=True)
@@ -77,19 +80,20 @@ class LogLikelihood:
     logprob: float
     is_greedy: bool  # greedy decoding would give this continuation
     tokens: int
+    task: str = CAUSAL
 
 
-def to_loglikelihood(values: TargetValues) -> LogLikelihood:
+def to_loglikelihood(values: TargetValues, task: str) -> LogLikelihood:
     nll = float(values["loss"].sum(dtype=np.float64))
     logprob = 0.0 - nll  # -nll would give -0.0 for an empty continuation
-    return LogLikelihood(logprob, bool(values["greedy"].all()), len(values["loss"]))
+    return LogLikelihood(logprob, bool(values["greedy"].all()), len(values["loss"]), task)
 
 
-def to_choices(choices: Sequence[AnsweredText]) -> Choices:
+def to_choices(choices: Sequence[AnsweredText], task: str) -> Choices:
     totals = [total(choice.values) for choice in choices]
     nlls = [score.nll for score in totals if score.nll is not None]
     best = nlls.index(min(nlls)) if len(nlls) == len(totals) else None
-    return Choices([score.nll for score in totals], [score.tokens for score in totals], best)
+    return Choices([score.nll for score in totals], [score.tokens for score in totals], best, task)
 
 
 def to_score(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions) -> Score:
@@ -97,6 +101,7 @@ def to_score(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions) ->
         total(text.values),
         per_token=list(token_scores(tokenizer, text, options)) if options.lists_tokens else None,
         per_word=list(word_scores(tokenizer, text, options)) if options.lists_words else None,
+        task=tokenizer.facts.task,
     )
 
 

@@ -3,6 +3,8 @@
 Each section overlaps the next, and the two are joined at a seam where both give the same tokens.
 """
 
+import functools
+
 import numpy as np
 import tokenizers
 
@@ -14,19 +16,20 @@ _OVERLAP_CHARACTERS = 2**11
 _AGREEING_TOKENS = 16  # at a seam, this many tokens on each side are the same in both sections
 
 
-def encode(backend: tokenizers.Tokenizer, text: str) -> Tokens:
+def encode(backend: tokenizers.Tokenizer, text: str, with_words: bool = False) -> Tokens:
     """The text's own tokens, with none added."""
+    encode_section = functools.partial(_encode_section, backend, text, with_words)
     finished: list[Tokens] = []
     start, stop = 0, _SECTION_CHARACTERS
-    section = _encode_section(backend, text, start, stop)
+    section = encode_section(start, stop)
     first_kept = 0  # the section's tokens before this one came from the section before
     while stop < len(text):
         next_start, next_stop = stop - _OVERLAP_CHARACTERS, stop + _SECTION_CHARACTERS
-        next_section = _encode_section(backend, text, next_start, next_stop)
+        next_section = encode_section(next_start, next_stop)
         seam = _find_seam(section, next_section, near=stop - _OVERLAP_CHARACTERS // 2)
         if seam is None:  # try again with a section twice as long
             stop += stop - start
-            section = _encode_section(backend, text, start, stop)
+            section = encode_section(start, stop)
             continue
         index_in_section, index_in_next = seam
         finished.append(section[first_kept:index_in_section])
@@ -35,7 +38,7 @@ def encode(backend: tokenizers.Tokenizer, text: str) -> Tokens:
     return join([*finished, section[first_kept:]]) if finished else section
 
 
-def _encode_section(backend: tokenizers.Tokenizer, text: str, start: int, stop: int) -> Tokens:
+def _encode_section(backend: tokenizers.Tokenizer, text: str, with_words: bool, start: int, stop: int) -> Tokens:
     try:  # the batch call lets other threads run
         encoding = backend.encode_batch([text[start:stop]], add_special_tokens=False)[0]
     except (TypeError, UnicodeError) as error:
@@ -49,7 +52,10 @@ def _encode_section(backend: tokenizers.Tokenizer, text: str, start: int, stop: 
         ) from error
     offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2) + start
     offset_type = np.uint32 if len(text) < 2**32 else np.int64
-    return Tokens(np.array(encoding.ids, np.int32), offsets.astype(offset_type), np.zeros(len(offsets), bool))
+    begins_word = np.diff(np.array(encoding.word_ids), prepend=-1) != 0 if with_words else None
+    return Tokens(
+        np.array(encoding.ids, np.int32), offsets.astype(offset_type), np.zeros(len(offsets), bool), begins_word
+    )
 
 
 def _find_seam(left: Tokens, right: Tokens, near: int) -> tuple[int, int] | None:

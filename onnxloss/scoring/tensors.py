@@ -1,7 +1,7 @@
 """What a tokenizer or a collator gives, as checked int64 matrices, and the loss of those."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
-from onnxloss.store.manifest import ModelFacts
+from onnxloss.store.manifest import Manifest, ModelFacts
 
 _USED_KEYS = ("input_ids", "attention_mask", "labels", "position_ids")
 _HARMLESS_KEYS = (
@@ -26,13 +26,14 @@ _HARMLESS_KEYS = (
 
 @dataclass(frozen=True)
 class Tensors:
-    """The inputs of model.onnx. Each is int64 [batch, sequence]."""
+    """The inputs of a causal model.onnx. Each is int64 [batch, sequence]. The other tasks have subclasses."""
 
     ids: np.ndarray
     mask: np.ndarray
     labels: np.ndarray
     position_ids: np.ndarray | None = None
     holds_documents: bool = False  # a row is several, and a new one starts wherever its positions do not rise by 1
+    token_types: np.ndarray | None = None
 
     @property
     def is_real(self) -> np.ndarray:
@@ -46,6 +47,40 @@ class Tensors:
         previous_is_real[:, 1:] = self.is_real[:, :-1]
         return (self.labels != IGNORE) & self.is_real & previous_is_real
 
+    def requests(self, manifest: Manifest) -> list[Request]:
+        """Their targets are the counted labels, row by row."""
+        counted = self.counted
+        requests = [request for row in range(len(counted)) for request in _requests_of_row(self, row, counted[row])]
+        has_own_positions = any(request.position_ids is not None for request in requests)
+        if (has_own_positions or len(requests) > len(counted)) and not manifest.capabilities.positions:
+            raise OnnxLossError("This model makes its own positions. Leave out position_ids, and give each text a row.")
+        return requests
+
+    def for_pytorch(self, row: int) -> tuple[np.ndarray | slice, tuple[Any, ...]]:
+        """The columns that PyTorch answers for, and what it is asked with: the row's ids and labels, unpadded."""
+        is_real = self.is_real[row]
+        return is_real, (self.ids[row, is_real], np.where(self.counted, self.labels, IGNORE)[row, is_real])
+
+    def text_around(self, row: int, column: int) -> tuple[np.ndarray, int]:
+        """The ids of the text that a label belongs to, and its index among them."""
+        is_real = self.is_real[row]
+        return self.ids[row, is_real], int(is_real[:column].sum())
+
+
+class PassedThrough(Tensors):
+    """Of a model that gets each row whole, with its padding, as in transformers."""
+
+    @property
+    def counted(self) -> np.ndarray:
+        return self.labels != IGNORE
+
+    def for_pytorch(self, row: int) -> tuple[slice, tuple[Any, ...]]:
+        """PyTorch is asked with the row's keywords."""
+        named = {"input_ids": self.ids, "attention_mask": self.mask, "labels": self.labels}
+        if self.token_types is not None:
+            named["token_type_ids"] = self.token_types
+        return slice(None), ({name: values[row : row + 1] for name, values in named.items()},)
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -58,45 +93,58 @@ class Loss:
     sequence_count: np.ndarray  # [batch]
 
 
-def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_other_keys: bool = False) -> Tensors:
-    """Each value may be a list, ragged lists, a NumPy array or a torch tensor."""
-    given = {name: value for name, value in batch.items() if value is not None}
-    if "input_ids" not in given:
-        raise OnnxLossError("The batch has no input_ids. Pass what the tokenizer gives, as in loss(**batch).")
-    if not ignore_other_keys:
-        _refuse_other_keys(given)
-    ids, is_given = _to_matrix("input_ids", given["input_ids"], fill=0)
+class Given:
+    """A caller's batch. Each value may be a list, ragged lists, a NumPy array or a torch tensor."""
 
-    def shaped_like_ids(name: str, fill: int) -> np.ndarray:
-        values, own_is_given = _to_matrix(name, given[name], fill)
-        if name == "position_ids" and values.shape == (1, ids.shape[1]):  # one row serves the whole batch
-            return np.repeat(values, len(ids), axis=0)
-        if not np.array_equal(own_is_given, is_given):
+    def __init__(self, batch: Mapping[str, Any]) -> None:
+        self.values = {name: value for name, value in batch.items() if value is not None}
+        if "input_ids" not in self.values:
+            raise OnnxLossError("The batch has no input_ids. Pass what the tokenizer gives, as in loss(**batch).")
+        self.ids, self._is_given = to_matrix("input_ids", self.values["input_ids"], fill=0)
+        self.mask = self.like_ids("attention_mask", 0) if "attention_mask" in self else self._is_given.astype(np.int64)
+        check_range("attention_mask", self.mask, self._is_given, 2, "it holds only 0 and 1")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def like_ids(self, name: str, fill: int) -> np.ndarray:
+        values, is_given = to_matrix(name, self.values[name], fill)
+        if name == "position_ids" and values.shape == (1, self.ids.shape[1]):  # one row serves the whole batch
+            return np.repeat(values, len(self.ids), axis=0)
+        if not np.array_equal(is_given, self._is_given):
             raise OnnxLossError(
-                f"{name} has rows of {own_is_given.sum(1).tolist()[:8]} and input_ids rows of "
-                f"{is_given.sum(1).tolist()[:8]}. They must match; labels are not shifted."
+                f"{name} has rows of {is_given.sum(1).tolist()[:8]} and input_ids rows of "
+                f"{self._is_given.sum(1).tolist()[:8]}. They must match; labels are not shifted."
             )
         return values
 
-    mask = shaped_like_ids("attention_mask", 0) if "attention_mask" in given else is_given.astype(np.int64)
-    labels = shaped_like_ids("labels", IGNORE) if "labels" in given else np.where(mask != 0, ids, IGNORE)
-    position_ids = shaped_like_ids("position_ids", 0) if "position_ids" in given else None
-    _check_range("attention_mask", mask, is_given, 2, "it holds only 0 and 1")
+    def refuse_other_keys(self, used: Sequence[str], advice: str = "") -> None:
+        for name in sorted(self.values.keys() - {*used, *_HARMLESS_KEYS}):
+            # A tokenizer gives all zeros for one text.
+            if name != "token_type_ids" or to_matrix(name, self.values[name], fill=0)[0].any():
+                raise OnnxLossError(f"The loss cannot honour {name}. Leave it out; it takes {', '.join(used)}.{advice}")
+
+
+def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_other_keys: bool = False) -> Tensors:
+    """For a causal model."""
+    given = Given(batch)
+    if not ignore_other_keys:
+        given.refuse_other_keys(_USED_KEYS, " For past state, export --with-past and run model.onnx.")
+    ids, mask = given.ids, given.mask
+    labels = given.like_ids("labels", IGNORE) if "labels" in given else np.where(mask != 0, ids, IGNORE)
+    position_ids = given.like_ids("position_ids", 0) if "position_ids" in given else None
     # A collator that packs documents gives position ids and no mask, and transformers knows such rows by that.
     holds_documents = position_ids is not None and "attention_mask" not in given
     tensors = Tensors(ids, mask, labels, position_ids, holds_documents)
-    _check_against_model(tensors, facts)
+    check_vocabulary(tensors, facts, tensors.is_real)
+    _check_positions(tensors, facts)
     return tensors
 
 
 def loss(engine: Engine, tensors: Tensors) -> Loss:
     """What model.onnx would give, from the runner."""
     counted = tensors.counted
-    requests = [request for row in range(len(counted)) for request in _requests_of_row(tensors, row, counted[row])]
-    has_own_positions = any(request.position_ids is not None for request in requests)
-    if (has_own_positions or len(requests) > len(counted)) and not engine.runner.manifest.capabilities.positions:
-        raise OnnxLossError("This model makes its own positions. Leave out position_ids, and give each text a row.")
-
+    requests = tensors.requests(engine.runner.manifest)
     token_loss = np.zeros(counted.shape, np.float32)
     token_loss[counted] = np.concatenate([answer["loss"] for answer in engine.answer(requests)])
     row_sums = token_loss.sum(axis=1, dtype=np.float64)
@@ -124,19 +172,7 @@ def _requests_of_row(tensors: Tensors, row: int, counted: np.ndarray) -> Iterato
         yield Request(ids[start:stop], own - start, labels[own + 1], None if are_usual else own_position_ids)
 
 
-def _refuse_other_keys(given: Mapping[str, Any]) -> None:
-    for name in sorted(given.keys() - {*_USED_KEYS, *_HARMLESS_KEYS}):
-        if name == "token_type_ids":
-            values, _ = _to_matrix(name, given[name], fill=0)
-            if not values.any():  # all zeros, as a tokenizer gives them for one text
-                continue
-        raise OnnxLossError(
-            f"The loss cannot honour {name}. Leave it out; it takes {', '.join(_USED_KEYS)}. "
-            "For past state, export --with-past and run model.onnx."
-        )
-
-
-def _to_matrix(name: str, value: Any, fill: int) -> tuple[np.ndarray, np.ndarray]:
+def to_matrix(name: str, value: Any, fill: int) -> tuple[np.ndarray, np.ndarray]:
     """The values padded on the right with `fill`, and which of them were given. A flat list is one row."""
     try:
         items = list(_to_python(value))
@@ -164,21 +200,33 @@ def _to_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _check_against_model(tensors: Tensors, facts: ModelFacts) -> None:
-    is_real = tensors.is_real
+def check_vocabulary(tensors: Tensors, facts: ModelFacts, is_fed: np.ndarray) -> None:
     rule = f"the vocabulary has {facts.input_vocab_size} ids, from 0"
-    _check_range("input_ids", tensors.ids, is_real, facts.input_vocab_size, rule)
+    check_range("input_ids", tensors.ids, is_fed, facts.input_vocab_size, rule)
     rule = f"the vocabulary has {facts.vocab_size} ids, 0 to {facts.vocab_size - 1}, and -100 ignores a label"
-    _check_range("labels", tensors.labels, tensors.labels != IGNORE, facts.vocab_size, rule)
+    check_range("labels", tensors.labels, tensors.labels != IGNORE, facts.vocab_size, rule)
+
+
+def check_width(name: str, values: np.ndarray, facts: ModelFacts) -> None:
+    """For a model that is given its padding too."""
+    if values.shape[1] > (facts.context_length or values.shape[1]):
+        raise OnnxLossError(
+            f"{name} has {values.shape[1]:,} columns, and the model has {facts.context_length:,} positions. "
+            "Tokenise with truncation, or use shorter texts."
+        )
+
+
+def _check_positions(tensors: Tensors, facts: ModelFacts) -> None:
+    is_real = tensors.is_real
     position_limit = facts.context_length or np.iinfo(np.int64).max
     rule = f"the model has {facts.context_length} positions; use .perplexity or .score to window longer text"
     if not tensors.holds_documents:
-        _check_range("the position", tensors.mask.cumsum(axis=1) - 1, is_real, position_limit, rule)
+        check_range("the position", tensors.mask.cumsum(axis=1) - 1, is_real, position_limit, rule)
     if tensors.position_ids is not None:
-        _check_range("position_ids", tensors.position_ids, is_real, position_limit, rule)
+        check_range("position_ids", tensors.position_ids, is_real, position_limit, rule)
 
 
-def _check_range(name: str, values: np.ndarray, where: np.ndarray, limit: int, rule: str) -> None:
+def check_range(name: str, values: np.ndarray, where: np.ndarray, limit: int, rule: str) -> None:
     """Refuse the first value outside 0 <= value < limit."""
     outside = np.argwhere(where & ((values < 0) | (values >= limit)))
     if len(outside):

@@ -39,9 +39,11 @@ class ScoreOptions:
     top_k: int | None = None
     word_boundary: bool = False
     turns: str = conversations.ASSISTANT  # those that count, where a text is a conversation
+    masking: str | None = None  # for a masked model; None is "token"
 
     def __post_init__(self) -> None:
         check_choice("turns", self.turns, conversations.TURNS)
+        protocols.check_masking(self.masking)
         check_count("--top-k", self.top_k)
         if (self.top_k or 0) > _MOST_TOP_K:
             raise OnnxLossError(f"--top-k lists at most {_MOST_TOP_K:,} tokens. Ask for fewer.")
@@ -87,9 +89,9 @@ class AnsweredText:
     values: TargetValues
 
 
-def prepare(
-    tokenizer: Tokenizer, context_length: int | None, items: Sequence[ContextAndText], options: ScoreOptions
-) -> list[PreparedText]:
+def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: ScoreOptions) -> list[PreparedText]:
+    """For a causal model. scoring/tasks.py has those of the other tasks."""
+    context_length = tokenizer.facts.context_length
     windowing = protocols.SLIDING.windowing(context_length, options.window, options.stride, options.bos or None)
     prepared = []
     for context, text in items:

@@ -57,10 +57,20 @@ class Tokenizer:
         config = model_config.read_json(path.with_name(TOKENIZER_CONFIG_FILE))
         self.splits_special_tokens = bool(config.get("split_special_tokens"))  # tokenizer.json cannot hold this
         self._backend.encode_special_tokens = self.splits_special_tokens
-        self._facts, self._folder = facts, path.parent
+        self.facts, self._folder = facts, path.parent
         self._is_dropped: dict[str, bool] = {}
         self._texts: dict[int, str] = {}
         self.ids_before, self.ids_after = _added_ids(self._backend)
+        self._for_sources: Tokenizer | None = None
+
+    @property
+    def for_sources(self) -> "Tokenizer":
+        """An encoder-decoder model may tokenise its sources otherwise than the targets that it scores."""
+        return self._for_sources or self
+
+    @for_sources.setter
+    def for_sources(self, tokenizer: "Tokenizer") -> None:
+        self._for_sources = tokenizer
 
     @property
     def size(self) -> int:
@@ -75,7 +85,7 @@ class Tokenizer:
     @property
     def prefix_id(self) -> int:
         """What lm-eval and `evaluate` put before a text: the token that is called BOS, else EOS."""
-        for token_id in (self._facts.bos_token_id, self._facts.eos_token_id, self.added_bos_id):
+        for token_id in (self.facts.bos_token_id, self.facts.eos_token_id, self.added_bos_id):
             if token_id is not None:
                 return token_id
         raise OnnxLossError(
@@ -111,11 +121,16 @@ class Tokenizer:
         """bool [the model's vocabulary]: whether a token, decoded after a letter, has a space in front."""
         letter = self.split("a").ids.tolist()
         with_space = self.decode(letter) + " "
-        ids = range(min(self.size, self._facts.vocab_size))
+        ids = range(min(self.size, self.facts.vocab_size))
         decoded = self._backend.decode_batch([[*letter, token_id] for token_id in ids], skip_special_tokens=False)
-        begins = np.zeros(self._facts.vocab_size, bool)
+        begins = np.zeros(self.facts.vocab_size, bool)
         begins[: len(ids)] = [text.startswith(with_space) for text in decoded]
         return begins
+
+    @functools.cached_property
+    def splits_words(self) -> bool:
+        """Whether it cuts a text into words before it looks for tokens."""
+        return len(set(self._backend.encode("a b", add_special_tokens=False).word_ids)) > 1
 
     def shares_vocabulary(self, other: "Tokenizer") -> bool:
         """Special tokens that only one of them has, such as the pad token of a fine-tune, make no difference."""
@@ -131,9 +146,9 @@ class Tokenizer:
         """
         return self.opened(self.split(text), bos).before(self.ids_after, len(text))
 
-    def split(self, text: str) -> Tokens:
+    def split(self, text: str, with_words: bool = False) -> Tokens:
         """The text's own tokens, with none added."""
-        return sections.encode(self._backend, text)
+        return sections.encode(self._backend, text, with_words)
 
     def opened(self, tokens: Tokens, bos: bool | None = None) -> Tokens:
         """`tokens` after what goes in front of them. `encode` says what `bos` means."""

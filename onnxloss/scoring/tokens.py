@@ -11,12 +11,14 @@ class Tokens:
     ids: np.ndarray  # int32 [tokens]
     offsets: np.ndarray  # [tokens, 2]: the start and end of each, in characters, as the tokenizer gives them
     is_added: np.ndarray  # bool [tokens]: put at an end of the text, as BOS is, and not made from it
+    begins_word: np.ndarray | None = None  # bool [tokens], where it was asked for: as the tokenizer splits words
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> "Tokens":
-        return Tokens(self.ids[part], self.offsets[part], self.is_added[part])
+        begins_word = None if self.begins_word is None else self.begins_word[part]
+        return Tokens(self.ids[part], self.offsets[part], self.is_added[part], begins_word)
 
     def starts_with(self, ids: Sequence[int]) -> bool:
         return self.ids[: len(ids)].tolist() == list(ids)
@@ -57,8 +59,10 @@ class Tokens:
 
 
 def join(parts: Sequence[Tokens]) -> Tokens:
+    word_starts = [part.begins_word for part in parts if part.begins_word is not None]
     return Tokens(
         np.concatenate([part.ids for part in parts]),
         np.concatenate([part.offsets for part in parts]),
         np.concatenate([part.is_added for part in parts]),
+        np.concatenate(word_starts) if len(word_starts) == len(parts) else None,
     )

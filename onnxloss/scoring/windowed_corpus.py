@@ -11,8 +11,9 @@ from typing import Any
 
 from onnxloss.errors import OnnxLossError, check_count
 from onnxloss.scoring import protocols, unread
-from onnxloss.scoring.chat.conversations import NO_TURNS, Document
+from onnxloss.scoring.chat.conversations import NO_TURNS
 from onnxloss.scoring.detokenize import detokenize_wikitext
+from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.engine import count_targets, in_groups
 from onnxloss.scoring.protocols import WindowedText
 from onnxloss.scoring.request import Request
@@ -36,9 +37,12 @@ class PerplexityOptions:
     bos: bool | None = None
     max_windows: int | None = None
     wikitext: bool = False  # undo WikiText's spacing; a document that is scored whole counts its original bytes
+    masking: str | None = None
+    has_sources: bool = False  # each document is a `Pair`
 
     def __post_init__(self) -> None:
         check_count("max_windows", self.max_windows)
+        protocols.check_masking(self.masking)
         if self.wikitext and self.protocol.turns:
             raise OnnxLossError("--wikitext works on plain text. Leave it out, or leave out --chat.")
         if self.wikitext and not self.protocol.takes_detokenizing:
@@ -53,7 +57,7 @@ class WindowedCorpus:
 
     def __init__(
         self,
-        documents: Iterable[Document],
+        documents: Iterable[AnyDocument],
         tokenizer: Tokenizer,
         context_length: int | None,
         options: PerplexityOptions,
@@ -126,7 +130,7 @@ class WindowedCorpus:
         if protocol.turns:
             return OnnxLossError(f"Nothing to score: {NO_TURNS}")
         if protocol.scores_all_text:
-            needed, fix = "two tokens", "Give more text"
+            needed, fix = protocol.shortest_text, "Give more text"
         else:
             needed, fix = f"a whole window of {self.windowing.window:,}", "Give more text, or a smaller --window"
         if protocol.takes_bos:

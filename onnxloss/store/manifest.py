@@ -16,12 +16,19 @@ import msgspec
 from onnxloss.errors import OnnxLossError, check_choice
 from onnxloss.version import library_versions
 
-FORMAT_VERSION = 1
+CAUSAL, MASKED, SEQ2SEQ = TASKS = ("causal", "masked", "seq2seq")
+TASK_TITLES = {CAUSAL: "a causal model", MASKED: "a masked model", SEQ2SEQ: "an encoder-decoder model"}
+# A release that knows only version 1 would take any model for a causal one, so the other tasks are stored as 2.
+FORMAT_VERSION_BY_TASK = {CAUSAL: 1, MASKED: 2, SEQ2SEQ: 2}
+FORMAT_VERSION = 2
 MANIFEST_FILE = "onnxloss.json"
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
 CORE_FILE = "onnxloss.graph"
 TOKENIZER_FILE = "tokenizer.json"
+TARGET_TOKENIZER_FILE = "target_tokenizer.json"  # where a target is tokenised otherwise than a source
+SENTENCEPIECE_FILES = {TOKENIZER_FILE: "source.spm", TARGET_TOKENIZER_FILE: "target.spm"}  # scoring/seq2seq/pieces.py
+SEQ2SEQ_TOKENIZER_FILES = (TARGET_TOKENIZER_FILE, *SENTENCEPIECE_FILES.values())
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
@@ -43,6 +50,7 @@ class ExportOptions:
     single_file: bool = False
     for_training: bool = False
     shift: bool = field(default=True, repr=False)
+    token_type_ids: bool = field(default=False, repr=False)
 
     def validate(self) -> None:
         check_choice("precision", self.precision, PRECISIONS)
@@ -52,6 +60,19 @@ class ExportOptions:
             raise OnnxLossError("Training needs fp32, and an opset of 21 or lower. Leave out --precision and --opset.")
         if self.for_training and not self.shift:
             raise OnnxLossError("Training takes labels as transformers does. Leave out --no-shift.")
+
+    def refuse_for(self, task: str) -> None:
+        """Refuse a form that belongs to another task."""
+        forms = {
+            "--with-past": (self.with_past, CAUSAL),
+            "--position-ids": (self.position_ids, CAUSAL),
+            "--no-shift": (not self.shift, CAUSAL),
+            "--for-training": (self.for_training, CAUSAL),
+            "--token-type-ids": (self.token_type_ids, MASKED),
+        }
+        for flag, (is_given, own_task) in forms.items():
+            if is_given and task != own_task:
+                raise not_for_task(flag, task)
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,15 @@ class ModelFacts:
     embedded_ids: int | None = None  # read it as `input_vocab_size`
     why_no_tokenizer: str | None = None  # with the fix, where the source's own could not be stored
     key_budget: int | None = field(default=None, repr=False)  # past this many tokens, a sparse indexer drops keys
+    task: str = field(default=CAUSAL, repr=False)
+    # Of a masked model.
+    mask_token_id: int | None = field(default=None, repr=False)
+    token_types: int = field(default=0, repr=False)  # how many it has; 0 if it takes no token_type_ids
+    # Of an encoder-decoder model. Its decoder reads the start id, and then the labels, with the pad id for -100.
+    decoder_start_id: int | None = field(default=None, repr=False)  # None for mBART's rule: the target's last token
+    pad_token_id: int = field(default=0, repr=False)
+    source_language: str | None = field(default=None, repr=False)  # where its tokenizer marks texts with one
+    target_language: str | None = field(default=None, repr=False)
 
     @property
     def context_length(self) -> int | None:
@@ -103,7 +133,8 @@ class Capabilities:
     fused: bool = False  # attention is a marked node, so the runner can choose its kernel
     packed: bool = False  # several texts may share a row of a batch, and their common prefixes
     positions: bool = False  # the core takes position ids
-    whole_rows: bool = False  # a result depends on the row's length, so tokens after the last scored one are fed too
+    # A result depends on the row's length. So tokens after the last scored one are fed too, and no source is padded.
+    whole_rows: bool = False
     one_row: bool = False  # a result depends on the rest of the batch, so each row runs alone
 
     @property
@@ -133,7 +164,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write it last: it lists the folder's files, and marks the folder as whole."""
     files = sorted({MANIFEST_FILE, *(entry.name for entry in folder.iterdir())})
     complete = dataclasses.replace(manifest, versions=library_versions(), files=files)
-    document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(complete)}
+    document = {"format_version": FORMAT_VERSION_BY_TASK[manifest.model.task], **dataclasses.asdict(complete)}
     (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
@@ -155,10 +186,16 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged(path, _with_the_value(error, document)) from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path, f"{type(error).__name__}: {error}") from error
+    if manifest.model.task not in TASKS:
+        raise damaged(path, f"it names the task {manifest.model.task!r}")
     for name in manifest.files:
         if name in ("", "..") or Path(name).name != name:
             raise damaged(path, f"it lists {name!r}, which is outside the folder")
     return manifest
+
+
+def not_for_task(flag: str, task: str, fix: str = "Leave it out") -> OnnxLossError:
+    return OnnxLossError(f"{flag} does not apply to {TASK_TITLES[task]}. {fix}.")
 
 
 def damaged(path: Path, reason: str) -> OnnxLossError:

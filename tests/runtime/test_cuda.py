@@ -79,3 +79,9 @@ def test_a_corpus_with_ranks_and_entropy(mistral):
         np.testing.assert_allclose([token.entropy for token in tokens], entropies, atol=1e-4)
         ranks = 1 + (logits > logits[range(len(logits)), ids[1:], None]).sum(-1)
         np.testing.assert_allclose([token.rank for token in tokens], ranks, atol=1)  # neighbours tie in rounding
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize(("task", "model_type"), [("masked", "bert"), ("seq2seq", "t5")])
+def test_parity_of_the_other_tasks(exported, task, model_type, precision):
+    assert_parity(exported(model_type, task=task, precision=precision).folder, provider=PROVIDER)

@@ -9,7 +9,7 @@ from onnxloss.graph import fp16, onnx_io
 from onnxloss.jobs import folders
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner
-from onnxloss.scoring import tensors
+from onnxloss.scoring import tasks, tensors
 from onnxloss.scoring.engine import Engine
 from onnxloss.store.manifest import WEIGHTS_FILE, read_manifest, write_manifest
 from support import truth
@@ -23,6 +23,8 @@ def errors(model, folder, provider):
     """Each token's gap to PyTorch: for texts that are packed, two of them behind one prefix, and then for one alone."""
     scorer = engine(folder, provider)
     longest = min(scorer.facts.context_length or 160, 160)
+    if scorer.facts.task != "causal":
+        return np.concatenate(list(_errors_of_task(model, scorer, longest)), axis=None)
     lengths = [min(length, longest) for length in (160, 150, 120, 33, 33, 20, 17, 16, 2)]
     ids, mask = truth.padded(lengths, scorer.facts.input_vocab_size, left=[4])
     ids[1, :100] = ids[0, :100]
@@ -32,6 +34,13 @@ def errors(model, folder, provider):
         found = tensors.loss(scorer, tensors.Tensors(ids[rows], mask[rows], ids[rows])).token_loss
         gaps.append(np.abs(found - expected[rows])[mask[rows] == 1])
     return np.concatenate(gaps)
+
+
+def _errors_of_task(model, scorer, longest):
+    facts = scorer.facts
+    for batch in truth.batches_for(facts.task, facts.input_vocab_size, longest):
+        found = tensors.loss(scorer, tasks.BY_TASK[facts.task].read_tensors(batch, facts)).token_loss
+        yield np.abs(found - truth.own_token_loss(model, **batch)[0])[batch["labels"] != -100]
 
 
 def in_fp16(folder, destination):

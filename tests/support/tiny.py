@@ -16,13 +16,14 @@ _SIZES = {
     CONTEXT: "max_position_embeddings n_positions max_seq_len max_target_positions n_ctx context_length",
     WINDOW: "sliding_window window_size attention_chunk_size attention_window_size sliding_window_size",
     64: "hidden_size n_embd d_model emb_dim word_embed_proj_dim embedding_size embedding_dim lru_width "
-    "attention_hidden_size input_embedding_size output_embedding_size mamba_d_ssm embed_dim",
+    "attention_hidden_size input_embedding_size output_embedding_size mamba_d_ssm embed_dim dim",
     48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff d_inner dim_ff "
-    "intermediate_size_mlp shared_intermediate_size dense_intermediate_size prefix_dense_intermediate_size",
+    "intermediate_size_mlp shared_intermediate_size dense_intermediate_size prefix_dense_intermediate_size "
+    "d_ff hidden_dim",
     32: "index_n_heads indexer_n_heads",  # with few, many keys score exactly 0, and PyTorch takes any of those
     24: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size",
-    16: "head_dim kv_lora_rank q_lora_rank v_head_dim kv_channels d_head linear_key_head_dim global_head_dim "
+    16: "d_kv head_dim kv_lora_rank q_lora_rank v_head_dim kv_channels d_head linear_key_head_dim global_head_dim "
     "linear_value_head_dim index_head_dim swa_head_dim attention_head_dim linear_head_dim o_lora_rank "
     "indexer_head_dim",
     12: "index_topk indexer_budget",
@@ -59,6 +60,13 @@ _OVERRIDES = {
     "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
+_FOR_OTHER_TASKS = {
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16},
+    "modernbert": {"local_attention": 12},
+}
+
+
+LOADERS = {"masked": transformers.AutoModelForMaskedLM, "seq2seq": transformers.AutoModelForSeq2SeqLM}
 
 
 def config(model_type, **changes):
@@ -93,13 +101,27 @@ def _shrunk(default):
 
 
 def model(model_type, loader=transformers.AutoModelForCausalLM, **changes):
-    settings = config(model_type, **changes)
+    return _random_model(loader, config(model_type, **changes), may_be_large=bool(changes))
+
+
+def _random_model(loader, settings, may_be_large):
     with torch.device("meta"):
         size = sum(p.numel() for p in loader.from_config(copy.deepcopy(settings)).parameters())
-    if size > 3e7 and not changes:
-        raise ValueError(f"{model_type} still has {size:,} parameters")
+    if size > 3e7 and not may_be_large:
+        raise ValueError(f"{settings.model_type} still has {size:,} parameters")
     torch.manual_seed(0)
     return randomise(loader.from_config(settings, attn_implementation="eager", dtype=torch.float32))
+
+
+def of_task(task, model_type, **changes):
+    if task == "causal":
+        return model(model_type, **changes)
+    settings = config(model_type, **_FOR_OTHER_TASKS.get(model_type, {}), **changes)
+    if getattr(settings, "is_decoder", False):
+        settings.is_decoder = False
+    if task == "seq2seq" and getattr(settings, "decoder_start_token_id", None) is None:
+        settings.decoder_start_token_id = 2
+    return _random_model(LOADERS[task], settings, may_be_large=bool(changes))
 
 
 def randomise(module):
@@ -128,3 +150,15 @@ def tokenizer(add_bos=False):
     if add_bos:
         backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+
+
+def tokenizer_for(task):
+    """A masked model's text stands between <s> and </s>, and an encoder-decoder's before </s>. Id 0 pads."""
+    words = tokenizer()
+    template = "<s> $A </s>" if task == "masked" else "$A </s>"
+    backend = words.backend_tokenizer
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        template, special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    mask = {"mask_token": "<mask>"} if task == "masked" else {}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<unk>", **mask)

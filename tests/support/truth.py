@@ -47,6 +47,8 @@ def run(bare, **feeds):
 
 def worst_error(model, loaded):
     """The largest gap to PyTorch, in a bare session and on the runner's path, at shapes that export never saw."""
+    if loaded.task != "causal":
+        return _worst_error_of_task(model, loaded)
     facts = loaded.manifest.model
     bare, worst = session(loaded.folder), 0.0
     for lengths in ([3], [29, 14, 5, 2, 29], [min(facts.context_length or 300, 300)]):
@@ -55,4 +57,38 @@ def worst_error(model, loaded):
         batch = {"input_ids": ids, "attention_mask": mask, "labels": ids}
         for found in (run(bare, **batch)["token_loss"], loaded.loss(**batch).token_loss):
             worst = np.maximum(worst, np.abs(found - expected).max())
+    return float(worst)
+
+
+def own_token_loss(model, **batch):
+    """For a masked or an encoder-decoder model: each label's loss, and the model's own `loss`, on the whole batch."""
+    batch = {name: torch.as_tensor(np.asarray(values)) for name, values in batch.items()}
+    with torch.no_grad():
+        output = model(**batch)
+    losses = torch.nn.functional.cross_entropy(output.logits.double().mT, batch["labels"], reduction="none")
+    return losses.numpy(), output.loss.item()
+
+
+def batches_for(task, vocabulary, longest):
+    """Shapes that export never saw. Padding is on both sides, and two targets share a source and a beginning."""
+    for lengths in ([3], [29, 29, 14, 5, 2, 27], [longest]):
+        ids, mask = padded(
+            [min(length, longest) for length in lengths], vocabulary, left=[2] if len(lengths) > 1 else []
+        )
+        if task == "masked":
+            labels = np.where((ids % 3 > 0) | (np.arange(ids.shape[1]) == 1), ids[::-1], -100)
+            yield {"input_ids": ids, "attention_mask": mask, "labels": np.where(mask == 1, labels, -100)}
+            continue
+        labels, is_real = padded([min(length + 4, longest) for length in lengths], vocabulary, seed=6)
+        ids[1:2], labels[1:2, :6] = ids[0], labels[0, :6]
+        yield {"input_ids": ids, "attention_mask": mask, "labels": np.where(is_real == 1, labels, -100)}
+
+
+def _worst_error_of_task(model, loaded):
+    facts = loaded.manifest.model
+    bare, worst = session(loaded.folder), 0.0
+    for batch in batches_for(loaded.task, facts.input_vocab_size, min(facts.context_length or 300, 300)):
+        expected, loss = own_token_loss(model, **batch)
+        for found in (run(bare, **batch), vars(loaded.loss(**batch))):
+            worst = np.max([worst, np.abs(found["token_loss"] - expected).max(), abs(found["loss"] - loss)])
     return float(worst)

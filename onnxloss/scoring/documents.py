@@ -1,0 +1,20 @@
+"""What a corpus can consist of, for `perplexity` and `compare`."""
+
+from dataclasses import dataclass
+
+from onnxloss.scoring.chat.conversations import Document
+
+
+@dataclass(frozen=True)
+class Pair:
+    """For an encoder-decoder model."""
+
+    source: str
+    target: str
+
+
+AnyDocument = Document | Pair
+
+
+def as_document(context: str | None, document: Document) -> AnyDocument:
+    return document if context is None or not isinstance(document, str) else Pair(context, document)

@@ -1,0 +1,1 @@
+"""What is particular to masked models: pseudo-log-likelihoods, and their batches."""

@@ -1,0 +1,47 @@
+"""A masked model's requests. Its prediction at a position is of that position's own token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxloss.scoring.request import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedRow(Request):
+    """One row of a batch. Many rows share their `ids`, so those in `hidden` become `mask_id` only as they are fed."""
+
+    hidden: slice | None = None
+    mask_id: int = 0
+    attention_mask: np.ndarray | None = None  # [tokens]; None for all ones
+    token_types: np.ndarray | None = None  # [tokens]; None for all zeros
+
+    def inputs(self) -> np.ndarray:
+        """[3, tokens]: the ids, the attention mask and the token types."""
+        inputs = np.empty((3, len(self.ids)), np.int64)
+        inputs[0] = self.ids
+        inputs[1] = 1 if self.attention_mask is None else self.attention_mask
+        inputs[2] = 0 if self.token_types is None else self.token_types
+        if self.hidden is not None:
+            inputs[0, self.hidden] = self.mask_id
+        return inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedWindow(Request):
+    """A text with no mask in it yet. Each target is scored in a copy of its own, in which it is masked."""
+
+    mask_id: int
+    masked_until: np.ndarray  # [targets]: each copy is masked from the target's position up to this one
+
+    @property
+    def lead_in(self) -> np.ndarray:
+        return self.ids[: self.positions[0]]
+
+    def parts(self) -> Sequence[Request]:
+        spans = enumerate(map(slice, self.positions.tolist(), self.masked_until.tolist()))
+        return [
+            MaskedRow(self.ids, self.positions[k : k + 1], self.targets[k : k + 1], hidden=span, mask_id=self.mask_id)
+            for k, span in spans
+        ]

@@ -1,0 +1,108 @@
+"""The pseudo-log-likelihood: the sum, over a text's own tokens, of each one's log-probability when it is masked.
+
+With "token" masking a token alone is masked (Salazar et al. 2020). With "word" masking, so are the later pieces of its
+word (Kauf and Ivanova 2023). The tokens that the tokenizer adds are fed, and not scored.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from onnxloss.errors import OnnxLossError, warn
+from onnxloss.scoring import unread
+from onnxloss.scoring.masked.masked_requests import MaskedWindow
+from onnxloss.scoring.protocols import Protocol, WindowedText
+from onnxloss.scoring.request import Request
+from onnxloss.scoring.texts import ContextAndText, PreparedText, ScoreOptions
+from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.tokens import Tokens
+from onnxloss.scoring.windows import Windowing
+
+_DEFAULT_WINDOW = 512  # each token costs a run of its whole window
+
+
+def protocol(masking: str | None) -> Protocol:
+    masking = masking or "token"
+    return Protocol(
+        "pseudo-log-likelihood",
+        functools.partial(_make_requests, masking=masking),
+        default_window=_DEFAULT_WINDOW,
+        takes_stride=True,
+        masking=masking,
+        shortest_text="a token",
+    )
+
+
+def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: ScoreOptions) -> list[PreparedText]:
+    """A context is tokenised together with its text. Every token that reaches into the text is scored."""
+    chosen = protocol(options.masking)
+    windowing = chosen.windowing(tokenizer.facts.context_length, options.window, options.stride)
+    prepared = []
+    for context, text in items:
+        assert isinstance(text, str)
+        context = context or ""
+        together = _split(tokenizer, context + text, chosen.masking)
+        first = int(np.searchsorted(together.offsets[:, 1], len(context), side="right")) if context else 0
+        tokens = together[first:].shifted(-len(context))
+        requests = list(_windows(tokenizer, together, first, windowing))
+        prepared.append(
+            PreparedText(text, tokens, requests, np.ones(len(tokens), bool), unread.count(tokenizer, text, tokens))
+        )
+    return prepared
+
+
+def _make_requests(
+    documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing, masking: str
+) -> Iterator[WindowedText]:
+    for text in documents:
+        own = _split(tokenizer, text, masking)
+        tokens = own.after(tokenizer.ids_before).before(tokenizer.ids_after, len(text))
+        yield WindowedText(text, tokens, list(_windows(tokenizer, own, 0, windowing)))
+
+
+def _split(tokenizer: Tokenizer, text: str, masking: str | None) -> Tokens:
+    """The text's own tokens. Those up to the next `begins_word` are masked together."""
+    mask_id = _mask_id(tokenizer)
+    tokens = tokenizer.split(text, with_words=masking == "word")
+    if (tokens.ids == mask_id).any():
+        name = tokenizer.name_of(mask_id)
+        warn(f"A text holds {name}, which is scored like any word. Give whole texts: each token is masked in turn.")
+    if tokens.begins_word is None:
+        return dataclasses.replace(tokens, begins_word=np.ones(len(tokens), bool))
+    if not tokenizer.splits_words:
+        raise OnnxLossError("This tokenizer does not split a text into words. Use --masking token.")
+    return tokens
+
+
+def _windows(tokenizer: Tokenizer, own: Tokens, first: int, windowing: Windowing) -> Iterator[Request]:
+    """Score own[first:]. A text that does not fit is scored a stride at a time, with as much before as after that."""
+    before, after = (np.array(ids, own.ids.dtype) for ids in (tokenizer.ids_before, tokenizer.ids_after))
+    room = windowing.window - len(before) - len(after)
+    if room < 1:
+        raise OnnxLossError(f"The tokenizer adds {len(before) + len(after)} tokens to a text. Use a wider --window.")
+    step = room if len(own) <= room else min(windowing.stride, room)
+    assert own.begins_word is not None
+    word_starts = np.append(np.flatnonzero(own.begins_word), len(own))
+    for first_target in range(first, len(own), step):
+        targets = np.arange(first_target, min(first_target + step, len(own)))
+        start = max(min(first_target - (room - len(targets)) // 2, len(own) - room), 0)
+        word_ends = np.minimum(word_starts[np.searchsorted(word_starts, targets, side="right")], start + room)
+        yield MaskedWindow(
+            np.concatenate([before, own.ids[start : start + room], after]),
+            positions=targets - start + len(before),
+            targets=own.ids[targets],
+            start=start,
+            mask_id=_mask_id(tokenizer),
+            masked_until=word_ends - start + len(before),
+        )
+
+
+def _mask_id(tokenizer: Tokenizer) -> int:
+    if tokenizer.facts.mask_token_id is None:
+        raise OnnxLossError(
+            "This model's tokenizer names no mask token, so text cannot be scored. Name a mask_token in its "
+            "tokenizer_config.json and export again, or pass masked ids and labels to `.loss`."
+        )
+    return tokenizer.facts.mask_token_id

@@ -1,0 +1,76 @@
+"""Score a target given its source. The two are tokenised apart, each with its special tokens, so an EOS counts."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from onnxloss.errors import OnnxLossError, warn
+from onnxloss.scoring import unread
+from onnxloss.scoring.documents import Pair
+from onnxloss.scoring.protocols import Protocol, WindowedText
+from onnxloss.scoring.seq2seq.seq2seq_requests import Seq2SeqRequest
+from onnxloss.scoring.texts import ContextAndText, PreparedText, ScoreOptions
+from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.tokens import Tokens
+from onnxloss.scoring.windows import Windowing
+
+_DEFAULT_WINDOW = 2048  # the most tokens in a source or a target. Attention's memory is its square.
+
+
+class BadPairError(OnnxLossError):
+    """A reader can name the row of such a pair, and skip it."""
+
+
+def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: ScoreOptions) -> list[PreparedText]:
+    window = PROTOCOL.windowing(tokenizer.facts.context_length, options.window).window
+    source_ids = functools.cache(functools.partial(_source_ids, tokenizer, window=window))
+    prepared = []
+    for source, target in items:
+        assert source is not None and isinstance(target, str)
+        tokens = _encode(tokenizer, target, window, "target")
+        request = Seq2SeqRequest.of(source_ids(source), tokens.ids, tokenizer.facts)
+        is_target = np.ones(len(tokens), bool)
+        prepared.append(PreparedText(target, tokens, [request], is_target, unread.count(tokenizer, target, tokens)))
+    return prepared
+
+
+def refuse_bad_pair(tokenizer: Tokenizer, window: int | None, item: ContextAndText) -> None:
+    """Quickly, where both texts have too few bytes to be too long."""
+    window = PROTOCOL.windowing(tokenizer.facts.context_length, window).window
+    source, target = item
+    for own_tokenizer, text, name in ((tokenizer.for_sources, source, "source"), (tokenizer, target, "target")):
+        if isinstance(text, str) and 2 * len(text.encode()) > window:
+            _encode(own_tokenizer, text, window, name)
+
+
+def _make_requests(documents: Iterable[Pair], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
+    for pair in documents:
+        tokens = _encode(tokenizer, pair.target, windowing.window, "target")
+        source = _source_ids(tokenizer, pair.source, windowing.window)
+        request = Seq2SeqRequest.of(source, tokens.ids, tokenizer.facts)
+        yield WindowedText(pair.target, tokens.after(request.ids[:1].tolist()), [request], source=pair.source)
+
+
+def _source_ids(tokenizer: Tokenizer, source: str, window: int) -> np.ndarray:
+    tokens = _encode(tokenizer.for_sources, source, window, "source")
+    if not len(tokens):
+        raise BadPairError("A source is empty, and this tokenizer adds no token to it. Give it some text.")
+    if unread.count(tokenizer.for_sources, source, tokens) != unread.Unread():
+        warn("Some source holds characters that the tokenizer lacks, so the model does not read all of it.")
+    return tokens.ids
+
+
+def _encode(tokenizer: Tokenizer, text: str, window: int, name: str) -> Tokens:
+    tokens = tokenizer.split(text).after(tokenizer.ids_before).before(tokenizer.ids_after, len(text))
+    if len(tokens) > window:
+        is_limit = window == tokenizer.facts.context_length
+        fix = "That is all that the model takes, so shorten it" if is_limit else "Shorten it, or raise --window"
+        raise BadPairError(
+            f"The {name} that begins {text[:30]!r} has {len(tokens):,} tokens, and is never cut to fit a window of "
+            f"{window:,}. {fix}."
+        )
+    return tokens
+
+
+PROTOCOL = Protocol("seq2seq", _make_requests, default_window=_DEFAULT_WINDOW, shortest_text="a token")
