@@ -75,7 +75,7 @@ test-tokenizers: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --hypothesis-profile long tests/pitfalls/test_tokenizers.py
 
 test-large: $(VENV)/.dev
-	$(VENV)/bin/pytest -q -m large tests/test_real_models.py tests/checks/test_ties.py
+	$(VENV)/bin/pytest -q -m large tests/test_real_models.py tests/checks/test_ties.py tests/tasks/test_real_tasks.py
 	$(BENCH).large 1.1b
 
 test-8b: $(VENV)/.dev

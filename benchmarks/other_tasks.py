@@ -18,7 +18,7 @@ from support import data
 
 ROUNDS = 3
 MASKED_MODEL, SEQ2SEQ_MODEL = "google-bert/bert-base-uncased", "google-t5/t5-small"
-SOURCES, CANDIDATES = 20, 10
+SOURCES, CANDIDATES = 10, 10
 
 
 def in_batches(items, size, length, score):
@@ -72,7 +72,6 @@ def race(work, name, score, peers, sizes, group):
     models = {f"onnxloss, {own}": onnxloss.load(name, precision=own).open() for own in ("fp32", "int8")}
     contestants = {title: functools.partial(score, model) for title, model in models.items()}
     for title, peer in peers.items():
-        peer(sizes[0])
         best = min(sizes, key=lambda size: timing.timed(functools.partial(peer, size))[0])
         contestants[f"{title}, batches of {best}"] = functools.partial(peer, best)
     results = timing.race(contestants, ROUNDS)

@@ -1,6 +1,6 @@
 """Measure the published values on the whole sets, and write the docs' table.
 
-With names as arguments, only those run, and the other rows come from the last run.
+With names as arguments, only those run, and the table keeps its other rows.
 """
 
 import json
@@ -8,13 +8,11 @@ import math
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import onnxloss
-from benchmarks.tables import markdown, write_section
+from benchmarks.tables import markdown, read_rows, write_section
 from support import data
 
-RESULTS = Path("build/reproduce")
 THREADS = int(os.environ.get("THREADS", os.cpu_count()))
 SENTENCE = "here is an example of gpt2 model"
 
@@ -88,7 +86,49 @@ def sentences():
     ]
 
 
-JOBS = {job.__name__: job for job in (sliding, hf, lm_eval, llama_cpp, lambada, sentences)}
+def masked_sentences():
+    uncased, cased = (onnxloss.load(f"google-bert/bert-base-{kind}") for kind in ("uncased", "cased"))
+    keys, traveler = "The keys to the cabinet are on the table.", "The traveler lost the souvenir."
+    minicons = "minicons README"
+    return [
+        (f'bert-base-uncased, `nll` of "{keys}"', minicons, 13.962686, uncased.score(keys)[0].nll),
+        (f'bert-base-uncased, `nll` of "{traveler}"', minicons, 18.014726, uncased.score(traveler)[0].nll),
+        ("The same with `--masking word`", minicons, 32.779836, uncased.score(traveler, masking="word")[0].nll),
+        (
+            'bert-base-cased, `nll` of "Hello world!"',
+            "mlm-scoring README",
+            12.411025,
+            cased.score("Hello world!")[0].nll,
+        ),
+    ]
+
+
+def blimp():
+    model = onnxloss.load("google-bert/bert-base-cased", threads=THREADS)
+    pairs = [(row["sentence_good"], row["sentence_bad"]) for row in data.rows("blimp/adjunct_island.jsonl")]
+    rows = []
+    for masking, published in (("token", 0.881), ("word", 0.869)):
+        results = model.choose(pairs, masking=masking, progress=True)
+        accuracy = sum(good < bad for good, bad in (result.choice_nll for result in results)) / len(pairs)
+        work = f"bert-base-cased, accuracy on BLiMP's adjunct_island, `--masking {masking}`"
+        rows.append((work, "Kauf and Ivanova's notebook", published, accuracy))
+    return rows
+
+
+def seq2seq_sentences():
+    sources = ["translate English to German: The house is wonderful.", "The <extra_id_0> walks in <extra_id_1> park"]
+    targets = ["Das Haus ist wunderbar.", "<extra_id_0> cute dog <extra_id_1> the <extra_id_2>"]
+    translated, filled = onnxloss.load("google-t5/t5-small").score(targets, contexts=sources)
+    return [
+        (f't5-small, loss of "{targets[0]}" as a translation', "transformers' T5 page", 0.2542, translated.loss),
+        (f"t5-small, loss of `{targets[1]}`", "transformers' T5 page", 3.7837, filled.loss),
+    ]
+
+
+JOBS = {
+    job.__name__: job
+    for job in (sliding, hf, lm_eval, llama_cpp, lambada, sentences, masked_sentences, blimp, seq2seq_sentences)
+}
 
 
 def agrees(published, ours):
@@ -98,18 +138,16 @@ def agrees(published, ours):
 
 
 def main():
-    RESULTS.mkdir(parents=True, exist_ok=True)
+    rows = []
     for name in sys.argv[1:] or JOBS:
-        if name != "sentences" and data.folder() is None:
+        if not name.endswith("sentences") and data.folder() is None:
             print(f"{name}: {data.MISSING}")
-            continue
-        (RESULTS / f"{name}.json").write_text(json.dumps(JOBS[name]()))
-    done = [RESULTS / f"{name}.json" for name in JOBS if (RESULTS / f"{name}.json").exists()]
-    rows = [row for path in done for row in json.loads(path.read_text())]
-    cells = [[work, source, published, f"{ours:.6g}"] for work, source, published, ours in rows]
-    print(table := markdown(["Work (gpt2 unless named)", "Source", "Published", "onnxloss"], cells))
-    if len(done) == len(JOBS):
-        write_section("protocols.md", "reproduce", table)
+        else:
+            rows += JOBS[name]()
+    cells = {row[0]: row for row in read_rows("protocols.md", "reproduce")}
+    cells |= {work: [work, source, published, f"{ours:.6g}"] for work, source, published, ours in rows}
+    print(table := markdown(["Work (gpt2 unless named)", "Source", "Published", "onnxloss"], cells.values()))
+    write_section("protocols.md", "reproduce", table)
     sys.exit(0 if all(agrees(*row[2:]) for row in rows) else 1)
 
 

@@ -33,8 +33,8 @@ def observe(model: torch.nn.Module) -> Behaviour:
     sizes = behaviour.vocab_sizes(model, logits)
     if not behaviour.sees_ahead(logits, adapter.logits):
         raise OnnxLossError(
-            f"{type(model).__name__} sees only the tokens before a mask, so it is no masked model. If its config sets "
-            "is_decoder, load it with AutoModelForCausalLM, or unset that."
+            f"{type(model).__name__} takes no notice of the tokens after a mask, so it is no masked model here. If its "
+            "config sets is_decoder, load it with AutoModelForCausalLM, or unset that."
         )
     own_loss.refuse_unless_cross_entropy(model)
     type_count = getattr(inspection.text_config(model), "type_vocab_size", 0)

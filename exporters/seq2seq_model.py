@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import transformers
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.exporters import behaviour, inspection, own_loss
@@ -35,8 +36,13 @@ class Seq2SeqAdapter(torch.nn.Module):
         assume_same_sizes(decoder_input_ids.shape[:1], source_of_row.shape)
         encoded = self.model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask)
         encoded["last_hidden_state"] = encoded.last_hidden_state.index_select(0, source_of_row)
-        mask = attention_mask.index_select(0, source_of_row)
-        return self.model(encoder_outputs=encoded, attention_mask=mask, decoder_input_ids=decoder_input_ids).logits
+        inputs = {
+            "attention_mask": attention_mask.index_select(0, source_of_row),
+            "decoder_input_ids": decoder_input_ids,
+        }
+        if isinstance(self.model, transformers.EncoderDecoderModel):  # which does so only when it is given labels
+            inputs["decoder_attention_mask"] = (decoder_input_ids != self.model.config.pad_token_id).long()
+        return self.model(encoder_outputs=encoded, **inputs).logits
 
 
 def observe(model: torch.nn.Module) -> Behaviour:

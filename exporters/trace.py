@@ -140,9 +140,11 @@ def _mark_attention(model: torch.nn.Module, call: _Call) -> int | None:
 
 
 def _attention_window_in_config(model: torch.nn.Module) -> int | None:
+    """The widest, where each layer has its own."""
     config = inspection.text_config(model)
-    window = getattr(config, "sliding_window", None) or getattr(config, "window_size", None)
-    return window if isinstance(window, int) and window > 0 else None
+    by_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    windows = (getattr(own, "sliding_window", None) or getattr(own, "window_size", None) for own in by_layer)
+    return max((window for window in windows if isinstance(window, int) and window > 0), default=None)
 
 
 def _with_own_cache(model: torch.nn.Module, example: dict[str, Any], behaviour: Behaviour) -> _Call:

@@ -52,7 +52,7 @@ def _print_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Export causal language models to ONNX with their loss, score text, and prove parity with PyTorch.
+    """Export language models to ONNX with their loss, score text, and prove parity with PyTorch.
 
     Example: onnxloss perplexity gpt2 --text "Some text to score."
     """

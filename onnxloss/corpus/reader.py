@@ -46,6 +46,8 @@ class Reader:
 
     def try_pairs_on(self, tokenizer: Tokenizer, window: int | None) -> None:
         """From now on, a source or a target that is too long is a bad record."""
+        # A target does not go on from its source, so no space is missing between the two.
+        self.options = dataclasses.replace(self.options, separator=self.options.separator or "")
         self._try_pair = functools.partial(pairs.refuse_bad_pair, tokenizer, window)
 
     def __iter__(self) -> Iterator[Record]:

@@ -42,6 +42,10 @@ class Batch:
         return self.input_ids
 
     @property
+    def token_count(self) -> int:
+        return self.input_ids.size
+
+    @property
     def has_one_text_a_row(self) -> bool:
         """Whether every scored token sees all the columns before it, so that plain causal attention is right."""
         return bool((self.depths.flat[self.scored] == self.scored % self.depths.shape[1]).all())
@@ -52,7 +56,8 @@ class PlainBatch:
     """The batch of a masked or an encoder-decoder model: one text in each row, and the model's own attention."""
 
     inputs: dict[str, np.ndarray]  # the core's (graph/pass_through.py), and those of each `TokenSet`
-    attention_shapes: list[tuple[int, int, int]]
+    attention_shapes: list[tuple[int, int, int]]  # as for a `Batch`
+    token_count: int  # those that go through the model's layers
     scored_indices: np.ndarray  # [targets]: an index into the body's hidden states
     target_ids: np.ndarray  # [targets]
 

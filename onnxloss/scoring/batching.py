@@ -81,10 +81,6 @@ class PlannedBatch:
         stops = np.cumsum([request.target_count for request in requests.values()])
         return cls(batch, dict(zip(requests, np.split(np.arange(stops[-1]), stops[:-1]), strict=True)))
 
-    @property
-    def tokens(self) -> int:
-        return self.batch.every_id.size
-
 
 @dataclass(frozen=True)
 class _Placed:
@@ -145,7 +141,7 @@ def in_waves(planned_batches: Iterable[PlannedBatch], at_once: int, layout: Layo
     """
 
     def tokens(planned: PlannedBatch) -> int:
-        return planned.tokens
+        return planned.batch.token_count
 
     wave: list[PlannedBatch] = []
     for planned in planned_batches:

@@ -115,7 +115,7 @@ class Engine:
         """Returns whether another try may succeed."""
         runner_shrank = self.runner.use_less_memory()
         if len(failed.targets_of) > 1 and layout.batch_tokens > _SMALLEST_BATCH_TOKENS:
-            self._halve_batches(layout, failed_tokens=failed.tokens)
+            self._halve_batches(layout, failed_tokens=failed.batch.token_count)
             return True
         return runner_shrank
 

@@ -52,12 +52,11 @@ def test_the_folder_describes_itself(gpt2):
     ("make", "message"),
     [
         (lambda: transformers.AutoModel.from_config(tiny.config("gpt2")), "GPT2Model, a base or encoder"),
-        (lambda: transformers.BertForMaskedLM(tiny.config("bert", is_decoder=False)), "BertForMaskedLM"),
         (lambda: tiny.model("bert", is_decoder=False), "sees ahead"),
-        (lambda: transformers.BartForConditionalGeneration(tiny.config("bart")), "encoder-decoder"),
+        (lambda: transformers.BartModel(tiny.config("bart")), "BartModel, a base or encoder"),
     ],
 )
-def test_a_model_with_no_causal_head_is_refused(make, message, tmp_path):
+def test_a_model_with_no_head_is_refused(make, message, tmp_path):
     (model := make()).save_pretrained(tmp_path / "source")
     for given in (model, tmp_path / "source"):
         with pytest.raises(onnxloss.OnnxLossError, match=message):

@@ -68,9 +68,9 @@ def test_the_disk_for_stacked_experts_is_counted(only_a_config, cli, monkeypatch
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
-        (lambda: transformers.T5Config(), [], "encoder-decoder"),
-        (lambda: transformers.LlamaConfig(architectures=["LlamaForSequenceClassification"]), [], "no causal head"),
-        (lambda: transformers.BertConfig(), [], "sees ahead"),
+        (lambda: transformers.WhisperConfig(), [], "no head that predicts text from text"),
+        (lambda: transformers.LlamaConfig(architectures=["LlamaForSequenceClassification"]), [], "no head"),
+        (lambda: transformers.BertConfig(architectures=["BertLMHeadModel"]), [], "sees ahead"),
         (lambda: transformers.XLNetConfig(), [], "sees ahead"),
         (lambda: transformers.LlamaConfig(quantization_config={"quant_method": "awq"}), [], "quantised checkpoint"),
         (lambda: transformers.MambaConfig(), ["--with-past"], "leave out --with-past"),

@@ -102,6 +102,19 @@ def test_a_tied_embedding_is_held_once(seen, shaped, name):
     assert seen(name, "A100")["load"]["peak_bytes"] == pytest.approx(stored, rel=0.02)
 
 
+def test_masked_and_encoder_decoder_models(bert, t5, exported, tmp_path):
+    folders = []
+    for made in (bert, t5):
+        int8 = exported(made.torch.config.model_type, task=made.model.task, precision="int8")
+        folders += [made.folder, lowerings.in_fp16(made.folder, tmp_path / made.model.task), int8.folder]
+    report = json.loads(dry_run(*folders, gpu="H100"))
+    assert len(report) == 6
+    for found in (own["texts"] for own in report.values()):
+        assert found["launches"] > 0 and found["bad_launches"] == 0
+        assert found["downloaded_bytes"] <= 25 * found["targets"]  # the figures of each, and no hidden states
+        assert found["syncs"] <= 6 * len(found["shapes"])
+
+
 def test_the_host_waits_for_no_layer(seen):
     """It waits twice for each run of a session. Gemma 2's small vocabulary takes one run of the head a batch."""
     assert [seen(name, "A100")["choices"]["syncs"] for name in NAMES] == [4] * len(NAMES)

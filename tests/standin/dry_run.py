@@ -33,6 +33,16 @@ def jobs():
     }
 
 
+def jobs_of_other_tasks():
+    random = np.random.default_rng(0)
+    texts = [text(int(length), random) for length in random.integers(1, 150, 200)]
+    sources = [source for source in texts[:20] for _ in range(10)]
+    return {
+        "masked": {"texts": lambda model: model.score([text(400, random), *texts[:30]], rank=True)},
+        "seq2seq": {"texts": lambda model: model.score(texts, contexts=sources, rank=True)},
+    }
+
+
 def watch_batches():
     """The list gets each batch that runs."""
     batches, run_bodies = [], Runner.run_bodies
@@ -46,13 +56,13 @@ def watch_batches():
 
 
 def main(folders):
-    seen, batches, all_jobs = {}, watch_batches(), jobs()
+    seen, batches, all_jobs = {}, watch_batches(), {"causal": jobs(), **jobs_of_other_tasks()}
     warnings.simplefilter("error", onnxloss.OnnxLossWarning)  # such as a heavy node on the CPU
     for folder in map(Path, folders):
         device.reset()
         model = onnxloss.load(folder, provider="cuda")
         found = seen[folder.name] = {"load": device.counters()}
-        for name, job in all_jobs.items():
+        for name, job in all_jobs[model.task].items():
             device.reset()
             batches.clear()
             job(model)

@@ -62,6 +62,11 @@ _OVERRIDES = {
 }
 _FOR_OTHER_TASKS = {
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16},
+    "esm": {"pad_token_id": 0, "mask_token_id": 4},
+    "esmc": {"num_key_value_heads": 4},
+    "luke": {"entity_vocab_size": 10},
+    "perceiver": {"d_latents": 64, "num_latents": 8, "num_self_attends_per_block": 1},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "modernbert": {"local_attention": 12},
 }
 
@@ -116,7 +121,11 @@ def _random_model(loader, settings, may_be_large):
 def of_task(task, model_type, **changes):
     if task == "causal":
         return model(model_type, **changes)
-    settings = config(model_type, **_FOR_OTHER_TASKS.get(model_type, {}), **changes)
+    if model_type == "encoder-decoder":
+        parts = (config("bert", is_decoder=False), config("bert"))
+        settings = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*parts, pad_token_id=0)
+    else:
+        settings = config(model_type, **_FOR_OTHER_TASKS.get(model_type, {}), **changes)
     if getattr(settings, "is_decoder", False):
         settings.is_decoder = False
     if task == "seq2seq" and getattr(settings, "decoder_start_token_id", None) is None:

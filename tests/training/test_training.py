@@ -176,6 +176,15 @@ def test_bad_input_is_named_before_any_training(model_type, corpus, settings, me
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(("task", "model_type"), [("masked", "bert"), ("seq2seq", "t5")])
+def test_only_causal_models_are_trained(task, model_type, tmp_path):
+    model = tiny.of_task(task, model_type)
+    with pytest.raises(onnxloss.OnnxLossError, match="`train` does not apply to"):
+        onnxloss.train(model, ["a b"], tmp_path / "out", tokenizer=tiny.tokenizer())
+    with pytest.raises(onnxloss.OnnxLossError, match="--for-training does not apply to"):
+        onnxloss.export(model, tmp_path / "out", for_training=True)
+
+
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(gpt2, tmp_path):
     from onnxruntime.training import api
 

@@ -43,6 +43,7 @@ def _assemble(requests: dict[int, MaskedRow]) -> PlannedBatch:
     batch = PlainBatch(
         {"input_ids": ids, "attention_mask": mask, "token_type_ids": token_types, TokenSet.SCORED.kept_input: scored},
         [(*ids.shape, ids.shape[1])],
+        ids.size,
         scored_indices.astype(np.int64),
         np.concatenate([request.targets for request in requests.values()]).astype(np.int64),
     )

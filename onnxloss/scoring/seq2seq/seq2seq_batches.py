@@ -102,6 +102,7 @@ def _assemble(groups: Sequence[Group], pad_id: int) -> PlannedBatch:
     batch = PlainBatch(
         inputs,
         [(sources, source_width, source_width), (rows, width, width), (rows, width, source_width)],
+        int(is_source.sum() + is_new.sum()),
         np.concatenate([places[request.positions] for places, request in zip(target_places, in_order, strict=True)]),
         np.concatenate([request.targets for request in in_order]).astype(np.int64),
     )
