@@ -42,7 +42,7 @@ def attempt(task, model_type):
     try:
         model = tiny.of_task(task, model_type)
         ids = torch.arange(3, 23)[None]
-        model(input_ids=ids, labels=ids) if task != "causal" else truth.losses(model, ids[0])
+        model(input_ids=ids, use_cache=False, **{"labels": ids} if task == "seq2seq" else {})
     except Exception as error:
         return {"state": "unbuilt", "reason": str(error)}
     with tempfile.TemporaryDirectory() as scratch:

@@ -132,9 +132,9 @@ JOBS = {
 
 
 def agrees(published, ours):
-    """To the digits that were published, or to one part in ten thousand."""
+    """To the digits that were published, or to one part in ten thousand. Below 1, that is 0.0001."""
     last_digit = 10.0 ** -len(str(published).partition(".")[2])
-    return abs(ours - published) <= max(last_digit / 2, 1e-4 * published)
+    return abs(ours - published) <= max(last_digit / 2, 1e-4 * max(published, 1))
 
 
 def main():

@@ -28,19 +28,23 @@ _SEES_AHEAD: dict[str, list[object]] = {
 def task_of_checkpoint(config: Any, wanted: str | None) -> str:
     """Refuses one with no language-model head. `wanted` is the user's --task."""
     classes = config.architectures or []
-    if classes and classes[0].endswith("Model") and _task_by_class(config, classes) is None:
-        # Some checkpoints that hold a head list only the bare model. The loader refuses one that lacks weights.
-        possible = _task_by_class(config, [])
-        if wanted == possible != CAUSAL:
-            warn(f"{classes[0]} names no head. With --task {wanted}, make sure that it was trained with one.")
-            classes = []
-    return _checked_task(config, classes, wanted)
+    if not classes:
+        return _chosen(config, config.model_type, _tasks_of_config(config), wanted)
+    # Some checkpoints that hold a head list only the bare model. The loader refuses one that lacks weights.
+    is_bare = classes[0] == modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type)
+    if is_bare and (possible := [task for task in _tasks_of_config(config) if task != CAUSAL]):
+        if wanted not in possible:
+            raise _no_head(classes[0], f" If its files do hold a trained head, pass --task {possible[0]}.")
+        warn(f"{classes[0]} names no head. With --task {wanted}, make sure that it was trained with one.")
+        return _chosen(config, classes[0], possible, wanted)
+    return _chosen(config, classes[0], _tasks_of_classes(config, classes), wanted)
 
 
 def task_of_model(model: torch.nn.Module, wanted: str | None = None) -> str:
     """The same for a loaded model. A module from outside transformers must be causal."""
     if isinstance(model, transformers.PreTrainedModel):
-        return _checked_task(model.config, [kind.__name__ for kind in type(model).__mro__], wanted)
+        classes = [kind.__name__ for kind in type(model).__mro__]
+        return _chosen(model.config, classes[0], _tasks_of_classes(model.config, classes), wanted)
     if wanted not in (None, CAUSAL):
         raise OnnxLossError(f"The {wanted} task needs a transformers model, and this is {type(model).__name__}.")
     return CAUSAL
@@ -59,48 +63,57 @@ def auto_class(config: Any, task: str) -> Any:
 def sees_ahead_error(title: str) -> OnnxLossError:
     return OnnxLossError(
         f"{title} sees ahead: a later token changes an earlier prediction, as in an encoder. Its loss would "
-        "be no perplexity. Use a causal model (for BERT and its kin, one trained with is_decoder=True)."
+        "be no perplexity. Use a causal model (for BERT and its kin, one trained with is_decoder=True). If it is "
+        "a masked model's checkpoint, pass --task masked."
     )
 
 
-def _checked_task(config: Any, classes: Sequence[str], wanted: str | None) -> str:
-    """`classes` names the model's class and its bases, or the architectures that a config lists."""
-    title = classes[0] if classes else config.model_type
-    task = _task_by_class(config, classes)
-    if task is None:
-        possible = _task_by_class(config, [])
-        may_hold_a_head = title.endswith("Model") and possible not in (None, CAUSAL)
+def _chosen(config: Any, title: str, possible: Sequence[str], wanted: str | None) -> str:
+    """`possible` has the likeliest task first."""
+    if not possible:
+        raise _no_head(title)
+    task = wanted or possible[0]
+    if task not in possible:
         raise OnnxLossError(
-            f"This is {title}, a base or encoder model with no head that predicts text from text. Use one that "
-            "AutoModelForCausalLM, AutoModelForMaskedLM or AutoModelForSeq2SeqLM saved."
-            + (f" If its files do hold a trained head, name them with --task {possible}." if may_hold_a_head else "")
+            f"{title} is {TASK_TITLES[possible[0]]}, so its task is {possible[0]}, and cannot be {task}."
         )
-    if wanted not in (None, task):
-        raise OnnxLossError(f"{title} is {TASK_TITLES[task]}, so its task is {task}, and cannot be {wanted}.")
     if task == CAUSAL and _sees_ahead(config):
         raise sees_ahead_error(title)
     return task
 
 
-def _task_by_class(config: Any, classes: Sequence[str]) -> str | None:
-    """Without classes, the config decides."""
+def _no_head(title: str, advice: str = "") -> OnnxLossError:
+    return OnnxLossError(
+        f"This is {title}, a base or encoder model with no head that predicts text from text. Use one that "
+        f"AutoModelForCausalLM, AutoModelForMaskedLM or AutoModelForSeq2SeqLM saved.{advice}"
+    )
 
-    def is_one_of(known: str | None, endings: tuple[str, ...]) -> bool:
+
+def _tasks_of_config(config: Any) -> list[str]:
+    """Those that a model with this config could have, the likeliest first."""
+    own_code = getattr(config, "auto_map", None) or {}
+    if getattr(config, "is_encoder_decoder", False):
+        return [SEQ2SEQ] if config.model_type in _SEQ2SEQ_CLASSES or "AutoModelForSeq2SeqLM" in own_code else []
+    if config.model_type not in _MASKED_CLASSES and "AutoModelForMaskedLM" not in own_code:
+        return [CAUSAL]
+    is_decoder = getattr(config, "causal", False) or getattr(config, "is_decoder", False)
+    return [CAUSAL, MASKED] if is_decoder or "AutoModelForCausalLM" in own_code else [MASKED, CAUSAL]
+
+
+def _tasks_of_classes(config: Any, classes: Sequence[str]) -> list[str]:
+    """The same, given the names of the model's class and its bases, or the architectures that its config lists."""
+
+    def has_class(known: str | None, endings: tuple[str, ...]) -> bool:
         return any(name == known or name.endswith(endings) for name in classes)
 
-    model_type, own_code = config.model_type, getattr(config, "auto_map", None) or {}
-    if getattr(config, "is_encoder_decoder", False) and _CAUSAL_CLASSES.isdisjoint(classes):
-        reads_text = model_type in _SEQ2SEQ_CLASSES or "AutoModelForSeq2SeqLM" in own_code
-        has_head = not classes or is_one_of(_SEQ2SEQ_CLASSES.get(model_type), _SEQ2SEQ_ENDINGS)
-        return SEQ2SEQ if reads_text and has_head else None
-    if model_type in _MASKED_CLASSES or "AutoModelForMaskedLM" in own_code:
-        is_decoder = getattr(config, "causal", False) or getattr(config, "is_decoder", False)
-        has_masked_head = is_one_of(_MASKED_CLASSES.get(model_type), _MASKED_ENDINGS)
-        may_be_causal = not classes or not _CAUSAL_CLASSES.isdisjoint(classes)  # XLM has one class for both tasks
-        if (has_masked_head or not classes) and not (may_be_causal and is_decoder):
-            return MASKED
-    is_causal = not classes or not _CAUSAL_CLASSES.isdisjoint(classes) or is_one_of(None, _CAUSAL_ENDINGS)
-    return CAUSAL if is_causal else None
+    by_config, is_known_causal = _tasks_of_config(config), not _CAUSAL_CLASSES.isdisjoint(classes)
+    if getattr(config, "is_encoder_decoder", False) and not is_known_causal:
+        return by_config if has_class(_SEQ2SEQ_CLASSES.get(config.model_type), _SEQ2SEQ_ENDINGS) else []
+    if MASKED in by_config and has_class(_MASKED_CLASSES.get(config.model_type), _MASKED_ENDINGS):
+        return by_config if is_known_causal else [MASKED]  # XLM has one class for both
+    if not is_known_causal and not has_class(None, _CAUSAL_ENDINGS):
+        return []
+    return [CAUSAL, MASKED] if by_config[:1] == [MASKED] else [CAUSAL]  # BERT's two heads have the same weights
 
 
 def _sees_ahead(config: Any) -> bool:

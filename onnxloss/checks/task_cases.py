@@ -27,6 +27,15 @@ def of_one_text(ids: np.ndarray, facts: ModelFacts) -> Tensors:
     return recast([case], facts)[0].tensors
 
 
+def as_scored(ids: np.ndarray, facts: ModelFacts) -> Tensors:
+    """The same, but a masked model gets a row for each token between the two at the ends, as when it scores text."""
+    if facts.mask_token_id is None:
+        return of_one_text(ids, facts)
+    is_masked = np.eye(len(ids), dtype=bool)[1:-1]
+    fed = np.where(is_masked, facts.mask_token_id, ids)
+    return MaskedTensors(fed, np.ones_like(fed), np.where(is_masked, ids, IGNORE))
+
+
 def _for_masked(cases: Sequence[Case], facts: ModelFacts) -> list[Case]:
     """Some tokens are masked. Real text is judged there, and random ids wherever they have a label."""
     recast_cases = []

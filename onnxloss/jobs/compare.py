@@ -107,7 +107,6 @@ def run(base: Side, others: Sequence[Side], documents: Iterable[AnyDocument], jo
     loaded_base, loaded_others = compare_sides.load_all(base, others)
     job = dataclasses.replace(job, perplexity=tasks.fit(job.perplexity, loaded_base.model.task))
     inputs.try_conversations(documents, loaded_base.model.tokenizer, job.perplexity.protocol.turns)
-    inputs.try_pairs(documents, loaded_base.model.tokenizer, job.perplexity)
 
     measured, passages = _measure(loaded_base.model, [side.model for side in loaded_others], documents, job)
     variants = [
@@ -131,6 +130,7 @@ def _measure(
     context_lengths = (model.manifest.model.context_length for model in (base, *others))
     window = job.perplexity.windowing(min(filter(None, context_lengths), default=None)).window
     options = dataclasses.replace(job.perplexity, window=window)
+    inputs.try_pairs(documents, base.tokenizer, options)
     alike = {index: model for index, model in enumerate(others) if base.tokenizer.shares_vocabulary(model.tokenizer)}
     unlike = {index: model for index, model in enumerate(others) if index not in alike}
     results: dict[int, Comparison] = {}

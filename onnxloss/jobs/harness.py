@@ -176,11 +176,13 @@ class OnnxLossLM(LM):
         return self._remember("generate_until", requests, texts)
 
     def _encode(self, text: str) -> Tokens:
-        """Once `add_bos_token` is given, transformers forgets whatever else the tokenizer adds."""
+        """Once `add_bos_token` is given, transformers forgets whatever else a causal model's tokenizer adds."""
         tokenizer, bos_id = self.model.tokenizer.for_sources, self.model.manifest.model.bos_token_id
         if self._add_bos_token is None:
             adds_nothing = not tokenizer.ids_before and not tokenizer.ids_after  # and so needs no prefix token
             return tokenizer.split(text) if adds_nothing else encode_as_lm_eval(tokenizer, text, self.prefix_token_id)
+        if self._add_bos_token and self._is_seq2seq:  # whose tokenizers keep their own special tokens
+            return encode_as_lm_eval(tokenizer, text, self.prefix_token_id)
         if self._add_bos_token and bos_id is not None and not text.startswith(tokenizer.decode([self.prefix_token_id])):
             return tokenizer.split(text).after([bos_id])
         return tokenizer.split(text)

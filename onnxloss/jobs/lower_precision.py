@@ -113,7 +113,7 @@ def _activations_by_weight(graph: ir.Graph) -> dict[str, ir.Value]:
 
 
 def _prose_losses(folder: Path, manifest: Manifest, run: RunOptions) -> np.ndarray:
-    samples = [task_cases.of_one_text(_ids_for(text, folder, manifest), manifest.model) for text in cases.PROSE]
+    samples = [task_cases.as_scored(_ids_for(text, folder, manifest), manifest.model) for text in cases.PROSE]
     requests = [request for sample in samples for request in sample.requests(manifest)]
     answers = Engine(Runner(folder, manifest, run)).answer(requests)
     return np.concatenate([answer["loss"] for answer in answers]).astype(np.float64)

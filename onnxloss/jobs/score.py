@@ -24,7 +24,7 @@ from onnxloss.scoring.chat.conversations import turns_to_score
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.texts import ScoreOptions
 from onnxloss.store import staging
-from onnxloss.store.manifest import SEQ2SEQ
+from onnxloss.store.manifest import SEQ2SEQ, not_for_task
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,8 @@ def run(
     reader = _reader(names, given_rows, job)
     is_loaded = isinstance(model, Model)
     loaded = model if is_loaded else load_model(model, loading, runs_elsewhere=job.ray_address is not None)
+    if loaded.task == SEQ2SEQ and job.reading.group_by:
+        raise not_for_task("--group-by", SEQ2SEQ, "Give each target a row of its own, with its source")
     tasks.refuse_for_score(loaded.task, job.options, job.reading.chat, job.reading.context_field is not None)
     tasks.prepare(loaded.tokenizer, [], job.options)  # refuses a window or a stride that does not fit
     reader.try_conversations_on(loaded.tokenizer, job.options.turns)

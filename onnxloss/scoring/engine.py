@@ -140,7 +140,7 @@ def check_ids(ids: np.ndarray, vocab_size: int, first_index: int = 0) -> None:
 
 def in_groups(requests: Iterable[Request], group_tokens: int) -> Iterator[list[Request]]:
     """Consecutive requests. A group ends once it has `group_tokens` ids."""
-    return grouping.by_size(requests, lambda request: len(request.ids), group_tokens)
+    return grouping.by_size(requests, lambda request: request.size, group_tokens)
 
 
 def count_targets(requests: Iterable[Request]) -> int:

@@ -34,6 +34,11 @@ class Request:
         return len(self.targets)
 
     @property
+    def size(self) -> int:
+        """How many ids it holds."""
+        return len(self.ids)
+
+    @property
     def lead_in(self) -> np.ndarray:
         """The ids that come before the first target."""
         return self.ids[: self.positions[0] + 1]

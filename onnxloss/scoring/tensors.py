@@ -11,7 +11,7 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
-from onnxloss.store.manifest import Manifest, ModelFacts
+from onnxloss.store.manifest import CAUSAL, Manifest, ModelFacts
 
 _USED_KEYS = ("input_ids", "attention_mask", "labels", "position_ids")
 _HARMLESS_KEYS = (
@@ -84,13 +84,14 @@ class PassedThrough(Tensors):
 
 @dataclass(frozen=True)
 class Loss:
-    """The outputs of model.onnx."""
+    """The outputs of model.onnx, and the task that gives them their meaning."""
 
     loss: float
     token_loss: np.ndarray  # [batch, sequence], aligned with the labels; 0 where one does not count
     token_count: int
     sequence_loss: np.ndarray  # [batch]
     sequence_count: np.ndarray  # [batch]
+    task: str = CAUSAL
 
 
 class Given:
@@ -155,6 +156,7 @@ def loss(engine: Engine, tensors: Tensors) -> Loss:
         token_count=int(row_counts.sum()),
         sequence_loss=(row_sums / np.maximum(row_counts, 1)).astype(np.float32),
         sequence_count=row_counts,
+        task=engine.facts.task,
     )
 
 

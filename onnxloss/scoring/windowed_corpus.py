@@ -71,7 +71,7 @@ class WindowedCorpus:
 
         requests = itertools.islice(self._make_requests(documents), options.max_windows)
         first_requests = next(in_groups(requests, _LOOK_AHEAD_TOKENS), [])
-        saw_them_all = sum(len(request.ids) for request in first_requests) < _LOOK_AHEAD_TOKENS
+        saw_them_all = sum(request.size for request in first_requests) < _LOOK_AHEAD_TOKENS
         self.target_count = count_targets(first_requests) if saw_them_all else None
         self.requests: Iterator[Request] = itertools.chain(first_requests, requests)
         if self.target_count == 0:

@@ -62,7 +62,7 @@ def length_switch(config: Config) -> int | None:
 
 def attention_sizes(config: Config) -> dict[str, int]:
     """`heads`, `kv_heads` and `head_size`, as far as the config gives them."""
-    heads = _first_size(config, "num_attention_heads", "n_head", "num_heads", "n_heads", "encoder_attention_heads")
+    heads = _first_size(config, "num_attention_heads", "n_head", "num_heads", "n_heads", "decoder_attention_heads")
     kv_heads = _first_size(config, "num_key_value_heads") or heads
     head_size = _first_size(config, "head_size", "head_dim")
     width = _first_size(config, "hidden_size", "n_embd", "d_model")

@@ -140,6 +140,31 @@ def test_the_last_mlp_gets_only_the_selected_tokens(bert):
     }
 
 
+def test_special_tokens_that_a_text_spells_are_fed_once_and_not_scored(bert):
+    whole = pseudo_losses(bert, " the cat</s> the dog")
+    (score,) = bert.model.score("<s> the cat</s> the dog</s>", per_token=True)
+    assert [token.loss for token in score.per_token] == pytest.approx([*whole[:2], None, *whole[3:]], abs=1e-5)
+    assert bert.model.perplexity(" the cat</s> the dog").nll == pytest.approx(np.delete(whole, 2).sum(), abs=1e-4)
+
+
+def test_a_word_is_masked_up_to_the_edge_of_its_window(bert):
+    own = bert.words("zzzzzzz", add_special_tokens=False).input_ids
+    (score,) = bert.model.score("zzzzzzz", window=6, stride=4, masking="word", per_token=True)
+    logits = masked_logits(bert, [1, *own[:4], 2], [2, 3, 4])[2]
+    assert score.per_token[1].loss == pytest.approx(-logits.log_softmax(-1)[own[1]].item(), abs=1e-5)
+    with pytest.raises(OnnxLossError, match="room for 4"):
+        bert.model.score("zzzzzzz", window=6, stride=5)
+
+
+def test_a_causal_class_that_holds_a_masked_model_takes_its_task_from_the_flag():
+    from onnxloss.exporters import kinds
+
+    config = transformers.BertConfig(architectures=["BertLMHeadModel"])
+    assert kinds.task_of_checkpoint(config, "masked") == "masked"
+    own_code = {"AutoModelForCausalLM": "a.A", "AutoModelForMaskedLM": "a.B"}
+    assert kinds.task_of_checkpoint(transformers.LlamaConfig(auto_map=own_code), None) == "causal"
+
+
 def test_a_mask_in_the_text_gets_a_warning(bert):
     with pytest.warns(OnnxLossWarning, match="holds <mask>"):
         bert.model.score("the <mask> sat")

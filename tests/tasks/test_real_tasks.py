@@ -25,14 +25,18 @@ def test_t5s_published_value(precision, tolerance):
 
 
 @pytest.mark.filterwarnings("ignore::onnxloss.OnnxLossWarning")
-def test_lm_eval_on_flan_t5_gets_what_its_own_backend_gives():
+@pytest.mark.parametrize("add_bos_token", [None, True, False])
+def test_lm_eval_on_flan_t5_gets_what_its_own_backend_gives(add_bos_token):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
     from onnxloss.lm_eval import OnnxLossLM
 
     name = "google/flan-t5-small"
-    ours, theirs = OnnxLossLM(name), HFLM(name, device="cpu", dtype="float32")
+    ours, theirs = (
+        OnnxLossLM(name, add_bos_token=add_bos_token),
+        HFLM(name, device="cpu", dtype="float32", add_bos_token=add_bos_token),
+    )
     contexts = ["Question: What melts in the sun?\nAnswer:", "Is it ready? ", "", PROSE[0] * 9]
     pairs = [(context, answer) for context in contexts for answer in (" ice", "yes", " solid granite.")]
     requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]

@@ -65,6 +65,12 @@ def test_scores_count_the_end_of_the_target(t5, mbart, batch_tokens):
         assert choices.choice_nll == pytest.approx([own.sum() for own in expected[:2]], abs=1e-4)
 
 
+def test_a_blank_candidate_does_not_win(t5):
+    (choices,) = t5.model.choose([[" the dog", ""]], contexts=["the cat"])
+    assert (choices.choice_nll[1], choices.best) == (None, None)
+    assert t5.model.perplexity([" the dog", " "], contexts=["a", "b"]).tokens == 3
+
+
 def test_a_source_is_encoded_once_and_a_shared_beginning_decoded_once(t5, monkeypatch):
     batches, run_bodies = [], Runner.run_bodies
     monkeypatch.setattr(Runner, "run_bodies", lambda runner, own: batches.extend(own) or run_bodies(runner, own))

@@ -128,7 +128,7 @@ def test_tasks_do_not_mix(bert, t5, gpt2, tmp_path):
         onnxloss.check(bert.folder, reference_file=tmp_path / "causal.json")
 
 
-def test_a_release_that_knows_only_causal_models_will_refuse_the_folder(bert, t5, gpt2):
+def test_only_causal_folders_have_the_format_that_earlier_releases_open(bert, t5, gpt2):
     stored = [json.loads((made.folder / "onnxloss.json").read_text()) for made in (gpt2, bert, t5)]
     assert [manifest["format_version"] for manifest in stored] == [1, 2, 2]
 
@@ -166,6 +166,7 @@ def test_other_refusals(bert, t5, gpt2, rows, cli):
         "with --context-field does not apply": lambda: gpt2.model.perplexity(["a b"], contexts=["c"]),
         "Unknown masking": lambda: bert.model.score("a", masking="span"),
         "--token-type-ids does not apply": lambda: onnxloss.export(t5.source, rows.parent / "o", token_type_ids=True),
+        "--group-by does not apply": lambda: onnxloss.score(t5.model, rows, group_by="from"),
         "lm-eval does not apply": lambda: OnnxLossLM(bert.model),
     }
     for message, call in refusals.items():

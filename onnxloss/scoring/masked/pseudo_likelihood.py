@@ -1,7 +1,7 @@
 """The pseudo-log-likelihood: the sum, over a text's own tokens, of each one's log-probability when it is masked.
 
 With "token" masking a token alone is masked (Salazar et al. 2020). With "word" masking, so are the later pieces of its
-word (Kauf and Ivanova 2023). The tokens that the tokenizer adds are fed, and not scored.
+word (Kauf and Ivanova 2023). Special tokens are fed, and not scored.
 """
 
 import dataclasses
@@ -47,9 +47,8 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
         first = int(np.searchsorted(together.offsets[:, 1], len(context), side="right")) if context else 0
         tokens = together[first:].shifted(-len(context))
         requests = list(_windows(tokenizer, together, first, windowing))
-        prepared.append(
-            PreparedText(text, tokens, requests, np.ones(len(tokens), bool), unread.count(tokenizer, text, tokens))
-        )
+        is_target = _is_scored(tokenizer, tokens.ids)
+        prepared.append(PreparedText(text, tokens, requests, is_target, unread.count(tokenizer, text, tokens)))
     return prepared
 
 
@@ -63,12 +62,19 @@ def _make_requests(
 
 
 def _split(tokenizer: Tokenizer, text: str, masking: str | None) -> Tokens:
-    """The text's own tokens. Those up to the next `begins_word` are masked together."""
+    """The text's own tokens, without those at its ends that the tokenizer adds anyway.
+
+    Those up to the next `begins_word` are masked together.
+    """
     mask_id = _mask_id(tokenizer)
     tokens = tokenizer.split(text, with_words=masking == "word")
+    if tokens.starts_with(tokenizer.ids_before):
+        tokens = tokens[len(tokenizer.ids_before) :]
+    if tokens[::-1].starts_with(tokenizer.ids_after[::-1]):
+        tokens = tokens[: len(tokens) - len(tokenizer.ids_after)]
     if (tokens.ids == mask_id).any():
         name = tokenizer.name_of(mask_id)
-        warn(f"A text holds {name}, which is scored like any word. Give whole texts: each token is masked in turn.")
+        warn(f"A text holds {name}, which is not scored. Give whole texts: each of their tokens is masked in turn.")
     if tokens.begins_word is None:
         return dataclasses.replace(tokens, begins_word=np.ones(len(tokens), bool))
     if not tokenizer.splits_words:
@@ -82,12 +88,18 @@ def _windows(tokenizer: Tokenizer, own: Tokens, first: int, windowing: Windowing
     room = windowing.window - len(before) - len(after)
     if room < 1:
         raise OnnxLossError(f"The tokenizer adds {len(before) + len(after)} tokens to a text. Use a wider --window.")
-    step = room if len(own) <= room else min(windowing.stride, room)
+    if windowing.stride > room:
+        raise OnnxLossError(f"The window has room for {room:,} of a text's tokens. Use a --stride of that or less.")
+    step = room if len(own) <= room else windowing.stride
+    is_scored = _is_scored(tokenizer, own.ids)
     assert own.begins_word is not None
     word_starts = np.append(np.flatnonzero(own.begins_word), len(own))
     for first_target in range(first, len(own), step):
         targets = np.arange(first_target, min(first_target + step, len(own)))
         start = max(min(first_target - (room - len(targets)) // 2, len(own) - room), 0)
+        targets = targets[is_scored[targets]]
+        if not len(targets):
+            continue
         word_ends = np.minimum(word_starts[np.searchsorted(word_starts, targets, side="right")], start + room)
         yield MaskedWindow(
             np.concatenate([before, own.ids[start : start + room], after]),
@@ -97,6 +109,11 @@ def _windows(tokenizer: Tokenizer, own: Tokens, first: int, windowing: Windowing
             mask_id=_mask_id(tokenizer),
             masked_until=word_ends - start + len(before),
         )
+
+
+def _is_scored(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
+    """All but a mask, and a token that the tokenizer adds, as when a text spells [SEP] between two sentences."""
+    return ~np.isin(ids, [_mask_id(tokenizer), *tokenizer.ids_before, *tokenizer.ids_after])
 
 
 def _mask_id(tokenizer: Tokenizer) -> int:

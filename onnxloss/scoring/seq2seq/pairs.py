@@ -28,7 +28,7 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
     prepared = []
     for source, target in items:
         assert source is not None and isinstance(target, str)
-        tokens = _encode(tokenizer, target, window, "target")
+        tokens = _target_tokens(tokenizer, target, window)
         request = Seq2SeqRequest.of(source_ids(source), tokens.ids, tokenizer.facts)
         is_target = np.ones(len(tokens), bool)
         prepared.append(PreparedText(target, tokens, [request], is_target, unread.count(tokenizer, target, tokens)))
@@ -46,10 +46,16 @@ def refuse_bad_pair(tokenizer: Tokenizer, window: int | None, item: ContextAndTe
 
 def _make_requests(documents: Iterable[Pair], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     for pair in documents:
-        tokens = _encode(tokenizer, pair.target, windowing.window, "target")
+        tokens = _target_tokens(tokenizer, pair.target, windowing.window)
         source = _source_ids(tokenizer, pair.source, windowing.window)
         request = Seq2SeqRequest.of(source, tokens.ids, tokenizer.facts)
         yield WindowedText(pair.target, tokens.after(request.ids[:1].tolist()), [request], source=pair.source)
+
+
+def _target_tokens(tokenizer: Tokenizer, target: str, window: int) -> Tokens:
+    """A blank target has nothing to score. As an EOS alone, it would be likelier than most real candidates."""
+    tokens = _encode(tokenizer, target, window, "target")
+    return tokens if target.strip() else tokens[:0]
 
 
 def _source_ids(tokenizer: Tokenizer, source: str, window: int) -> np.ndarray:

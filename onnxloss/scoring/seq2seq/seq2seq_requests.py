@@ -16,6 +16,10 @@ class Seq2SeqRequest(Request):
     source: np.ndarray  # [source tokens]
     source_mask: np.ndarray  # [source tokens]: 0 for padding that the caller put there
 
+    @property
+    def size(self) -> int:
+        return len(self.ids) + len(self.source)
+
     @classmethod
     def of(
         cls, source: np.ndarray, labels: np.ndarray, facts: ModelFacts, source_mask: np.ndarray | None = None
