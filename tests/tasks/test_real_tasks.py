@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import transformers
 
 import onnxloss
 from onnxloss.checks.cases import PROSE
@@ -26,13 +27,20 @@ def test_t5s_published_value(precision, tolerance):
 
 @pytest.mark.filterwarnings("ignore::onnxloss.OnnxLossWarning")
 @pytest.mark.parametrize("add_bos_token", [None, True, False])
-def test_lm_eval_on_flan_t5_gets_what_its_own_backend_gives(add_bos_token):
+def test_lm_eval_on_flan_t5_gets_what_its_own_backend_gives(add_bos_token, monkeypatch):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
     from onnxloss.lm_eval import OnnxLossLM
 
     name = "google/flan-t5-small"
+    # `hf` ties the weights once more after loading, which puts the embedding table in place of this model's own head.
+    tie_weights = transformers.T5ForConditionalGeneration.tie_weights
+    monkeypatch.setattr(
+        transformers.T5ForConditionalGeneration,
+        "tie_weights",
+        lambda model, **while_loading: while_loading and tie_weights(model, **while_loading),
+    )
     ours, theirs = (
         OnnxLossLM(name, add_bos_token=add_bos_token),
         HFLM(name, device="cpu", dtype="float32", add_bos_token=add_bos_token),

@@ -14,6 +14,7 @@ from onnxloss.runtime.providers import CUDA, OTHER
 from onnxloss.runtime.runner import Runner
 from support import lowerings, tiny, truth
 
+pytestmark = pytest.mark.filterwarnings("ignore:Some source is blank")
 SOURCES = ["the cat sat on the mat", "the cat sat on the mat", "it was raining", "the cat sat on the mat", ""]
 TARGETS = [" the dog ran", " the dog sat on one", " the dog ran", " the dog ran", "x"]
 
@@ -69,6 +70,8 @@ def test_a_blank_candidate_does_not_win(t5):
     (choices,) = t5.model.choose([[" the dog", ""]], contexts=["the cat"])
     assert (choices.choice_nll[1], choices.best) == (None, None)
     assert t5.model.perplexity([" the dog", " "], contexts=["a", "b"]).tokens == 3
+    with pytest.warns(onnxloss.OnnxLossWarning, match="source is blank"):
+        t5.model.score([" the dog"], contexts=[""])
 
 
 def test_a_source_is_encoded_once_and_a_shared_beginning_decoded_once(t5, monkeypatch):

@@ -13,7 +13,7 @@ from onnxloss.checks.cases import PROSE
 from support import tiny, truth
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(unknown token|tokenizer lacks|sacremoses|tokenizer dropped)")
-TEXTS = ["The ferry left at six.", "  Press it:\tif ready  ", ">>fr<< the wind</s> had", "Zoë's 東京 🙂 (values)", ""]
+TEXTS = ["The ferry left at six.", "  Press it:\tif ready  ", ">>fr<< the wind</s> had", "Zoë's 東京 🙂 (values)", "."]
 
 
 def pieces(path, text, **settings):

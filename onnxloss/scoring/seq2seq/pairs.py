@@ -62,6 +62,8 @@ def _source_ids(tokenizer: Tokenizer, source: str, window: int) -> np.ndarray:
     tokens = _encode(tokenizer.for_sources, source, window, "source")
     if not len(tokens):
         raise BadPairError("A source is empty, and this tokenizer adds no token to it. Give it some text.")
+    if not source.strip():
+        warn("Some source is blank, so its target is scored with nothing to go on. Check the field of the sources.")
     if unread.count(tokenizer.for_sources, source, tokens) != unread.Unread():
         warn("Some source holds characters that the tokenizer lacks, so the model does not read all of it.")
     return tokens.ids
