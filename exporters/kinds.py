@@ -40,14 +40,18 @@ def task_of_checkpoint(config: Any, wanted: str | None) -> str:
     return _chosen(config, classes[0], _tasks_of_classes(config, classes), wanted)
 
 
-def task_of_model(model: torch.nn.Module, wanted: str | None = None) -> str:
-    """The same for a loaded model. A module from outside transformers must be causal."""
+def check_live_model(model: torch.nn.Module, wanted: str | None) -> None:
+    """The same refusals for a model in memory. A module from outside transformers must be causal."""
     if isinstance(model, transformers.PreTrainedModel):
-        classes = [kind.__name__ for kind in type(model).__mro__]
-        return _chosen(model.config, classes[0], _tasks_of_classes(model.config, classes), wanted)
-    if wanted not in (None, CAUSAL):
+        _chosen(model.config, type(model).__name__, _tasks_of_model(model), wanted)
+    elif wanted not in (None, CAUSAL):
         raise OnnxLossError(f"The {wanted} task needs a transformers model, and this is {type(model).__name__}.")
-    return CAUSAL
+
+
+def task_of_model(model: torch.nn.Module) -> str:
+    """Of one that has passed either check. A repository's own causal class may have any name."""
+    possible = _tasks_of_model(model) if isinstance(model, transformers.PreTrainedModel) else []
+    return possible[0] if possible else CAUSAL
 
 
 def auto_class(config: Any, task: str) -> Any:
@@ -100,8 +104,12 @@ def _tasks_of_config(config: Any) -> list[str]:
     return [CAUSAL, MASKED] if is_decoder or "AutoModelForCausalLM" in own_code else [MASKED, CAUSAL]
 
 
+def _tasks_of_model(model: Any) -> list[str]:
+    return _tasks_of_classes(model.config, [kind.__name__ for kind in type(model).__mro__])
+
+
 def _tasks_of_classes(config: Any, classes: Sequence[str]) -> list[str]:
-    """The same, given the names of the model's class and its bases, or the architectures that its config lists."""
+    """As `_tasks_of_config`, given the names of the model's class and its bases, or the architectures that its config lists."""
 
     def has_class(known: str | None, endings: tuple[str, ...]) -> bool:
         return any(name == known or name.endswith(endings) for name in classes)

@@ -32,7 +32,7 @@ def load(origin: Origin) -> torch.nn.Module:
         model = _from_pretrained(origin)
     elif isinstance(origin.model, torch.nn.Module):
         model = _unwrapped(private_copy(origin.model))
-        kinds.task_of_model(model, origin.task)
+        kinds.check_live_model(model, origin.task)
     else:
         raise OnnxLossError(f"Expected a Hub name, a folder or a PyTorch model, and got {type(origin.model).__name__}.")
     set_implementation(model, attention="eager", experts="eager")
