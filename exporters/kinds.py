@@ -109,7 +109,7 @@ def _tasks_of_model(model: Any) -> list[str]:
 
 
 def _tasks_of_classes(config: Any, classes: Sequence[str]) -> list[str]:
-    """As `_tasks_of_config`, given the names of the model's class and its bases, or the architectures that its config lists."""
+    """As `_tasks_of_config`, given the model's class and its bases by name, or its config's architectures."""
 
     def has_class(known: str | None, endings: tuple[str, ...]) -> bool:
         return any(name == known or name.endswith(endings) for name in classes)
