@@ -38,9 +38,9 @@ def test_cuda_refuses_a_tensor_past_32_bits(exported, model_type, width):
     """Mistral's widest product has 64 numbers a token. Bloom's own attention has scores for each of 4 heads."""
     made = exported(model_type, add_bos=True)
     limit = CudaLimit(made.folder, made.model.engine.runner.signature)
-    limit.refuse_overflow(1, width * 7 // 8)
+    limit.refuse_overflow(1, width * 7 // 8, keys=width * 7 // 8)
     with pytest.raises(onnxloss.OnnxLossError, match="smaller --window"):
-        limit.refuse_overflow(1, width)
+        limit.refuse_overflow(1, width, keys=width)
 
 
 def test_a_gpu_gets_fused_rotations_and_an_activation_in_fp16(exported):

@@ -44,7 +44,7 @@ def test_a_damaged_folder_is_refused(copy, cli, name, harm):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda record: record.update(format_version=2), "Upgrade onnxloss"),
+        (lambda record: record.update(format_version=3), "Upgrade onnxloss"),
         (lambda record: record["files"].append("../other"), "outside the folder"),
         (lambda record: record["model"].update(context="long"), "context is 'long'"),
         (lambda record: record.pop("capabilities"), "damaged"),
