@@ -42,7 +42,8 @@ def attempt(task, model_type):
     try:
         model = tiny.of_task(task, model_type)
         ids = torch.arange(3, 23)[None]
-        model(input_ids=ids, use_cache=False, **{"labels": ids} if task == "seq2seq" else {})
+        with torch.no_grad():
+            model(input_ids=ids, use_cache=False, **{"labels": ids} if task == "seq2seq" else {})
     except Exception as error:
         return {"state": "unbuilt", "reason": str(error)}
     with tempfile.TemporaryDirectory() as scratch:
@@ -52,6 +53,7 @@ def attempt(task, model_type):
         except onnxloss.OnnxLossError as error:
             return {"state": "refused", "reason": str(error)}
         loaded = onnxloss.load(folder, PROVIDER, threads=1)
+        assert loaded.task == task
         errors = [truth.worst_error(model, loaded)]
         if PROVIDER == "cpu":
             errors += [lowerings.errors(model, folder, provider).max() for provider in (CUDA, OTHER)]

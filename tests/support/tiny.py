@@ -58,6 +58,7 @@ _OVERRIDES = {
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "zaya": {"num_experts_per_tok": 1},
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
 }
 _FOR_OTHER_TASKS = {
@@ -67,6 +68,7 @@ _FOR_OTHER_TASKS = {
     "luke": {"entity_vocab_size": 10},
     "perceiver": {"d_latents": 64, "num_latents": 8, "num_self_attends_per_block": 1},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "xlm": {"causal": False},
     "modernbert": {"local_attention": 12},
 }
 
