@@ -1,7 +1,7 @@
 """What can be learnt about a model by calling it a few times."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -43,7 +43,7 @@ def observe(model: torch.nn.Module) -> Behaviour:
     adapter = Adapter(model)
     logits = probe(adapter)
     sizes = vocab_sizes(model, logits)
-    if sees_ahead(logits, adapter.logits):
+    if sees_ahead(logits, adapter):
         raise kinds.sees_ahead_error(type(model).__name__)
     return Behaviour(*sizes, _observe_position_ids(adapter, torch.tensor(_PROBE), logits))
 
@@ -59,9 +59,9 @@ def vocab_sizes(model: Any, logits: torch.Tensor) -> tuple[int, int]:
     return vocab_size, min(vocab_size, getattr(embeddings, "num_embeddings", vocab_size))
 
 
-def sees_ahead(probed: torch.Tensor, logits_of: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+def sees_ahead(probed: torch.Tensor, adapter: Adapter) -> bool:
     """Whether a later id changes an earlier position's logits. `probed` is what `probe` gave."""
-    with_other_ending = logits_of(torch.tensor(_OTHER_ENDING))
+    with_other_ending = adapter.logits(torch.tensor(_OTHER_ENDING))
     return not _same_predictions(probed[:, :_SHARED_LENGTH], with_other_ending[:, :_SHARED_LENGTH])
 
 

@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from onnxloss.errors import OnnxLossError, warn
-from onnxloss.store.manifest import CAUSAL, MASKED, SEQ2SEQ, TASK_TITLES
+from onnxloss.store.manifest import CAUSAL, MASKED, SEQ2SEQ, wrong_task
 
 _CAUSAL_CLASSES = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 _MASKED_CLASSES = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES  # both by model type
@@ -78,9 +78,7 @@ def _chosen(config: Any, title: str, possible: Sequence[str], wanted: str | None
         raise _no_head(title)
     task = wanted or possible[0]
     if task not in possible:
-        raise OnnxLossError(
-            f"{title} is {TASK_TITLES[possible[0]]}, so its task is {possible[0]}, and cannot be {task}."
-        )
+        raise wrong_task(title, possible[0], task)
     if task == CAUSAL and _sees_ahead(config):
         raise sees_ahead_error(title)
     return task

@@ -1,6 +1,5 @@
 """How a masked model is examined and traced. graph/pass_through.py lists its core's inputs."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -31,14 +30,14 @@ def observe(model: torch.nn.Module) -> Behaviour:
     adapter = Adapter(model)
     logits = behaviour.probe(adapter)
     sizes = behaviour.vocab_sizes(model, logits)
-    if not behaviour.sees_ahead(logits, adapter.logits):
+    if not behaviour.sees_ahead(logits, adapter):
         raise OnnxLossError(
             f"{type(model).__name__} takes no notice of the tokens after a mask, so it is no masked model here. If its "
             "config sets is_decoder, load it with AutoModelForCausalLM, or unset that."
         )
     own_loss.refuse_unless_cross_entropy(model)
     type_count = getattr(inspection.text_config(model), "type_vocab_size", 0)
-    takes_types = "token_type_ids" in inspect.signature(model.forward).parameters and isinstance(type_count, int)
+    takes_types = "token_type_ids" in adapter.keywords and isinstance(type_count, int)
     return Behaviour(*sizes, task_facts={"token_types": type_count if takes_types else 0})
 
 

@@ -32,7 +32,7 @@ def refuse_unless_cross_entropy(model: torch.nn.Module) -> None:
     if loss is None or not np.isclose(float(loss), token_losses[labels[0] != IGNORE].mean(), rtol=1e-4):
         raise OnnxLossError(
             f"The loss of {type(model).__name__} is not the mean cross-entropy of its labels, so no graph of ours "
-            "equals it. Use a model whose loss is, as AutoModelForMaskedLM and AutoModelForSeq2SeqLM load most."
+            "equals it. Load it with AutoModelForMaskedLM or AutoModelForSeq2SeqLM, or use another model."
         )
 
 

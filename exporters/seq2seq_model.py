@@ -40,7 +40,7 @@ class Seq2SeqAdapter(torch.nn.Module):
             "attention_mask": attention_mask.index_select(0, source_of_row),
             "decoder_input_ids": decoder_input_ids,
         }
-        if isinstance(self.model, transformers.EncoderDecoderModel):  # which does so only when it is given labels
+        if isinstance(self.model, transformers.EncoderDecoderModel):  # given labels, it hides the decoder's padding
             inputs["decoder_attention_mask"] = (decoder_input_ids != self.model.config.pad_token_id).long()
         return self.model(encoder_outputs=encoded, **inputs).logits
 

@@ -76,9 +76,9 @@ class Comparison:
     @property
     def method(self) -> str:
         """How the figures were made, in one line."""
-        windows = describe_method(self.task, self.protocol, self.masking, self.window, self.stride)
+        protocol = describe_method(self.task, self.protocol, self.masking, self.window, self.stride)
         turns = f" of chat turns ({self.turns})" if self.turns else ""
-        return f"{self.tokens:,} tokens{turns}; {windows}; {self.provider}"
+        return f"{self.tokens:,} tokens{turns}; {protocol}; {self.provider}"
 
     def table(self) -> list[tuple[str, ...]]:
         """The figures as people read them. Each line has a figure's name, the base's value, and each other model's."""

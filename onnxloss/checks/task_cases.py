@@ -1,6 +1,7 @@
 """The cases of checks/cases.py, recast for a masked or an encoder-decoder model."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -65,15 +66,18 @@ def _for_seq2seq(cases: Sequence[Case], facts: ModelFacts) -> list[Case]:
         elif case.natural:
             targets = [target[len(target) // 3 :] for target in targets]
         else:
-            targets = [
-                target[::-1][: None if len(target) > _LONG_ROW else (2 * len(target) + 2) // 3] for target in targets
-            ]
-            targets = targets[1:] + targets[:1]
+            targets = [_unlike_its_source(target) for target in targets[1:] + targets[:1]]  # each from the next row
         labels = np.full((len(ids), max(map(len, targets))), IGNORE)
         for row, target in zip(labels, targets, strict=True):
             row[: len(target)] = target
         recast_cases.append(dataclasses.replace(case, tensors=Seq2SeqTensors(ids, mask, labels)))
     return recast_cases
+
+
+def _unlike_its_source(ids: np.ndarray) -> np.ndarray:
+    """Reversed, and two thirds as long. A long row stays whole, to reach the decoder's last positions."""
+    length = len(ids) if len(ids) > _LONG_ROW else math.ceil(2 * len(ids) / 3)
+    return ids[::-1][:length]
 
 
 _BY_TASK: dict[str, Callable[[Sequence[Case], ModelFacts], list[Case]]] = {

@@ -8,7 +8,7 @@ from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windows import Windowing
 
 _SHOWN_TOKENS = 4
-_ONE_WINDOW = Windowing(window=2**62, stride=2**61)
+_ONE_WINDOW = Windowing(window=2**62, stride=2**61)  # a masked model refuses a stride of its whole window
 
 
 class TokenizerWatch:

@@ -20,7 +20,9 @@ def command(
     ] = False,
     token_type_ids: Annotated[
         bool,
-        Option("--token-type-ids", help="For a masked model, take that as one more input.", rich_help_panel=_FORM),
+        Option(
+            "--token-type-ids", help="Take token_type_ids as one more input, for a masked model.", rich_help_panel=_FORM
+        ),
     ] = False,
     logits: Annotated[
         bool, Option("--logits", help="Give the logits as one more output.", rich_help_panel=_FORM)
@@ -69,7 +71,7 @@ def command(
     src_lang: Annotated[
         str | None, Option(help="For mBART, M2M100 and NLLB, the sources' language, as their tokenizer names it.")
     ] = None,
-    tgt_lang: Annotated[str | None, Option(help="The same for the targets.")] = None,
+    tgt_lang: Annotated[str | None, Option(help="For those models, the targets' language.")] = None,
     tokenizer: options.Tokenizer = None,
     provider: options.Provider = "cpu",
     provider_option: options.ProviderOption = None,

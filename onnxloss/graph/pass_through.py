@@ -16,14 +16,15 @@ import onnx_ir as ir
 
 from onnxloss.graph.loss import outside
 from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops
-from onnxloss.store.manifest import Manifest, ModelFacts
+from onnxloss.store.manifest import ExportOptions, Manifest, ModelFacts
 
 
 def feed_masked(op: Ops, core_inputs: Mapping[str, ir.Value], manifest: Manifest) -> ir.Value:
     """Add the inputs of model.onnx, and pass them to the core. Returns the labels."""
     ids, labels = _feed_ids_and_mask(op, core_inputs, manifest, BATCH_SEQUENCE)
     if manifest.options.token_type_ids:
-        core_inputs["token_type_ids"].replace_all_uses_with(_input(op, "token_type_ids", manifest, BATCH_SEQUENCE))
+        token_types = integer_input(op, "token_type_ids", manifest.options, BATCH_SEQUENCE)
+        core_inputs["token_type_ids"].replace_all_uses_with(token_types)
     elif "token_type_ids" in core_inputs:
         core_inputs["token_type_ids"].replace_all_uses_with(op.full(op.Shape(ids), np.int64(0)))
     return labels
@@ -41,9 +42,9 @@ def _feed_ids_and_mask(
     op: Ops, core_inputs: Mapping[str, ir.Value], manifest: Manifest, label_axes: list[str]
 ) -> tuple[ir.Value, ir.Value]:
     """Returns the ids and the labels. An id outside the vocabulary makes its row's labels invalid, and so NaN."""
-    ids = _input(op, "input_ids", manifest, BATCH_SEQUENCE)
-    mask = _input(op, "attention_mask", manifest, BATCH_SEQUENCE)
-    labels = _input(op, "labels", manifest, label_axes)
+    ids = integer_input(op, "input_ids", manifest.options, BATCH_SEQUENCE)
+    mask = integer_input(op, "attention_mask", manifest.options, BATCH_SEQUENCE)
+    labels = integer_input(op, "labels", manifest.options, label_axes)
     is_invalid = outside(op, ids, op.constant(manifest.model.input_vocab_size))
     core_inputs["input_ids"].replace_all_uses_with(op.Where(is_invalid, 0, ids))
     core_inputs["attention_mask"].replace_all_uses_with(mask)
@@ -63,5 +64,6 @@ def _decoder_ids(op: Ops, labels: ir.Value, facts: ModelFacts) -> ir.Value:
     return op.slice(op.Concat(start, ids, axis=1), 0, -1, axis=1)
 
 
-def _input(op: Ops, name: str, manifest: Manifest, axes: list[str]) -> ir.Value:
-    return op.cast(op.input(name, ir.DataType.INT32 if manifest.options.int32 else INT64, axes), INT64)
+def integer_input(op: Ops, name: str, options: ExportOptions, axes: list[str]) -> ir.Value:
+    """Add an input to model.onnx, of the type that the user chose. Returns it as int64."""
+    return op.cast(op.input(name, ir.DataType.INT32 if options.int32 else INT64, axes), INT64)

@@ -75,7 +75,7 @@ def build(core: ir.Model, manifest: Manifest, for_gradients: bool = False) -> ir
 
 def _add_inputs(op: Ops, options: ExportOptions) -> _Inputs:
     def add(name: str, shape: list[str]) -> ir.Value:
-        return op.cast(op.input(name, ir.DataType.INT32 if options.int32 else INT64, shape), INT64)
+        return pass_through.integer_input(op, name, options, shape)
 
     ids = add("input_ids", BATCH_SEQUENCE)
     mask = add("attention_mask", ["batch", "total_sequence"] if options.with_past else BATCH_SEQUENCE)

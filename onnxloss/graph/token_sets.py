@@ -129,8 +129,9 @@ def _treats_tokens_alone(node: ir.Node, constants: list[ir.Value]) -> bool:
     if node.op_type in _WITH_AXIS_ATTRIBUTE:
         return [node.attributes.get_int("axis", _WITH_AXIS_ATTRIBUTE[node.op_type])] in _LAST_AXIS
     if node.op_type in _WITH_AXES_INPUT:
-        axes = [value for value in node.inputs[_WITH_AXES_INPUT[node.op_type] :][:1] if value is not None]
-        return bool(axes) and _numbers(axes[0]) in _LAST_AXIS and node.attributes.get_int("keepdims", 1) == 1
+        index = _WITH_AXES_INPUT[node.op_type]
+        axes = node.inputs[index] if index < len(node.inputs) else None  # that input is optional
+        return axes is not None and _numbers(axes) in _LAST_AXIS and node.attributes.get_int("keepdims", 1) == 1
     return node.op_type in _ELEMENTWISE  # a constant that is added to rows of any length is the same for each token
 
 

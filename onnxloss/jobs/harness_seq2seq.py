@@ -12,6 +12,7 @@ from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.seq2seq.seq2seq_requests import Seq2SeqRequest
 from onnxloss.scoring.tokens import Tokens
+from onnxloss.scoring.windows import rolling
 from onnxloss.store import model_config
 from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE
 
@@ -47,6 +48,5 @@ def pair_request(
 
 def rolling_requests(model: Model, ids: np.ndarray, max_length: int) -> Iterator[Request]:
     """`ids` begins with the prefix token. Each window's source is the text that a causal model would have before it."""
-    for first in range(1, len(ids), max_length):
-        stop = min(first + max_length, len(ids))
-        yield Seq2SeqRequest.of(ids[max(stop - max_length - 1, 0) : first], ids[first:stop], model.manifest.model)
+    for window in rolling(ids, first=1, window=max_length):
+        yield Seq2SeqRequest.of(window.lead_in, window.targets, model.manifest.model)

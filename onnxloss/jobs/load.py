@@ -17,7 +17,7 @@ from onnxloss.progress import status
 from onnxloss.runtime.providers import CUDA, RunOptions, option_pairs
 from onnxloss.scoring.model import Model
 from onnxloss.store import cache, layouts, staging
-from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, TASK_TITLES, ExportOptions, read_manifest
+from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, read_manifest, wrong_task
 
 # Part of each cached folder's name. Raise it only when earlier releases' exports of common models may be wrong: every
 # cached model is then exported again, and an unfinished `score` run on one loses its work.
@@ -151,8 +151,8 @@ def _checked(folder: Path, options: LoadOptions) -> Path:
     """`folder`, unless it has another task or precision than was asked for."""
     manifest = read_manifest(folder)
     task, stored, wanted = manifest.model.task, manifest.options.precision, options.precision
-    if options.task not in (None, task):
-        raise OnnxLossError(f"This is {TASK_TITLES[task]}, so its task is {task}, and cannot be {options.task}.")
+    if options.task is not None and options.task != task:
+        raise wrong_task("This", task, options.task)
     if wanted not in (None, stored):
         raise OnnxLossError(
             f"This model is stored in {stored}. For {wanted}, export its source with --precision {wanted}."

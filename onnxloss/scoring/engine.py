@@ -55,7 +55,7 @@ class Engine:
                 answers[number] = {name: values[name][targets] for name in question.outputs}
             advance(sum(len(targets) for targets in targets_of.values()))
         remaining = iter(answers)
-        return [_joined([next(remaining) for _ in own]) for own in parts_by_request]
+        return [joined([next(remaining) for _ in own]) for own in parts_by_request]
 
     def stream(
         self, requests: Iterable[Request], advance: progress.Advance = progress.ignore
@@ -126,7 +126,8 @@ class Engine:
         self.layout = dataclasses.replace(layout, batch_tokens=batch_tokens, row_tokens=row_tokens)
 
 
-def _joined(parts: Sequence[TargetValues]) -> TargetValues:
+def joined(parts: Sequence[TargetValues]) -> TargetValues:
+    """The values of several requests' targets, one after another."""
     return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

@@ -110,7 +110,7 @@ def encode_as_lm_eval(tokenizer: Tokenizer, text: str, prefix_id: int) -> Tokens
     tokens = tokenizer.split(text)
     if text.startswith(tokenizer.decode([prefix_id])):
         return tokens
-    return tokens.after(tokenizer.ids_before).before(tokenizer.ids_after, len(text))
+    return tokenizer.between_added(tokens, len(text))
 
 
 def _sliding(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:

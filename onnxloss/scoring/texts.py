@@ -14,7 +14,7 @@ from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring import continuations, protocols, unread, word_boundary
 from onnxloss.scoring.chat import chat_tokens, conversations
 from onnxloss.scoring.chat.conversations import Conversation, Document
-from onnxloss.scoring.engine import Engine, RunBatches, count_targets
+from onnxloss.scoring.engine import Engine, RunBatches, count_targets, joined
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
@@ -136,7 +136,7 @@ def answer(
     answered = []
     for text, own in zip(texts, requests_by_text, strict=True):
         parts = [next(window_answers) for _ in own] or [dict.fromkeys(question.outputs, np.zeros(0))]
-        values = {name: np.concatenate([part[name] for part in parts]) for name in question.outputs}
+        values = joined(parts)
         if text.after_the_end is not None:
             ids = text.tokens.ids[text.is_target]
             terms = word_boundary.terms(tokenizer, ids, values["set_log_probs"], bool(text.is_target[0]))

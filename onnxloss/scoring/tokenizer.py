@@ -150,6 +150,10 @@ class Tokenizer:
         """The text's own tokens, with none added."""
         return sections.encode(self._backend, text, with_words)
 
+    def between_added(self, tokens: Tokens, text_length: int) -> Tokens:
+        """`tokens` with all that the tokenizer adds at both ends, even if they begin with some of it."""
+        return tokens.after(self.ids_before).before(self.ids_after, text_length)
+
     def opened(self, tokens: Tokens, bos: bool | None = None) -> Tokens:
         """`tokens` after what goes in front of them. `encode` says what `bos` means."""
         if bos is False:

@@ -198,6 +198,10 @@ def not_for_task(flag: str, task: str, fix: str = "Leave it out") -> OnnxLossErr
     return OnnxLossError(f"{flag} does not apply to {TASK_TITLES[task]}. {fix}.")
 
 
+def wrong_task(subject: str, task: str, wanted: str) -> OnnxLossError:
+    return OnnxLossError(f"{subject} is {TASK_TITLES[task]}, so its task is {task}, and cannot be {wanted}.")
+
+
 def damaged(path: Path, reason: str) -> OnnxLossError:
     return OnnxLossError(f"{path} is damaged ({reason}). Copy it again, or export again.")
 

@@ -6,6 +6,7 @@ equal where the token that tells them apart is masked.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -23,7 +24,8 @@ def plan(requests: Sequence[MaskedRow], layout: Layout) -> Iterator[PlannedBatch
     widest_first = sorted(range(len(requests)), key=width_of, reverse=True)
     for width, same_width in itertools.groupby(widest_first, key=width_of):
         numbers = list(same_width)
-        batch_count = -(-len(numbers) // max(layout.batch_tokens // width, 1))
+        most_rows = max(layout.batch_tokens // width, 1)
+        batch_count = math.ceil(len(numbers) / most_rows)
         for own in np.array_split(numbers, batch_count):  # of equal size, since a CPU runs several at once
             yield _assemble({number: requests[number] for number in own.tolist()})
 
@@ -42,9 +44,9 @@ def _assemble(requests: dict[int, MaskedRow]) -> PlannedBatch:
     scored, scored_indices = np.unique(np.concatenate(positions).astype(np.int64), return_inverse=True)
     batch = PlainBatch(
         {"input_ids": ids, "attention_mask": mask, "token_type_ids": token_types, TokenSet.SCORED.kept_input: scored},
-        [(*ids.shape, ids.shape[1])],
-        ids.size,
-        scored_indices.astype(np.int64),
-        np.concatenate([request.targets for request in requests.values()]).astype(np.int64),
+        attention_shapes=[(*ids.shape, ids.shape[1])],
+        token_count=ids.size,
+        scored_indices=scored_indices.astype(np.int64),
+        target_ids=np.concatenate([request.targets for request in requests.values()]).astype(np.int64),
     )
     return PlannedBatch.in_order(batch, requests)

@@ -10,9 +10,9 @@ from onnxloss.scoring.request import Request
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedRow(Request):
-    """One row of a batch. Many rows share their `ids`, so those in `hidden` become `mask_id` only as they are fed."""
+    """One row of a batch. Many rows share their `ids`, so those in `masked` become `mask_id` only as they are fed."""
 
-    hidden: slice | None = None
+    masked: slice | None = None
     mask_id: int = 0
     attention_mask: np.ndarray | None = None  # [tokens]; None for all ones
     token_types: np.ndarray | None = None  # [tokens]; None for all zeros
@@ -23,8 +23,8 @@ class MaskedRow(Request):
         inputs[0] = self.ids
         inputs[1] = 1 if self.attention_mask is None else self.attention_mask
         inputs[2] = 0 if self.token_types is None else self.token_types
-        if self.hidden is not None:
-            inputs[0, self.hidden] = self.mask_id
+        if self.masked is not None:
+            inputs[0, self.masked] = self.mask_id
         return inputs
 
 
@@ -42,6 +42,6 @@ class MaskedWindow(Request):
     def parts(self) -> Sequence[Request]:
         spans = enumerate(map(slice, self.positions.tolist(), self.masked_until.tolist()))
         return [
-            MaskedRow(self.ids, self.positions[k : k + 1], self.targets[k : k + 1], hidden=span, mask_id=self.mask_id)
+            MaskedRow(self.ids, self.positions[k : k + 1], self.targets[k : k + 1], masked=span, mask_id=self.mask_id)
             for k, span in spans
         ]

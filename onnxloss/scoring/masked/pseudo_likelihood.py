@@ -57,7 +57,7 @@ def _make_requests(
 ) -> Iterator[WindowedText]:
     for text in documents:
         own = _split(tokenizer, text, masking)
-        tokens = own.after(tokenizer.ids_before).before(tokenizer.ids_after, len(text))
+        tokens = tokenizer.between_added(own, len(text))
         yield WindowedText(text, tokens, list(_windows(tokenizer, own, 0, windowing)))
 
 
@@ -83,7 +83,7 @@ def _split(tokenizer: Tokenizer, text: str, masking: str | None) -> Tokens:
 
 
 def _windows(tokenizer: Tokenizer, own: Tokens, first: int, windowing: Windowing) -> Iterator[Request]:
-    """Score own[first:]. A text that does not fit is scored a stride at a time, with as much before as after that."""
+    """Score own[first:]. A text that does not fit is scored a stride at a time, in a window centred on that stride."""
     before, after = (np.array(ids, own.ids.dtype) for ids in (tokenizer.ids_before, tokenizer.ids_after))
     room = windowing.window - len(before) - len(after)
     if room < 1:
@@ -96,7 +96,8 @@ def _windows(tokenizer: Tokenizer, own: Tokens, first: int, windowing: Windowing
     word_starts = np.append(np.flatnonzero(own.begins_word), len(own))
     for first_target in range(first, len(own), step):
         targets = np.arange(first_target, min(first_target + step, len(own)))
-        start = max(min(first_target - (room - len(targets)) // 2, len(own) - room), 0)
+        centred_start = first_target - (room - len(targets)) // 2
+        start = max(min(centred_start, len(own) - room), 0)  # the window stays inside the text
         targets = targets[is_scored[targets]]
         if not len(targets):
             continue

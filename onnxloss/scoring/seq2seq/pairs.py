@@ -36,7 +36,7 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
 
 
 def refuse_bad_pair(tokenizer: Tokenizer, window: int | None, item: ContextAndText) -> None:
-    """Quickly, where both texts have too few bytes to be too long."""
+    """Refuse a source or a target that is too long. One of at most half a window of bytes is not even tokenised."""
     window = PROTOCOL.windowing(tokenizer.facts.context_length, window).window
     source, target = item
     for own_tokenizer, text, name in ((tokenizer.for_sources, source, "source"), (tokenizer, target, "target")):
@@ -70,7 +70,7 @@ def _source_ids(tokenizer: Tokenizer, source: str, window: int) -> np.ndarray:
 
 
 def _encode(tokenizer: Tokenizer, text: str, window: int, name: str) -> Tokens:
-    tokens = tokenizer.split(text).after(tokenizer.ids_before).before(tokenizer.ids_after, len(text))
+    tokens = tokenizer.between_added(tokenizer.split(text), len(text))
     if len(tokens) > window:
         is_limit = window == tokenizer.facts.context_length
         fix = "That is all that the model takes, so shorten it" if is_limit else "Shorten it, or raise --window"

@@ -101,10 +101,12 @@ def _assemble(groups: Sequence[Group], pad_id: int) -> PlannedBatch:
     (sources, source_width), (rows, width) = source_ids.shape, decoder_ids.shape
     batch = PlainBatch(
         inputs,
-        [(sources, source_width, source_width), (rows, width, width), (rows, width, source_width)],
-        int(is_source.sum() + is_new.sum()),
-        np.concatenate([places[request.positions] for places, request in zip(target_places, in_order, strict=True)]),
-        np.concatenate([request.targets for request in in_order]).astype(np.int64),
+        attention_shapes=[(sources, source_width, source_width), (rows, width, width), (rows, width, source_width)],
+        token_count=int(is_source.sum() + is_new.sum()),
+        scored_indices=np.concatenate(
+            [places[request.positions] for places, request in zip(target_places, in_order, strict=True)]
+        ),
+        target_ids=np.concatenate([request.targets for request in in_order]).astype(np.int64),
     )
     return PlannedBatch.in_order(batch, requests)
 

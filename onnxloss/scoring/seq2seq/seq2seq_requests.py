@@ -29,7 +29,8 @@ class Seq2SeqRequest(Request):
         ids = np.where(labels == IGNORE, facts.pad_token_id, labels)
         start = facts.decoder_start_id
         if start is None and len(ids):
-            start = int(ids[max(int((ids != facts.pad_token_id).sum()) - 1, 0)])
+            length = int((ids != facts.pad_token_id).sum())
+            start = int(ids[max(length - 1, 0)])  # mBART starts with the target's last token
         fed = np.concatenate([[start or 0], ids])[: positions.max(initial=0) + 1]
         mask = np.ones(len(source), np.int64) if source_mask is None else source_mask
         return cls(fed, positions, labels[positions], source=source.astype(np.int64), source_mask=mask)
