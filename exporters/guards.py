@@ -16,7 +16,7 @@ from typing import Any
 import sympy
 import torch
 
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 
 Trace = Callable[[int], torch.export.ExportedProgram]  # on an example of that length
 

@@ -8,9 +8,10 @@ from typing import Any
 import tokenizers
 import transformers
 
-from onnxloss.errors import OnnxLossError, first_line, warn
+from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.exporters import load_warnings
 from onnxloss.exporters.origin import Origin
+from onnxloss.notices import warn
 from onnxloss.scoring.tokenizer import switch_off_training_settings
 from onnxloss.store import cache, hub, layouts, tokenizer_files
 from onnxloss.store.checkpoints import Location

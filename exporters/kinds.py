@@ -7,7 +7,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 from onnxloss.store.manifest import CAUSAL, MASKED, SEQ2SEQ, wrong_task
 
 _CAUSAL_CLASSES = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import core_model_loading
 
 from onnxloss import patching
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 from onnxloss.store import cache
 
 aten = torch.ops.aten

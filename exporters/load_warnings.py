@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from onnxloss import patching
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 
 OTHER_MODALITIES = "vision|visual|audio|image|multi_modal|mm_projector|speech"  # a pattern for their weights' names
 _HARMLESS_MESSAGE = re.compile(

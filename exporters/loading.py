@@ -12,11 +12,12 @@ from transformers.integrations import peft as peft_integration
 from transformers.models.auto import auto_factory
 
 from onnxloss import patching
-from onnxloss.errors import OnnxLossError, first_line, require, warn
+from onnxloss.errors import OnnxLossError, first_line, require
 from onnxloss.exporters import kinds, lazy_weights, load_warnings, lora, memory, rwkv
 from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.origin import Origin
 from onnxloss.exporters.outline import Outline
+from onnxloss.notices import warn
 from onnxloss.store import hub
 from onnxloss.store.checkpoints import ADAPTER_CONFIG_FILE, Checkpoint
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from onnxloss.errors import OnnxLossError, first_line, warn
+from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.exporters import lazy_weights, load_warnings, memory
 from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.lazy_weights import LazyWeight
+from onnxloss.notices import warn
 from onnxloss.store.checkpoints import Location
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -6,8 +6,9 @@ from typing import Any
 
 import tokenizers
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.hf_tokenizer import Found
+from onnxloss.notices import warn
 from onnxloss.store.manifest import SENTENCEPIECE_FILES, TARGET_TOKENIZER_FILE, TOKENIZER_FILE
 
 _CUT_BY_SENTENCEPIECE = ("MarianTokenizer", "M2M100Tokenizer")  # scoring/seq2seq/pieces.py runs these

@@ -1,11 +1,9 @@
 """The errors and warnings that users see."""
 
-import contextlib
 import importlib.util
 import operator
 import re
-import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import SupportsIndex
 
 # As ONNX Runtime, CUDA's libraries, PyTorch and the system say it.
@@ -29,24 +27,7 @@ class OutOfMemoryError(MachineError):
 
 
 class OnnxLossWarning(UserWarning):
-    """The result stands, but something about it deserves a look."""
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, OnnxLossWarning, stacklevel=3)
-
-
-@contextlib.contextmanager
-def recording_warnings() -> Iterator[list[str]]:
-    """The list gets the messages of our own warnings, at the end. All warnings are still given, then."""
-    messages: list[str] = []
-    try:
-        with warnings.catch_warnings(record=True, action="always", category=OnnxLossWarning) as caught:
-            yield messages
-    finally:
-        for warning in caught:
-            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-    messages += dict.fromkeys(str(warning.message) for warning in caught if warning.category is OnnxLossWarning)
+    """A notice, as it is given. The result holds it too: see notices.py."""
 
 
 def first_line(error: BaseException) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.errors import MachineError, OnnxLossError, warn
+from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.graph.contract import IGNORE
+from onnxloss.notices import warn
 from onnxloss.row_answer import RowAnswer
 from onnxloss.runtime import lowered
 from onnxloss.runtime.providers import RunOptions

@@ -4,7 +4,8 @@ from typing import Annotated
 from typer import Option
 
 from onnxloss.cli import options, terminal
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 
 
 def command(
@@ -59,6 +60,7 @@ def command(
     base: options.Base = None,
     task: options.Task = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    allow: options.Allow = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:

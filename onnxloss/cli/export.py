@@ -77,6 +77,7 @@ def command(
     provider_option: options.ProviderOption = None,
     threads: options.Threads = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    allow: options.Allow = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:

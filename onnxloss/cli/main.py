@@ -13,9 +13,11 @@ from typing import Annotated, Any
 
 import typer
 
+from onnxloss import notices
 from onnxloss.cli import attach, cache, check, compare, doctor, evaluate, export, export_loss, perplexity, score, train
 from onnxloss.cli.command_classes import Command, Group
 from onnxloss.cli.harness_spellings import with_hyphens
+from onnxloss.cli.options import split_at_commas
 from onnxloss.cli.terminal import as_text
 from onnxloss.errors import OnnxLossError, OnnxLossWarning
 from onnxloss.progress import status
@@ -65,7 +67,7 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         verbose = arguments.get("verbose", False)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), notices.gathering(split_at_commas(arguments.get("allow") or [])):
                 _set_up_messages(verbose)
                 try:
                     command(**arguments)

@@ -36,6 +36,10 @@ Model = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+Allow = Annotated[
+    list[str] | None,
+    Option(metavar="WORD", help="Go on past the refusal that names this word. Repeat it for several."),
+]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show other libraries' messages, and tracebacks.")]
 Html = Annotated[Path | None, Option(help="Also write a web page with charts, and the text shaded by surprisal.")]
 Markdown = Annotated[

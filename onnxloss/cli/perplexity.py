@@ -49,6 +49,7 @@ def command(
     base: options.Base = None,
     task: options.Task = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    allow: options.Allow = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:

@@ -64,6 +64,7 @@ def command(
     subfolder: options.Subfolder = None,
     base: options.Base = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    allow: options.Allow = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:

@@ -1,5 +1,6 @@
 """Score chunks. Besides its figures, a record's result holds notes, which are taken out before it is written."""
 
+import contextvars
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -111,11 +112,14 @@ def in_this_process(
 
 
 def _prepared_ahead(model: Model, task: Task, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, PreparedUnits]]:
-    """Each chunk, tokenised. A thread works on the next one while the caller runs the model."""
+    """Each chunk, tokenised. A thread works on the next one while the caller runs the model.
+
+    The thread gets a copy of the caller's context, so that its notices reach the job.
+    """
     with ThreadPoolExecutor(1) as thread:
         waiting: list[tuple[Chunk, Future[PreparedUnits]]] = []
         for chunk in chunks:
-            waiting.append((chunk, thread.submit(prepare, model, task, chunk.units)))
+            waiting.append((chunk, thread.submit(contextvars.copy_context().run, prepare, model, task, chunk.units)))
             if len(waiting) == 2:
                 earlier_chunk, prepared = waiting.pop(0)
                 yield earlier_chunk, prepared.result()

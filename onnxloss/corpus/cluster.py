@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss import grouping, progress
+from onnxloss import grouping, notices, progress
 from onnxloss.corpus import chunk_scoring
 from onnxloss.corpus.chunk_scoring import ScoredChunks
 from onnxloss.corpus.chunks import Chunk, Unit
 from onnxloss.corpus.fields import size_in_memory
 from onnxloss.corpus.task import Task
-from onnxloss.errors import OnnxLossError, first_line, recording_warnings, require, warn
+from onnxloss.errors import OnnxLossError, first_line, require
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring.model import Model
 
@@ -29,10 +29,10 @@ _BYTES_IN_MEMORY = 2**30  # or as many as have this much in their fields
 
 
 class _Worker:
-    """Takes each chunk's units as a pickle, and gives back JSON: its `figures` and `warnings`, or an `error`."""
+    """Takes each chunk's units as a pickle, and gives back JSON: its `figures` and `notices`, or an `error`."""
 
-    def __init__(self, folder: Path, options: RunOptions, task: Task) -> None:
-        self._folder, self._options, self._task = folder, options, task
+    def __init__(self, folder: Path, options: RunOptions, task: Task, allowed: frozenset[str]) -> None:
+        self._folder, self._options, self._task, self._allowed = folder, options, task, allowed
         self._model: Model | None = None
 
     def __call__(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -43,10 +43,10 @@ class _Worker:
         try:
             if self._model is None:
                 self._model = Model(self._folder, self._options)
-            with recording_warnings() as warnings:
+            with notices.gathering(self._allowed):
                 prepared = chunk_scoring.prepare(self._model, self._task, units)
                 figures = chunk_scoring.score(self._model, self._task, prepared)
-            return {"figures": figures, "warnings": warnings}
+                return {"figures": figures, "notices": list(map(vars, notices.so_far()))}
         except OnnxLossError as error:  # as data, so that it reaches the user without Ray's traceback
             return {"error": str(error)}
 
@@ -64,7 +64,7 @@ def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advan
             items = [{"index": index, "units": pickle.dumps(chunk.units)} for index, chunk in enumerate(sent)]
             replies = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
                 _Worker,
-                fn_constructor_args=(model.folder, worker_options, task),
+                fn_constructor_args=(model.folder, worker_options, task, notices.allowed()),
                 batch_size=1,  # one chunk; with GPUs, Ray insists on a number
                 compute=ray.data.ActorPoolStrategy(size=min(worker_count, len(items))),
                 num_cpus=threads,
@@ -74,8 +74,7 @@ def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advan
                 reply = json.loads(item["reply"])
                 if "error" in reply:
                     raise OnnxLossError(f"On a Ray worker: {reply['error']}")
-                for message in reply["warnings"]:
-                    warn(message)
+                notices.repeat(notices.Notice(**notice) for notice in reply["notices"])
                 advance(len(reply["figures"]))
                 yield sent[item["index"]], reply["figures"]
 

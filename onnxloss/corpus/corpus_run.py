@@ -14,7 +14,8 @@ from onnxloss.corpus.records import Record
 from onnxloss.corpus.selection import NO_CUT, Filter, Rank
 from onnxloss.corpus.summary import Summary, Tally, count_tokens
 from onnxloss.corpus.task import Task
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 from onnxloss.scoring.chat.conversations import NO_TURNS
 from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.measure import LossObserver

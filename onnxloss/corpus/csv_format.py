@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from onnxloss.corpus.formats import BAD_CHARACTER, NOT_TEXT, ROW_LIMIT, TOO_LONG, Entries, Fault
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 
 PLAIN_TSV = "plain-tsv"  # each line is a row, and a quote is just text
 _IF_PLAIN = f"If quotes are just text in this file, pass --format {PLAIN_TSV}"

@@ -13,7 +13,7 @@ from onnxloss.corpus.corpus_run import CorpusRun
 from onnxloss.corpus.journal import Journal
 from onnxloss.corpus.outputs import Destination
 from onnxloss.corpus.run_identity import Identity
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 from onnxloss.store import cache
 
 

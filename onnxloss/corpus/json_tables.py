@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxloss.corpus.formats import Fault
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 
 
 def rows_of(document: dict[str, Any], text_field: str, is_row: Callable[[Any], bool]) -> list[Any] | Fault | None:

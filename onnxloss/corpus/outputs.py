@@ -7,7 +7,8 @@ from pathlib import Path
 
 from onnxloss.corpus import sources, streams, writers
 from onnxloss.corpus.sources import InputFile
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 
 _JOURNAL_SUFFIX = ".onnxloss"
 _SUFFIX_FOR_UNWRITABLE = {"text": ".jsonl", "arrow": ".parquet", None: ".jsonl"}

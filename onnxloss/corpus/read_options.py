@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxloss.corpus import csv_format, sources
-from onnxloss.errors import OnnxLossError, check_choice, warn
+from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.notices import warn
 from onnxloss.scoring.chat import conversations
 
 TEXT_FIELD = "text"

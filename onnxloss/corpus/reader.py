@@ -13,7 +13,8 @@ from onnxloss.corpus.formats import Entries, Fault
 from onnxloss.corpus.read_options import TEXT_FIELD, ReadOptions
 from onnxloss.corpus.records import Record
 from onnxloss.corpus.sources import InputFile
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 from onnxloss.progress import status
 from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation

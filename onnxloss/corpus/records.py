@@ -11,7 +11,7 @@ from onnxloss.corpus import fields, formats
 from onnxloss.corpus.fields import Fields
 from onnxloss.corpus.formats import Fault
 from onnxloss.corpus.read_options import ReadOptions
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
 from onnxloss.scoring.texts import ContextAndText

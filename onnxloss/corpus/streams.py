@@ -14,7 +14,8 @@ from typing import IO, Any
 
 from onnxloss.corpus.formats import BAD_CHARACTER
 from onnxloss.corpus.sources import InputFile
-from onnxloss.errors import OnnxLossError, first_line, warn
+from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.notices import warn
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _SAMPLE_BYTES = 4096

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from onnxloss import notices
 from onnxloss.checks import cases, parity, reference
 from onnxloss.checks.original_graph import OriginalGraph
 from onnxloss.checks.tolerances import Tolerance
-from onnxloss.errors import MachineError, OnnxLossError, recording_warnings, warn
+from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.graph import foreign, onnx_io
 from onnxloss.jobs import attached_tokenizer, folders
+from onnxloss.notices import warn
 from onnxloss.runtime.providers import RunOptions, option_pairs
 from onnxloss.store import cache, layouts, model_config, staging
 from onnxloss.store.manifest import (
@@ -33,6 +35,7 @@ _TOLERANCES = {
 }
 
 
+@notices.gathers
 def attach(
     model: str | Path,
     output: str | Path,
@@ -42,6 +45,7 @@ def attach(
     threads: int | None = None,
     trust_remote_code: bool = False,
     provider_options: Mapping[str, object] | None = None,
+    allow: notices.Words = None,
 ) -> Path:
     """Write a folder in which the ONNX file `model` has `labels` in and `loss` out. The original is only read."""
     if not Path(model).exists():
@@ -73,7 +77,7 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remot
     precision = foreign.precision(model)
     scales_by_batch, has_fixed_batch = foreign.scales_by_batch(model), foreign.has_fixed_batch(model)
     core = foreign.to_core(model, model_config.attention_sizes(config))
-    with recording_warnings() as load_warnings:
+    with notices.apart() as told:
         tokenizer_facts = attached_tokenizer.write(file, tokenizer, folder, trust_remote_code)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
     if generation := model_config.generation_settings(layouts.folders_beside(file)):
@@ -108,7 +112,7 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remot
             whole_rows=True,
             one_row=scales_by_batch or has_fixed_batch,
         ),
-        warnings=load_warnings,
+        notices=notices.about_figures(told),
     )
     folders.write_graphs(folder, core, manifest)
     try:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 from onnxloss.store import chat_files, hub, layouts, tokenizer_files
 from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 

@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxloss import stages
+from onnxloss import notices, stages
 from onnxloss.checks import cases, diagnosis, parity, ties, tolerances
 from onnxloss.checks import reference_file as stored_references
 from onnxloss.checks.parity import CaseResult
 from onnxloss.checks.reference import Reference
 from onnxloss.checks.report import Report
-from onnxloss.errors import OnnxLossError, check_count, recording_warnings, warn
+from onnxloss.errors import OnnxLossError, check_count
 from onnxloss.graph import onnx_io
 from onnxloss.jobs.live_reference import LayerOutputs, ReferenceOptions, ask_pytorch
 from onnxloss.jobs.load import NO_TF32, LoadOptions, find_folder
+from onnxloss.notices import warn
 from onnxloss.runtime.providers import CPU, CUDA, OptionPairs, RunOptions, option_pairs
 from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_texts
@@ -25,6 +26,7 @@ from onnxloss.store.manifest import TASK_TITLES, TOKENIZER_FILE, Manifest, read_
 _DIAGNOSED_TOKENS = 256  # of the worst row, when looking for the layer that diverges
 
 
+@notices.gathers
 def check(
     model: Any,
     reference: Any = None,
@@ -45,6 +47,7 @@ def check(
     base: str | Path | None = None,
     provider_options: Mapping[str, object] | None = None,
     task: str | None = None,
+    allow: notices.Words = None,
 ) -> Report:
     """Compare every graph of `model` with PyTorch: with `reference`, or else with the model's recorded source.
 
@@ -95,7 +98,7 @@ def check(
         stored_references.save(pytorch, Path(save_reference))
 
     results = _check_tokenizer(folder_tokenizer, pytorch)
-    with recording_warnings() as provider_warnings:  # such as nodes left to the CPU, which qualify a pass
+    with notices.apart() as of_providers:  # such as nodes left to the CPU, which qualify a pass
         for run in runs:
             allowed = tolerances.for_precision(manifest.options.precision, pytorch, tf32 and run.name == CUDA.name)
             if tolerance is not None:
@@ -105,7 +108,11 @@ def check(
     results = [_with_worst_token(result, pytorch, folder_tokenizer) for result in results]
 
     is_recorded_source = reference is None and reference_file is None
-    notes = pytorch.notes + provider_warnings + _notes_on_weights(manifest, pytorch, is_recorded_source)
+    notes = (
+        pytorch.notes
+        + [notice.message for notice in of_providers]
+        + _notes_on_weights(manifest, pytorch, is_recorded_source)
+    )
     notes += ties.notes([result.tokens_after_ties for result in results])
     if layer_outputs is not None and not manifest.source.attached:
         notes += _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)

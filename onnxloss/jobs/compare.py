@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxloss import notices
 from onnxloss.checks import compare_models, job_summary, page
 from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.limits import Limits
@@ -43,6 +44,7 @@ class CompareJob:
             )
 
 
+@notices.gathers
 def compare(
     base: Any,
     other: Any,
@@ -67,6 +69,7 @@ def compare(
     other_revision: str | None = None,
     other_subfolder: str | None = None,
     adapter_base: str | Path | None = None,
+    allow: notices.Words = None,
     **load_keywords: Any,
 ) -> Comparison:
     """Compare two models on a text, some documents, or the file at a `Path`. Other keywords go to `load`.

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.origin import Origin
 from onnxloss.jobs.load import LoadOptions, load_model
+from onnxloss.notices import warn
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring.model import Model
 from onnxloss.store import layouts

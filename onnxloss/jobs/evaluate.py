@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import patching, progress
-from onnxloss.errors import OnnxLossError, check_count, first_line, require, warn
+from onnxloss.errors import OnnxLossError, check_count, first_line, require
 from onnxloss.jobs.load import LoadOptions, load_model
+from onnxloss.notices import warn
 
 _REPORTED_KEYS = ("results", "groups", "versions", "n-shot", "n-samples", "higher_is_better")
 _GROUP_KEY = re.compile(rb"""(^|[{,]\s*)["']?group["']?\s*:""", re.MULTILINE)  # in YAML, or in JSON

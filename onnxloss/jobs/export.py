@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxloss import stages
+from onnxloss import notices, stages
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, check_count, require_torch
 from onnxloss.exporters.origin import Origin
@@ -32,6 +32,7 @@ log = logging.getLogger("onnxloss")
 _NEW_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Python's default is 700
 
 
+@notices.gathers
 def export(
     model: Any,
     output: str | Path | None = None,
@@ -60,6 +61,7 @@ def export(
     threads: int | None = None,
     provider_options: Mapping[str, object] | None = None,
     progress: bool = False,
+    allow: notices.Words = None,
 ) -> Path:
     """Export a Hub name, a transformers folder, an adapter or a live model with its loss, and return the folder."""
     job = ExportJob(

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxloss.errors import MachineError, OutOfMemoryError, warn
+from onnxloss.errors import MachineError, OutOfMemoryError
 from onnxloss.exporters.origin import Origin
+from onnxloss.notices import warn
 from onnxloss.store import cache
 from onnxloss.store.manifest import ExportOptions
 

@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from onnxloss import stages
+from onnxloss import notices, stages
 from onnxloss.checks import cases, parity, reference, task_cases, tolerances
 from onnxloss.checks.reference import Reference
-from onnxloss.errors import MachineError, OnnxLossError, recording_warnings, warn
+from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.exporters.origin import Origin
 from onnxloss.graph import packing
 from onnxloss.jobs import folders
+from onnxloss.notices import warn
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.store import model_config
 from onnxloss.store.manifest import (
@@ -88,7 +89,7 @@ def load(job: ExportJob) -> LoadedSource:
 
     stages.begin("Loading the model, and trying it on a few short rows")
     origin = job.origin
-    with recording_warnings() as load_warnings:
+    with notices.apart() as told:
         reference_model = loading.load(origin)
         task = kinds.task_of_model(reference_model)
         found, tokenizer_facts = _load_tokenizer(job, task)
@@ -133,7 +134,7 @@ def load(job: ExportJob) -> LoadedSource:
         options=dataclasses.replace(job.options, precision="fp32", single_file=False),
         model=facts,
         capabilities=Capabilities(positions=behaviour.takes_position_ids),
-        warnings=load_warnings,
+        notices=notices.about_figures(told),
         trainable=trainable_parameters(model, job.trainable) if job.options.for_training else [],
     )
     tokenizer = found.tokenizer if found.can_be_saved else None

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from onnxloss import progress
-from onnxloss.errors import OnnxLossError, require, warn
+from onnxloss.errors import OnnxLossError, require
 from onnxloss.jobs import harness_arguments, harness_generation, harness_seq2seq
 from onnxloss.jobs.load import load
+from onnxloss.notices import warn
 from onnxloss.scoring import protocols, unread
 from onnxloss.scoring.chat.conversations import BadConversationError
 from onnxloss.scoring.engine import count_targets

@@ -4,8 +4,9 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
 from onnxloss.jobs.load import load
+from onnxloss.notices import warn
 from onnxloss.runtime import installation
 from onnxloss.runtime.providers import CPU
 

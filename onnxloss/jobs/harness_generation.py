@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 from onnxloss.runtime import question
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.seq2seq.seq2seq_requests import Seq2SeqRequest

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss import stages
-from onnxloss.errors import OnnxLossError, check_choice, warn
+from onnxloss import notices, stages
+from onnxloss.errors import OnnxLossError, check_choice
 from onnxloss.exporters.origin import Origin
 from onnxloss.jobs import source_state
+from onnxloss.notices import warn
 from onnxloss.progress import status
 from onnxloss.runtime.providers import CUDA, RunOptions, option_pairs
 from onnxloss.scoring.model import Model
@@ -73,6 +74,7 @@ class LoadOptions:
         return cls(run, precision, tokenizer, trust_remote_code, revision, subfolder, base, task)
 
 
+@notices.gathers
 def load(
     model: Any,
     provider: str = "cpu",
@@ -89,6 +91,7 @@ def load(
     base: str | Path | None = None,
     provider_options: Mapping[str, object] | None = None,
     task: str | None = None,
+    allow: notices.Words = None,
 ) -> Model:
     """Load an exported folder. Anything else is exported, or attached, into the cache once."""
     options = LoadOptions.from_keywords(
@@ -113,8 +116,7 @@ def load_model(model: Any, options: LoadOptions, runs_elsewhere: bool = False) -
     """A model that `runs_elsewhere`, on a cluster's workers, needs only a CPU on this machine."""
     here = dataclasses.replace(options, run=options.run.on_cpu()) if runs_elsewhere else options
     loaded = Model(find_folder(model, here), options.run)
-    for message in loaded.manifest.warnings:
-        warn(message)
+    notices.repeat(loaded.manifest.notices)
     if not here.run.find_provider().is_cpu:
         loaded.open()  # only a session shows that the provider works
     if options.run.tf32 and options.run.name != CUDA.name:

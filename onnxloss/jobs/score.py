@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxloss import notices
 from onnxloss.checks import page
 from onnxloss.checks.passages import Passages
 from onnxloss.corpus import corpus_run, resume, sources, wikitext
@@ -17,8 +18,9 @@ from onnxloss.corpus.selection import Filter
 from onnxloss.corpus.sources import InputFile
 from onnxloss.corpus.summary import Summary
 from onnxloss.corpus.task import Task
-from onnxloss.errors import OnnxLossError, check_choice, warn
+from onnxloss.errors import OnnxLossError, check_choice
 from onnxloss.jobs.load import LoadOptions, load_model
+from onnxloss.notices import warn
 from onnxloss.scoring import tasks
 from onnxloss.scoring.chat.conversations import turns_to_score
 from onnxloss.scoring.model import Model
@@ -56,6 +58,7 @@ class ScoredCorpus(Summary):
     results: list[dict[str, Any]] | None = None  # the rows, if there is no output
 
 
+@notices.gathers
 def score(
     model: Any,
     data: Any,
@@ -70,6 +73,7 @@ def score(
     html: str | Path | None = None,
     ray: str | None = None,
     progress: bool = False,
+    allow: notices.Words = None,
     **keywords: Any,
 ) -> ScoredCorpus:
     """The `score` command. Its other flags are keywords too.

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxloss import notices
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs import export, train_setup
 from onnxloss.jobs.load import LoadOptions
@@ -49,6 +50,7 @@ class Trained:
     seconds: float
 
 
+@notices.gathers
 def train(
     model: Any,
     corpus: Any,
@@ -62,6 +64,7 @@ def train(
     subfolder: str | None = None,
     base: str | Path | None = None,
     progress: bool = False,
+    allow: notices.Words = None,
     **settings: Any,
 ) -> Trained:
     """Fine-tune on texts, on conversations with `chat=True`, or on an iterable of dict batches.
@@ -72,6 +75,7 @@ def train(
     return run(TrainJob(model, corpus, TrainSettings.from_keywords(settings), loading, progress), Path(output))
 
 
+@notices.gathers
 def find_lr(
     model: Any,
     corpus: Any,
@@ -85,6 +89,7 @@ def find_lr(
     subfolder: str | None = None,
     base: str | Path | None = None,
     progress: bool = False,
+    allow: notices.Words = None,
     **settings: Any,
 ) -> RangeTest:
     """Run a learning-rate range test on a throwaway copy of the weights."""

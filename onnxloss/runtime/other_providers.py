@@ -8,7 +8,8 @@ import importlib
 import pkgutil
 from typing import Any
 
-from onnxloss.errors import MachineError, first_line, warn
+from onnxloss.errors import MachineError, first_line
+from onnxloss.notices import warn
 from onnxloss.runtime import installation
 
 _PLUGIN_PREFIX = "onnxruntime_ep_"

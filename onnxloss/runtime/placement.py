@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from typing import Any
 
-from onnxloss.errors import MachineError, warn
+from onnxloss.errors import MachineError
+from onnxloss.notices import warn
 from onnxloss.runtime.providers import Provider
 
 CPU_NAME = "CPUExecutionProvider"

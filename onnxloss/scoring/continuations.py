@@ -9,7 +9,7 @@ The context gets what the tokenizer adds in front. Nothing is added at the end: 
 
 import numpy as np
 
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onnxloss import grouping, progress
-from onnxloss.errors import OnnxLossError, OutOfMemoryError, warn
+from onnxloss.errors import OnnxLossError, OutOfMemoryError
+from onnxloss.notices import warn
 from onnxloss.runtime.batch import AnyBatch
 from onnxloss.runtime.question import LOSS, Question
 from onnxloss.runtime.runner import Runner, TargetValues

@@ -1,10 +1,12 @@
 """A loaded model, as users hold it."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxloss import notices
 from onnxloss.errors import OnnxLossError
 from onnxloss.progress import bar
 from onnxloss.runtime.providers import RunOptions
@@ -33,6 +35,7 @@ class Model:
         self.folder = folder.resolve()
         self.manifest = read_manifest(folder)
         self.engine = Engine(Runner(self.folder, self.manifest, options))
+        self.allowed = notices.allowed()  # the words that it was loaded with hold for each of its calls
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the folder's path and the run options. Unpickling opens the folder again.
@@ -41,7 +44,8 @@ class Model:
         are not checked when it is read, since another machine's copy of the folder has other times.
         """
         runner = self.engine.runner
-        return _reopen, (str(self.folder), runner.options, runner.identity, (runner.loaded_stamp, VERSION))
+        for_hashing = (runner.loaded_stamp, VERSION)
+        return _reopen, (str(self.folder), runner.options, runner.identity, sorted(self.allowed), for_hashing)
 
     def __repr__(self) -> str:
         return f"<onnxloss.Model {self.folder} ({self.manifest.options.precision}, {self.path})>"
@@ -166,6 +170,13 @@ class Model:
         self.engine.runner.open()
         return self
 
+    @contextlib.contextmanager
+    def gathering(self, allow: notices.Words = None) -> Iterator[None]:
+        """A job on this model has the model's notices, and allows what the model was loaded with."""
+        with notices.gathering(self.allowed | notices.as_words(allow)):
+            notices.add(self.manifest.notices)
+            yield
+
     def _answer(self, items: Sequence[ContextAndText], options: ScoreOptions, shows_bar: bool) -> list[AnsweredText]:
         facts = self.manifest.model
         prepared = tasks.prepare(self.tokenizer, items, options)
@@ -177,8 +188,9 @@ class Model:
         return answered
 
 
-def _reopen(folder: str, options: RunOptions, identity: str, _only_for_hashing: object) -> Model:
-    model = Model(Path(folder), options)
+def _reopen(folder: str, options: RunOptions, identity: str, allowed: list[str], _for_hashing: object) -> Model:
+    with notices.gathering(allowed):
+        model = Model(Path(folder), options)
     if model.engine.runner.identity != identity:
         raise another_model(model.folder)
     return model

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
+from onnxloss.errors import OnnxLossError, check_choice, check_count
+from onnxloss.notices import warn
 from onnxloss.scoring.aggregation import MeanOfPerplexities, TokenMean, WeightedWindowMean
 from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import Conversation

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloss import progress
-from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
+from onnxloss.errors import OnnxLossError, check_choice, check_count
 from onnxloss.graph.contract import Reduction
+from onnxloss.notices import warn
 from onnxloss.runtime.question import DETAILS, LOSS, Question
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring import continuations, protocols, unread, word_boundary

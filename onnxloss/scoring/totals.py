@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 
 _LARGEST_EXPONENT = 709  # past this, exp overflows a float64
 _FEWEST_TOKENS_TO_JUDGE = 8

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
 

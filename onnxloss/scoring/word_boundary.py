@@ -10,7 +10,8 @@ A text's first word often has no such mark. Before it, the tokens that do not be
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.notices import Notice
 from onnxloss.version import library_versions
 
 CAUSAL, MASKED, SEQ2SEQ = TASKS = ("causal", "masked", "seq2seq")
@@ -153,7 +154,7 @@ class Manifest:
     capabilities: Capabilities
     parity: dict[str, Any] = field(default_factory=dict)  # the outcome of the self-check
     notes: list[str] = field(default_factory=list)  # why a faster path is not taken
-    warnings: list[str] = field(default_factory=list)  # from loading the source; repeated each time this is loaded
+    notices: list[Notice] = field(default_factory=list)  # on every result of this model
     trainable: list[str] = field(default_factory=list)  # the parameters that the training files train
     drift: dict[str, Any] | None = None  # how far fp16 or int8 moved the losses
     versions: dict[str, Any] = field(default_factory=dict)
@@ -179,7 +180,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} has format version {version}, and this onnxloss reads up to {FORMAT_VERSION}. "
                 "Upgrade onnxloss."
             )
-        manifest = msgspec.convert(document, Manifest)
+        manifest = msgspec.convert(_with_notices(document), Manifest)
     except FileNotFoundError:
         raise OnnxLossError(f"{folder} has no {MANIFEST_FILE}. Make one with `onnxloss export`.") from None
     except msgspec.ValidationError as error:
@@ -192,6 +193,12 @@ def read_manifest(folder: Path) -> Manifest:
         if name in ("", "..") or Path(name).name != name:
             raise damaged(path, f"it lists {name!r}, which is outside the folder")
     return manifest
+
+
+def _with_notices(document: dict[str, Any]) -> dict[str, Any]:
+    """Up to release 0.6, a manifest had `warnings`: the messages from loading its source, with no kinds."""
+    earlier = [{"kind": "export-warning", "message": message} for message in document.get("warnings", [])]
+    return {"notices": earlier} | document
 
 
 def not_for_task(flag: str, task: str, fix: str = "Leave it out") -> OnnxLossError:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, check_choice, check_count, warn
+from onnxloss.errors import OnnxLossError, check_choice, check_count
+from onnxloss.notices import warn
 from onnxloss.scoring.chat.conversations import chosen_turns
 
 _SMALLEST_COUNTS = {"steps": 1, "batch_size": 1, "block": 2, "accumulate": 1, "warmup": 0, "save_every": 1, "seed": 0}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxloss.errors import warn
+from onnxloss.notices import warn
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer

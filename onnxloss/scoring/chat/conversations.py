@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, check_choice, warn
+from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.notices import warn
 
 Message = dict[str, Any]
 

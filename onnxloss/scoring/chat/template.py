@@ -15,7 +15,8 @@ import jinja2.ext
 import jinja2.sandbox
 from jinja2 import nodes
 
-from onnxloss.errors import OnnxLossError, first_line, warn
+from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.notices import warn
 from onnxloss.scoring.chat.conversations import ASSISTANT, BadConversationError, Message
 from onnxloss.store import chat_files, model_config
 from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE

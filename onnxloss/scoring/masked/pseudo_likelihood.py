@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 from onnxloss.scoring import unread
 from onnxloss.scoring.masked.masked_requests import MaskedWindow
 from onnxloss.scoring.protocols import Protocol, WindowedText

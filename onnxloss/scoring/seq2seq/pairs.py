@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError, warn
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
 from onnxloss.scoring import unread
 from onnxloss.scoring.documents import Pair
 from onnxloss.scoring.protocols import Protocol, WindowedText
