@@ -2,7 +2,7 @@
 
 import contextlib
 
-VERSION = "0.6.0"
+VERSION = "0.7.0"
 RUNTIMES = (
     "onnxruntime",
     "onnxruntime-gpu",
