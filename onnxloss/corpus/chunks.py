@@ -35,8 +35,8 @@ class Chunk:
         return units
 
 
-def split(records: Iterable[Record], limit_bytes: bool = True) -> Iterator[Chunk]:
-    """A group stays in one chunk. The chunks in a journal of format 1 were cut without `limit_bytes`."""
+def split(records: Iterable[Record]) -> Iterator[Chunk]:
+    """A group stays in one chunk."""
     chunk = Chunk(0, [])
     characters = size = 0
     enough_characters = _FIRST_CHUNK_CHARACTERS
@@ -47,7 +47,7 @@ def split(records: Iterable[Record], limit_bytes: bool = True) -> Iterator[Chunk
     for record, ends_unit in _with_ends_of_units(records):
         chunk.records.append(record)
         characters += record.characters
-        size += size_in_memory(record.fields) if limit_bytes else 0
+        size += size_in_memory(record.fields)
         if ends_unit and is_full():
             yield chunk
             chunk = Chunk(chunk.index + 1, [])

@@ -21,7 +21,6 @@ from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.measure import LossObserver
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.totals import warn_if_guessing
-from onnxloss.scoring.unread import Unread
 
 Emit = Callable[[ScoredRecord], None]
 
@@ -60,16 +59,17 @@ class CorpusRun:
 
     def output_rows(self, record: Record, result: Figures, number: int, cut: Rank = NO_CUT) -> Iterator[ScoredRecord]:
         """None for a record that the filter drops, and several for one that is cut into words or tokens."""
-        if not self.filter.keeps(result.get("perplexity"), number, cut):
+        if not self.filter.keeps(result, number, cut):
             return
-        scored = ScoredRecord(record.fields, chunk_scoring.without_notes(result))
+        place = self.reader.place_of(number)
+        scored = ScoredRecord(record.fields, {name: value for name, value in result.items() if name[0] != "_"}, place)
         if self.task.rows is None:
             yield scored
             return
         if record.characters > _LONG_FOR_FLAT_ROWS:
             unit = self.task.rows
             warn(f"--rows repeats a text beside each {unit}, and some texts are long. --per-{unit} writes far less.")
-        yield from figures.flattened(scored, number, self.task)
+        yield from figures.flattened(scored, self.task)
 
     def conclude(self, tally: Tally) -> Rank:
         """After the last record, say what the user should know. Returns the cut for --keep-fraction."""
@@ -80,7 +80,6 @@ class CorpusRun:
         summary.bad_rows = self.reader.skipped_count
         self.reader.report_skipped()
         warn_if_guessing(summary.nll, summary.tokens, self.model.manifest.model.vocab_size)
-        Unread(summary.unknown_tokens, summary.dropped_characters).warn(summary.tokens)
         return tally.finish_and_cut(has_perplexities=not self.task.has_choices)
 
     def _why_nothing(self, row_count: int) -> str:

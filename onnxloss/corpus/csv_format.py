@@ -4,15 +4,14 @@ import csv
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import IO
 
-from onnxloss.corpus.formats import BAD_CHARACTER, NOT_TEXT, ROW_LIMIT, TOO_LONG, Entries, Fault
-from onnxloss.notices import warn
+from onnxloss.corpus.formats import BAD_CHARACTER, NOT_TEXT, ROW_LIMIT, TOO_LONG, Doubt, Entries, Fault
 
 PLAIN_TSV = "plain-tsv"  # each line is a row, and a quote is just text
 _IF_PLAIN = f"If quotes are just text in this file, pass --format {PLAIN_TSV}"
 _EXCEL_HINT = re.compile(r"sep=.\n")
+_QUOTED_CELL = re.compile('(^|\t)"')  # of a TSV
 _BLANK_CHARACTERS = ' ,;\t|"\n'
 
 
@@ -39,13 +38,14 @@ def read(stream: IO[str], text_field: str, file_format: str) -> Entries:
     spaced = separator in header and header.count(separator) == header.count(f"{separator} ")
     rows = _plain_cells_by_row(lines) if file_format == PLAIN_TSV else _cells_by_row(lines, separator, spaced)
     for number, cells in rows:
-        if isinstance(cells, Fault):
+        if not isinstance(cells, list):
             yield number, cells
-        elif file_format == "tsv" and _may_be_several_rows(lines.of_row, len(names)):
-            yield number, _quote_across_rows(lines.number)
-        elif any(cell.strip() for cell in cells):
-            if file_format == "tsv" and len(names) == 1 and len(lines.of_row) > 1:  # no tabs show where rows are
-                warn(f"Quotes join several lines of a TSV into one row. {_IF_PLAIN}.")
+            continue
+        if file_format == "tsv" and _may_be_several_rows(lines.of_row, len(names)):
+            reason = f"a quote opens here and closes on line {lines.number}, but each line could be a row of its own"
+            yield number, Doubt(reason, _IF_PLAIN)
+        is_one_empty_cell = len(names) == 1 and lines.of_row == ['""\n']  # as against a blank line
+        if is_one_empty_cell or any(cell.strip() for cell in cells):
             yield number, _name_cells(names, cells, separator)
 
 
@@ -64,9 +64,10 @@ def _column_names(header: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _cells_by_row(lines: "_Lines", separator: str, spaced: bool) -> Iterator[tuple[int, list[str] | Fault]]:
+def _cells_by_row(lines: "_Lines", separator: str, spaced: bool) -> Entries:
     """Each row's first line number, and its cells. A quoted cell may span several lines."""
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
+    has_quoted_cells = any(map(_QUOTED_CELL.search, lines.of_row))
     while True:
         number = lines.number + 1
         lines.start_row()
@@ -81,10 +82,17 @@ def _cells_by_row(lines: "_Lines", separator: str, spaced: bool) -> Iterator[tup
                 yield number, Fault(_explain(error, separator), fatal=spans_lines)
                 continue
             cells = _split_at_tabs(lines.of_row[0])
+            if not has_quoted_cells:  # so the first quote shows that this file quotes nothing
+                yield number, lines.fault or cells
+                yield from _plain_cells_by_row(lines)
+                return
+            yield number, Doubt("its quotes are just text, and those of an earlier line were taken off", _IF_PLAIN)
+        has_quoted_cells = has_quoted_cells or _QUOTED_CELL.search(lines.of_row[0]) is not None
         yield number, lines.fault or cells
 
 
-def _plain_cells_by_row(lines: "_Lines") -> Iterator[tuple[int, list[str] | Fault]]:
+def _plain_cells_by_row(lines: "_Lines") -> Entries:
+    lines.start_row()
     for line in lines:
         yield lines.number, lines.fault or _split_at_tabs(line)
         lines.start_row()
@@ -99,15 +107,7 @@ def _may_be_several_rows(row_lines: list[str], column_count: int) -> bool:
     if len(row_lines) == 1:
         return False
     fewest_tabs = min(row_lines[0].count("\t"), row_lines[-1].count("\t"))
-    return fewest_tabs >= max(column_count - 1, 1)
-
-
-def _quote_across_rows(last_line: int) -> Fault:
-    return Fault(
-        f"a quote opens here and closes on line {last_line}, but both lines look like rows of their own. "
-        f"{_IF_PLAIN}. If they are one cell, pass --format csv",
-        fatal=True,
-    )
+    return fewest_tabs >= column_count - 1
 
 
 def _explain(error: csv.Error, separator: str) -> str:

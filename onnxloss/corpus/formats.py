@@ -16,13 +16,21 @@ ROW_LIMIT = 2**24  # characters
 BAD_CHARACTER = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that could not be decoded
 _SKIPPED_AT_A_TIME = 2**16  # characters
 
-Entries = Iterator[tuple[int, Any]]  # a line or row number, from 1, and the value there or a `Fault`
+Entries = Iterator[tuple[int, Any]]  # a line or row number, from 1, and the value there, a `Fault` or a `Doubt`
 
 
 @dataclass(frozen=True)
 class Fault:
     reason: str
     fatal: bool = False  # the entries after it cannot be found, so skipping is no help
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """No entry itself: the entries after it rest on a guess at the file's format."""
+
+    reason: str
+    fix: str
 
 
 TOO_LONG = Fault(

@@ -6,7 +6,7 @@ Each of the three tables maps keys to values:
     chunks    a finished chunk's index   JSON: the figures of its records
     batches   a digest of a batch        NumPy's .npz: its values; only for the chunk in hand
 
-Formats 1 and 2 have the same tables. corpus/journal_upgrades.py says how they differ.
+Earlier formats have the same tables. corpus/journal_upgrades.py takes them up.
 """
 
 import bisect
@@ -16,7 +16,7 @@ import io
 import itertools
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.engine import RunBatches
 from onnxloss.store import staging
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  # raise it whenever a release changes what a row holds, so that stored rows are scored again
 _TABLES = ("facts", "chunks", "batches")
 
 
@@ -40,6 +40,7 @@ class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._chunk_starts = [0]  # the number of the first record of each chunk, as far as they have been read
+        self._parsed: dict[int, list[Figures]] = {}  # the chunk that was read last, which many small shards may share
 
     def create_tables(self) -> None:
         self._database.execute("PRAGMA auto_vacuum = FULL")  # the file shrinks when it is cleared
@@ -50,9 +51,11 @@ class Journal:
         """None if it was never saved."""
         return json.loads(self._get("facts", name) or "null")
 
-    def save_fact(self, name: str, value: Any) -> None:
+    def save_facts(self, facts: Mapping[str, Any]) -> None:
+        """All of them, or none."""
         with self._database:
-            self._put("facts", name, json.dumps(value))
+            for name, value in facts.items():
+                self._put("facts", name, json.dumps(value))
 
     def has_chunk(self, index: int) -> bool:
         return self._database.execute("SELECT 1 FROM chunks WHERE key = ?", (index,)).fetchone() is not None
@@ -61,10 +64,12 @@ class Journal:
         """Those of each record in order, from the record with this number on."""
         starts = self._chunk_starts
         for index in itertools.takewhile(self.has_chunk, itertools.count(bisect.bisect_right(starts, start) - 1)):
-            results = json.loads(self._get("chunks", index))
+            if index not in self._parsed:
+                self._parsed = {index: json.loads(self._get("chunks", index))}
+            results = self._parsed[index]
             if index + 1 == len(starts):
                 starts.append(starts[index] + len(results))
-            yield from results[max(start - starts[index], 0) :]
+            yield from map(dict, results[max(start - starts[index], 0) :])  # copies, which the caller may change
 
     def save_chunk(self, index: int, figures: list[Figures]) -> None:
         with self._database:
@@ -88,6 +93,7 @@ class Journal:
         return False
 
     def clear(self, keep_facts: bool = False) -> None:
+        self._chunk_starts, self._parsed = [0], {}
         with self._database:
             for table in _TABLES:
                 if table != "facts" or not keep_facts:
@@ -132,8 +138,8 @@ def opened(destination: Destination, start_again: bool) -> Iterator[Journal]:
     """Its journal, locked against other runs."""
     output, path = destination.path, destination.journal
     try:
-        with staging.lock(output, timeout=0):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with staging.lock(path if destination.is_folder else output, timeout=0):  # a folder's parent may be read-only
             if start_again:
                 path.unlink(missing_ok=True)
                 path.with_name(f"{path.name}-journal").unlink(missing_ok=True)  # SQLite's own, left by a kill

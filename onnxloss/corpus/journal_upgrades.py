@@ -1,66 +1,44 @@
-"""Take up the journal of an earlier release.
+"""Take up a journal of format 1, 2 or 3. Its figures may be wrong, so none is used again.
 
-Format 1    Its chunks are not bounded by bytes, its identity has fewer parts, and some of its figures may be wrong.
-Format 2    The filter is part of its identity, and the output's digest is part of `finished`. Its words have no rank
-            and no entropy. Format 1 is the same in these.
-
-A run whose figures still hold goes on in its own format, with its facts brought up to date.
+It still tells whether this is the same command, and which outputs are ours to replace.
 """
 
+from typing import Any
+
 from onnxloss import progress
-from onnxloss.corpus import journal, run_identity
-from onnxloss.corpus.corpus_run import CorpusRun
-from onnxloss.corpus.journal import Journal
-from onnxloss.corpus.outputs import Destination
+from onnxloss.corpus.journal import FORMAT_VERSION, Journal
 from onnxloss.corpus.run_identity import Identity
-from onnxloss.notices import warn
-from onnxloss.store import cache
+
+# At these values, an option is missing from the identities of those formats.
+_LEFT_OUT: dict[str, Any] = {
+    "provider_options": {},
+    "top_k": None,
+    "word_boundary": False,
+    "turns": "assistant",
+    "chat": False,
+    "choices": [],
+    "separator": None,
+    "group_by": [],
+    "rows": None,
+    "masking": None,
+}
 
 
-def upgrade(saved: Journal, run: CorpusRun, identity: Identity, destination: Destination) -> None:
-    stored_format = saved.fact("format")
-    if stored_format not in (1, 2) or saved.fact("identity") is None:
-        return
-    _move_facts(saved)
-    changed = run_identity.changed_parts(identity, saved.fact("identity"))
-    may_be_wrong = stored_format == 1 and not changed and _figures_differ_from_format_1(run)
-    if saved.fact("finished") and not saved.has_chunk(0):
-        if may_be_wrong and destination.path.exists():
-            output = destination.path
-            warn(f"An earlier release wrote {output}, and may have got some rows wrong. Pass --overwrite to mend them.")
-        return
-    # The cache prepares a model again where an earlier release may have misread its tokenizer.
-    is_in_cache = run.model.folder.is_relative_to(cache.root().resolve())
-    was_prepared_again = stored_format == 1 and changed == ["model"] and is_in_cache
-    options = run.task.options
-    words_lack_fields = not changed and options.per_word and (options.rank or options.entropy)
-    if was_prepared_again or may_be_wrong or words_lack_fields:
-        progress.status.info("An earlier release began this run, and its figures may differ. Scoring those rows again.")
-        saved.clear(keep_facts=True)
-        saved.save_fact("identity", identity)
-        saved.save_fact("format", journal.FORMAT_VERSION)
+def changed_parts(now: Identity, earlier: Identity) -> list[str]:
+    """There, the model is a list of the digests of some of its files."""
+    options = _LEFT_OUT | earlier["options"]
+    is_same = {
+        "model": set(earlier["model"]) <= set(now["model"].values()),
+        "options": all(value == options.get(name, value) for name, value in now["options"].items()),
+        "input": now["input"] == earlier["input"],
+    }
+    return [part for part, same in is_same.items() if not same]
 
 
-def _move_facts(saved: Journal) -> None:
-    """The identity goes last, so a kill in between only means that this is done again."""
-    identity, finished = saved.fact("identity"), saved.fact("finished")
-    if "max_perplexity" not in identity["options"]:
-        return
-    bounds = {name: identity["options"].pop(name) for name in ("min_perplexity", "max_perplexity")}
-    if finished:
-        saved.save_fact("wrote", finished["digest"])
-        saved.save_fact("finished", finished | {"filter": bounds})
-    saved.save_fact("identity", identity)
-
-
-def _figures_differ_from_format_1(run: CorpusRun) -> bool:
-    """Whether the releases that wrote journals of format 1 may have got this run's figures wrong."""
-    options, tokenizer = run.task.options, run.model.tokenizer
-    return (
-        run.reader.options.context_field is not None
-        or options.lists_tokens
-        or options.per_word
-        or (options.bos and tokenizer.opening_ids != [tokenizer.prefix_id])
-        or tokenizer.splits_special_tokens
-        or tokenizer.was_stored_to_sample
-    )
+def start_again(saved: Journal, identity: Identity) -> None:
+    """An output that is there stays until its replacement is whole."""
+    progress.status.info("An earlier release began this run, and its figures may differ. Scoring those rows again.")
+    finished = saved.fact("finished") or {}
+    wrote = {"wrote": finished["digest"]} if "digest" in finished else {}  # formats 1 and 2 keep it there
+    saved.clear(keep_facts=True)
+    saved.save_facts({"format": FORMAT_VERSION, "identity": identity, "finished": None, **wrote})

@@ -1,6 +1,6 @@
 """Find the rows in a JSON file that is one object, and not a list of rows. The forms are:
 
-{"data": [{"text": "a"}, {"text": "b"}]}         a list of rows under any name; pandas' orient="table"
+{"data": [{"text": "a"}, {"text": "b"}]}         a list of rows; pandas' orient="table"
 {"text": {"0": "a", "1": "b"}}                   columns; pandas' default
 {"text": ["a", "b"]}                             columns as lists
 {"columns": ["text"], "data": [["a"], ["b"]]}    pandas' orient="split"
@@ -11,10 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxloss.corpus.formats import Fault
-from onnxloss.notices import warn
+from onnxloss.notices import refuse_unless_allowed
+
+_NAMES_FOR_ROWS = ("data", "rows", "records", "examples", "instances", "samples", "documents", "items", "results")
 
 
-def rows_of(document: dict[str, Any], text_field: str, is_row: Callable[[Any], bool]) -> list[Any] | Fault | None:
+def rows_of(
+    document: dict[str, Any], file_name: str, text_field: str, is_row: Callable[[Any], bool]
+) -> list[Any] | Fault | None:
     """None if it has none of these forms, or is itself a row."""
     if is_row(document):
         return None
@@ -23,8 +27,15 @@ def rows_of(document: dict[str, Any], text_field: str, is_row: Callable[[Any], b
         names = ", ".join(map(repr, lists))
         return Fault(f"it holds several lists of rows: {names}. Save the one that you mean in its own file", fatal=True)
     if lists:
-        if lists[0] not in ("data", "rows"):
-            warn(f"A JSON object has no field {text_field!r}, so the items of its {lists[0]!r} are taken as the rows.")
+        # A post with its replies has this form too, and then its own text is in another field.
+        could_hold_text = [name for name, value in document.items() if isinstance(value, str | dict | list)]
+        if lists[0] not in _NAMES_FOR_ROWS and could_hold_text != lists:
+            refuse_unless_allowed(
+                "guessed-format",
+                f"{file_name} is one object with no text in {text_field!r}, so the items of its {lists[0]!r} would be "
+                "the rows.",
+                "If the object itself is the row, name its text with --field.",
+            )
         return document[lists[0]]
     values = list(document.values())
     if len(values) > 1 and all(isinstance(value, dict) for value in values) and any(map(is_row, values)):

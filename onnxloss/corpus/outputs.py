@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxloss.corpus import sources, streams, writers
-from onnxloss.corpus.sources import InputFile
+from onnxloss.corpus.sources import JOURNAL_SUFFIX, InputFile
 from onnxloss.errors import OnnxLossError
 from onnxloss.notices import warn
 
-_JOURNAL_SUFFIX = ".onnxloss"
 _SUFFIX_FOR_UNWRITABLE = {"text": ".jsonl", "arrow": ".parquet", None: ".jsonl"}
 
 
@@ -41,14 +40,12 @@ class Destination:
 
     @property
     def journal(self) -> Path:
-        if self.is_folder:
-            return self.path / _JOURNAL_SUFFIX
-        return self.path.with_name(f".{self.path.name}{_JOURNAL_SUFFIX}")
+        return sources.journal_of(self.path, self.is_folder)
 
     def neighbouring_journals(self) -> list[Path]:
         """Those of other runs, whose outputs are in the same folder as this one."""
         folder = self.path.absolute().parent
-        found = [*folder.glob(f".*{_JOURNAL_SUFFIX}"), *folder.glob(f"*/{_JOURNAL_SUFFIX}")]
+        found = [*folder.glob(f".*{JOURNAL_SUFFIX}"), *folder.glob(f"*/{JOURNAL_SUFFIX}")]
         return sorted(path for path in found if path.is_file() and path != self.journal.absolute())
 
     def files(self, inputs: Sequence[InputFile]) -> list[OutputFile]:
@@ -87,12 +84,7 @@ class Destination:
 
 
 def warn_of_outputs_among(inputs: Sequence[InputFile]) -> None:
-    """A folder or a pattern may take in the shards that another run wrote below it."""
-    found = (file for file in inputs if file.path is not None and file.root is not None)
-    below = {folder for file in found for folder in Path(file.name).parents if file.root in folder.parents}
-    for folder in sorted(below):
-        if (folder / _JOURNAL_SUFFIX).is_file():
-            warn(f"{folder} is the output of an earlier run, and is read as input too. Move it, or name the inputs.")
+    """Outdated: `sources.expand` refuses them."""
 
 
 def _writable_name(name: Path) -> Path:

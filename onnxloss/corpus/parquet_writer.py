@@ -18,12 +18,12 @@ from onnxloss.corpus import fields
 from onnxloss.corpus.arrow_format import ArrowRow, Columns
 from onnxloss.corpus.fields import Fields
 from onnxloss.corpus.figures import ScoredRecord
-from onnxloss.corpus.task import LISTS, Task
+from onnxloss.corpus.task import LISTS, NOTICES, Task
 from onnxloss.errors import OnnxLossError, first_line
 
 _PYTHON_GROUP_BYTES = 2**22  # of records that are converted together
 _ROW_GROUP_BYTES = 2**24
-_TEXT_FIGURES = ("token", "word", "task")
+_TEXT_FIGURES = ("token", "word", "task", "kind", "message")
 _WHOLE_FIGURES = ("tokens", "id", "start", "end", "rank", "row", "index", "best")
 
 
@@ -69,8 +69,20 @@ def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], theirs: Any,
         raise OnnxLossError(f"Parquet cannot hold these rows ({first_line(error)}). Write .jsonl.") from error
 
 
+def try_schema(theirs: Any, task: Task) -> None:
+    """Parquet lacks a few of Arrow's types, and pyarrow writes fields that are nested deeper than it will read."""
+    write(file := io.BytesIO(), [], theirs, task)
+    try:
+        pyarrow.parquet.read_schema(file)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise OnnxLossError(
+            f"pyarrow could not read these rows back from Parquet ({first_line(error)}). "
+            "If a field is nested that deep, write .jsonl."
+        ) from error
+
+
 def _our_schema(task: Task) -> Any:
-    fields_of_items = {**task.lists, "top": ["token", "id", "logprob"]}
+    fields_of_items = {**task.lists, "top": ["token", "id", "logprob"], NOTICES: ["kind", "message", "amount"]}
     lists_of_numbers = {"choice_nll": "nll", "choice_tokens": "tokens"}
 
     def type_of(name: str) -> Any:
@@ -116,7 +128,7 @@ def _their_columns(records: Sequence[ScoredRecord], schema: Any) -> list[Any]:
 def _our_columns(records: Sequence[ScoredRecord], schema: Any) -> list[Any]:
     columns = []
     for field in schema:
-        values = [record.figures[field.name] for record in records]
+        values = [record.figures.get(field.name, []) for record in records]  # only the notices can be missing
         columns.append(_parse_lists(values, field) if field.name in LISTS else pyarrow.array(values, field.type))
     return columns
 

@@ -1,5 +1,6 @@
 """Records from any supported input. A bad one stops the run, with its place, or is counted."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -7,15 +8,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
-from onnxloss import strict_json
-from onnxloss.corpus import arrow_format, csv_format, formats, json_format, json_tables, records, streams
-from onnxloss.corpus.formats import Entries, Fault
+from onnxloss.corpus import arrow_format, csv_format, formats, groups, json_format, json_tables, records, streams
+from onnxloss.corpus.formats import Doubt, Entries, Fault
 from onnxloss.corpus.read_options import TEXT_FIELD, ReadOptions
 from onnxloss.corpus.records import Record
 from onnxloss.corpus.sources import InputFile
 from onnxloss.errors import OnnxLossError
-from onnxloss.notices import warn
-from onnxloss.progress import status
+from onnxloss.notices import refuse_unless_allowed, tell, warn
 from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
 from onnxloss.scoring.documents import AnyDocument, as_document
@@ -25,8 +24,6 @@ from onnxloss.scoring.tokenizer import Tokenizer
 
 _GUESSED_FROM_BYTES = 256
 
-_MOST_REMEMBERED_GROUPS = 200_000
-
 
 class Reader:
     """Each iteration reads the inputs anew, and counts its own bad records."""
@@ -34,8 +31,8 @@ class Reader:
     def __init__(self, inputs: Sequence[InputFile], options: ReadOptions) -> None:
         self.inputs = inputs
         self.options = options
-        self.skipped_count = 0
-        self.record_counts: list[int] = []  # for each input, after a whole iteration
+        self.record_starts = [0]  # after a whole iteration: the number of each input's first record, then their count
+        self._skipped: list[int] = []  # for each bad row, how many records come before it
         self._first_fault = ""
         self._render: Callable[[Conversation], object] | None = None
         self._try_pair: Callable[[ContextAndText], None] | None = None
@@ -51,53 +48,61 @@ class Reader:
         self.options = dataclasses.replace(self.options, separator=self.options.separator or "")
         self._try_pair = functools.partial(pairs.refuse_bad_pair, tokenizer, window)
 
+    @property
+    def skipped_count(self) -> int:
+        return len(self._skipped)
+
+    def place_of(self, number: int) -> int:
+        """That record's place among all the input's rows, the bad ones included. Both count from 0."""
+        return number + bisect.bisect_right(self._skipped, number)
+
+    def record_numbers(self, inputs: range) -> range:
+        return range(self.record_starts[inputs.start], self.record_starts[inputs.stop])
+
     def __iter__(self) -> Iterator[Record]:
-        self.skipped_count = 0
-        counts = []
+        self._skipped = []
+        starts, count, seen = [0], 0, groups.Groups()
         for file in self.inputs:
-            counts.append(0)
-            for record in self.records_in(file):
-                counts[-1] += 1
-                yield record
-        self.record_counts = counts
+            seen.begin_file()
+            has_doubted = False
+            for place, found in self._read(file):
+                where = f"{file.name}, {place}"
+                if isinstance(found, Record):
+                    count += 1
+                    yield found if found.group is None else seen.placed(found, where)
+                elif isinstance(found, Fault):
+                    self._skip_or_stop(found, where)
+                    self._skipped.append(count)
+                elif not has_doubted:
+                    refuse_unless_allowed("guessed-format", f"{where}: {found.reason}.", f"{found.fix}.")
+                    has_doubted = True
+            starts.append(count)
+        self.record_starts = starts
         self._render = self._try_pair = None  # they are slow, and `_refused` now has their verdicts
-        if self.skipped_count and not any(counts):
+        if self.skipped_count and not count:
             raise OnnxLossError(f"All {self.skipped_count:,} rows are bad. The first: {self._first_fault}")
 
     def records_in(self, file: InputFile) -> Iterator[Record]:
-        group, group_characters = None, 0
-        group_hashes: set[int] = set()
-        for place, value in _values_in(file, self.options):
-            record = value if isinstance(value, Fault) else self._to_record(value, (file.name, place))
-            if isinstance(record, Fault):
-                self._skip_or_stop(record, f"{file.name}, {place}")
-                continue
-            if record.group is not None:
-                earlier_group, group = group, strict_json.dumps(record.group)  # as JSON, NaN equals NaN
-                record = dataclasses.replace(record, continues_group=group == earlier_group)
-                if not record.continues_group:
-                    _warn_if_seen(group, group_hashes)
-                group_characters = record.characters + (group_characters if record.continues_group else 0)
-                if group_characters > formats.ROW_LIMIT:
-                    raise OnnxLossError(
-                        f"{file.name}, {place}: the rows of one group pass the limit of {formats.ROW_LIMIT:,} "
-                        "characters. Give --group-by fields that tell the texts apart."
-                    )
-            yield record
+        """One file's records again, for their fields, after a whole iteration has judged its rows."""
+        return (found for _, found in self._read(file) if isinstance(found, Record))
 
     def documents(self) -> Iterator[AnyDocument]:
         """One pass, which ends by reporting what it skipped."""
-        has_warned = False
+        has_told = False
         for record in self:
-            if self.skipped_count and not has_warned:  # --max-windows may stop reading before the end
-                status.warning("Skipping bad rows. The first: %s", self._first_fault)
-                has_warned = True
+            if self.skipped_count and not has_told:  # --max-windows may stop reading before the end
+                tell("skipped-rows", f"Skipping bad rows. The first: {self._first_fault}")
+                has_told = True
             yield from itertools.starmap(as_document, record.items)
         self.report_skipped()
 
     def report_skipped(self) -> None:
         if self.skipped_count:
-            status.warning("Skipped %s bad row(s). The first: %s", f"{self.skipped_count:,}", self._first_fault)
+            tell("skipped-rows", f"Skipped {self.skipped_count:,} bad row(s). The first: {self._first_fault}")
+
+    def _read(self, file: InputFile) -> Iterator[tuple[str, Record | Fault | Doubt]]:
+        for place, value in _values_in(file, self.options):
+            yield place, value if isinstance(value, Fault | Doubt) else self._to_record(value, (file.name, place))
 
     def _to_record(self, value: Any, place: tuple[str, str]) -> Record | Fault:
         record = records.read(value, self.options)
@@ -119,22 +124,10 @@ class Reader:
             raise OnnxLossError(f"{message} To leave such rows out, pass --skip-bad-rows.")
         if not self.skipped_count:
             self._first_fault = message
-        self.skipped_count += 1
-
-
-def _warn_if_seen(group: str, hashes: set[int]) -> None:
-    """A table that is sorted by region would have each region scored alone."""
-    if hash(group) in hashes:
-        warn(
-            "A group of --group-by comes back after other rows, and is scored as a new text there. "
-            "If its rows are one text, sort the input so that they follow one another."
-        )
-    elif len(hashes) < _MOST_REMEMBERED_GROUPS:
-        hashes.add(hash(group))
 
 
 def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any]]:
-    """Each value or `Fault` of one file, behind its place in words."""
+    """Each value, `Fault` or `Doubt` of one file, behind its place in words."""
     if file.rows is not None:
         yield from ((f"row {number}", row) for number, row in enumerate(file.rows, start=1))
         return
@@ -147,6 +140,8 @@ def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any
                 f"{file.name} is plain text, and --chat, --choices and --group-by need rows with fields. "
                 "Save it as JSON Lines or CSV, or pass its --format."
             )
+        if file_format == "text" and options.format is None and first_bytes:
+            _refuse_if_not_meant_as_text(file, first_bytes, options)
         _warn_of_unused_options(file_format, options)
         if file_format in ("parquet", "arrow"):
             for number, value in arrow_format.read(stream, is_parquet=file_format == "parquet"):
@@ -159,28 +154,41 @@ def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any
                 and named_format != "jsonl"
                 and streams.opening(first_bytes).startswith(b"{")
             ):
-                yield from _whole_table(entries, options)
+                yield from _whole_table(entries, file.name, options)
             else:
                 yield from ((f"line {number}", value) for number, value in entries)
 
 
+def _refuse_if_not_meant_as_text(file: InputFile, first_bytes: bytes, options: ReadOptions) -> None:
+    """A table or JSON Lines may have any name, and on standard input a table has no sign but its header."""
+    header = re.split(rb"[,;\t|]", streams.opening(first_bytes).partition(b"\n")[0].strip().replace(b'"', b""))
+    if options.text_field != TEXT_FIELD:
+        sign = f"which has no field {options.text_field!r}"
+    elif len(header) > 1 and TEXT_FIELD.encode() in header:
+        sign = "though it opens like a table"
+    elif _guess_format(first_bytes) == "jsonl":
+        sign = "though it opens like JSON Lines"
+    else:
+        return
+    fix = "Pass its --format, such as csv, jsonl or text."
+    refuse_unless_allowed("guessed-format", f"{file.name} would be read as plain text, {sign}.", fix)
+
+
 def _warn_of_unused_options(file_format: str, options: ReadOptions) -> None:
-    if file_format == "text" and options.text_field != TEXT_FIELD:
-        warn(f"--field picks nothing from plain text. If the input has a field {options.field!r}, pass its --format.")
     if file_format != "text" and options.unit is not None:
         warn(f"--unit is for plain text, and has no effect on {file_format}, where each row is a document.")
     if file_format in ("parquet", "arrow") and options.encoding is not None:
         warn(f"--encoding has no effect on {file_format}.")
 
 
-def _whole_table(entries: Entries, options: ReadOptions) -> Iterator[tuple[str, Any]]:
+def _whole_table(entries: Entries, file_name: str, options: ReadOptions) -> Iterator[tuple[str, Any]]:
     """For JSON that opens with an object. If that is its only value, it may hold the rows."""
     first_two = list(itertools.islice(entries, 2))
     rows: Any = None
     if len(first_two) == 1:
         _, value = first_two[0]
         is_row = functools.partial(records.could_be_one, options=options)
-        rows = json_tables.rows_of(value, options.text_field, is_row) if isinstance(value, dict) else value
+        rows = json_tables.rows_of(value, file_name, options.text_field, is_row) if isinstance(value, dict) else value
     if isinstance(rows, Fault):  # to skip it could lose any number of rows
         yield f"line {first_two[0][0]}", dataclasses.replace(rows, fatal=True)
     elif rows is not None:

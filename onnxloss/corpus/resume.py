@@ -12,15 +12,16 @@ so that another filter needs no scoring. The journal's facts, where KEY is an `O
 
 import contextlib
 import dataclasses
-import io
+import functools
 import itertools
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from onnxloss import progress
+from onnxloss import grouping, notices, progress
 from onnxloss.corpus import chunks, fields, journal, journal_upgrades, run_identity, sources, writers
 from onnxloss.corpus.chunks import Chunk
 from onnxloss.corpus.corpus_run import CorpusRun, Emit
@@ -29,13 +30,15 @@ from onnxloss.corpus.journal import Journal
 from onnxloss.corpus.outputs import Destination, OutputFile
 from onnxloss.corpus.records import Record
 from onnxloss.corpus.run_identity import Identity
-from onnxloss.corpus.selection import Filter, Rank
+from onnxloss.corpus.selection import Filter, Rank, lacking_context
 from onnxloss.corpus.sources import InputFile
 from onnxloss.corpus.summary import Summary, Tally
 from onnxloss.errors import OnnxLossError
 from onnxloss.store import cache, staging
 
 Write = Callable[[Path, writers.ReadRecords], None]
+
+_ROWS_WRITTEN_TOGETHER = 1000  # small shards share one entry in the journal, since each entry waits for the disk
 
 
 def to_files(run: CorpusRun, destination: Destination, overwrite: bool) -> Summary:
@@ -46,28 +49,22 @@ def to_files(run: CorpusRun, destination: Destination, overwrite: bool) -> Summa
             _refuse_existing(output.path)
     with _started(run, destination, overwrite) as (saved, tally):
         identity = run_identity.of(run)
-        journal_upgrades.upgrade(saved, run, identity, destination)
         _check_earlier_run(saved, identity, destination, outputs)
         found_digests = [cache.file_digest(output.path) if output.path.exists() else None for output in outputs]
         if _is_done(saved, run.filter, outputs, found_digests):
-            return dataclasses.replace(Summary(**saved.fact("finished")["summary"]), already_done=True)
-        for output, digest in zip(outputs, found_digests, strict=True):
-            _claim(saved, output, digest, overwrite)
+            return _finished_before(saved)
+        _claim(saved, outputs, found_digests, overwrite)
 
         destination.warn_of_other_files(outputs)
         _read_it_all(run)
-        writes = [_choose_writer(run, output) for output in outputs]
-        saved.save_fact("finished", None)
-        saved.save_fact("identity", identity)
-        if not saved.has_chunk(0):
-            saved.save_fact("format", journal.FORMAT_VERSION)
-            if not overwrite:
-                _take_scores_of_a_neighbour(saved, identity, destination)
+        writes = {output: _choose_writer(run, output) for output in outputs}
+        saved.save_facts({"format": journal.FORMAT_VERSION, "identity": identity, "finished": None})
+        if not overwrite and not saved.has_chunk(0):
+            _take_scores_of_a_neighbour(saved, identity, destination)
         cut = _score_and_count(run, saved, tally)
-        for output, write in zip(outputs, writes, strict=True):
-            _write_output(run, saved, output, write, cut)
+        _write_outputs(run, saved, writes, identity, cut)
         summary = tally.stop_the_clock()
-        saved.save_fact("finished", {"filter": vars(run.filter), "summary": vars(summary)})
+        saved.save_facts({"finished": {"filter": _as_fact(run.filter), "summary": dataclasses.asdict(summary)}})
         if run.task.lists and not run.filter.is_active:  # they would take as much room as the output again
             saved.clear(keep_facts=True)
         return summary
@@ -80,7 +77,6 @@ def to_stream_at_the_end(run: CorpusRun, emit: Emit) -> Summary:
         _started(run, Destination(Path(scratch), is_folder=True), overwrite=False) as (saved, tally),
     ):
         _read_it_all(run)
-        saved.save_fact("format", journal.FORMAT_VERSION)
         cut = _score_and_count(run, saved, tally)
         for row in _read_back(run, saved, range(len(run.reader.inputs)), cut):
             emit(row)
@@ -101,35 +97,53 @@ def _started(run: CorpusRun, destination: Destination, overwrite: bool) -> Itera
 def _check_earlier_run(
     saved: Journal, identity: Identity, destination: Destination, outputs: Sequence[OutputFile]
 ) -> None:
-    earlier_identity, finished = saved.fact("identity"), saved.fact("finished")
-    changed = run_identity.changed_parts(identity, earlier_identity or {})
-    outputs_were_removed = finished and not any(output.path.exists() for output in outputs)
-    if earlier_identity is None or (changed and outputs_were_removed):
+    earlier, finished = saved.fact("identity"), saved.fact("finished")
+    is_outdated = earlier is not None and saved.fact("format") != journal.FORMAT_VERSION
+    changed = (journal_upgrades if is_outdated else run_identity).changed_parts(identity, earlier or {})
+    nothing_to_lose = (finished or is_outdated) and not any(output.path.exists() for output in outputs)
+    if earlier is None or (changed and nothing_to_lose):
         saved.clear()
     elif changed:
         raise OnnxLossError(
             f"{destination.path} was begun before, and the {' and '.join(changed)} changed since. "
             "Pass --overwrite to start again, or choose another -o."
         )
+    elif is_outdated:
+        journal_upgrades.start_again(saved, identity)
     elif not finished:
         progress.status.info("Resuming %s.", destination.path)
 
 
 def _is_done(saved: Journal, keeping: Filter, outputs: Sequence[OutputFile], found: Sequence[str | None]) -> bool:
     finished = saved.fact("finished")
-    if not finished or Filter(**finished["filter"]) != keeping or None in found:
+    if not finished or finished["filter"] != _as_fact(keeping) or None in found:
         return False
     return list(found) == [saved.fact(f"wrote{output.key}") for output in outputs]
 
 
-def _claim(saved: Journal, output: OutputFile, found_digest: str | None, overwrite: bool) -> None:
-    """Refuse, unless the file that is there may be replaced."""
-    if found_digest is None:
-        return
-    if overwrite or found_digest in (saved.fact(f"may_replace{output.key}"), saved.fact(f"wrote{output.key}")):
-        saved.save_fact(f"may_replace{output.key}", found_digest)
-    else:
-        _refuse_existing(output.path)
+def _as_fact(keeping: Filter) -> dict[str, Any]:
+    """With the rows that it ranks last, which --allow can change."""
+    return vars(keeping) | {"ranks_last": sorted(lacking_context()) if keeping.is_active else []}
+
+
+def _finished_before(saved: Journal) -> Summary:
+    """What that run told about its figures still holds."""
+    summary = Summary.restored(saved.fact("finished")["summary"])
+    notices.repeat(notices.about_figures(summary.notices))
+    return dataclasses.replace(summary, already_done=True, notices=notices.so_far())
+
+
+def _claim(saved: Journal, outputs: Sequence[OutputFile], found: Sequence[str | None], overwrite: bool) -> None:
+    """Refuse, unless the files that are there may be replaced."""
+    claims = {}
+    for output, digest in zip(outputs, found, strict=True):
+        if digest is None:
+            continue
+        if overwrite or digest in (saved.fact(f"may_replace{output.key}"), saved.fact(f"wrote{output.key}")):
+            claims[f"may_replace{output.key}"] = digest
+        else:
+            _refuse_existing(output.path)
+    saved.save_facts(claims)
 
 
 def _read_it_all(run: CorpusRun) -> None:
@@ -154,15 +168,15 @@ def _choose_writer(run: CorpusRun, output: OutputFile) -> Write:
     from onnxloss.corpus import parquet_writer
 
     schema = parquet_writer.input_schema(record.fields for record in _records(run, output.inputs))
-    parquet_writer.write(io.BytesIO(), [], schema, run.task)  # Parquet lacks a few of Arrow's types
+    parquet_writer.try_schema(schema, run.task)
     return lambda path, read_records: parquet_writer.write(path, read_records(), schema, run.task)
 
 
 def _score_and_count(run: CorpusRun, saved: Journal, tally: Tally) -> Rank:
     """Returns the last rank that --keep-fraction admits."""
-    record_count = sum(run.reader.record_counts)
+    record_count = run.reader.record_starts[-1]
     with progress.bar("Scoring rows", record_count, run.show_progress) as advance:
-        waiting = _unscored(chunks.split(run.reader, limit_bytes=saved.fact("format") > 1), saved, advance)
+        waiting = _unscored(chunks.split(run.reader), saved, advance)
         for chunk, results in run.score(waiting, tally, advance, saved.remembering(run.model.engine.runner.run)):
             saved.save_chunk(chunk.index, results)
     for result in saved.figures():
@@ -180,19 +194,31 @@ def _unscored(all_chunks: Iterable[Chunk], saved: Journal, advance: progress.Adv
             yield chunk
 
 
-def _write_output(run: CorpusRun, saved: Journal, output: OutputFile, write: Write, cut: Rank) -> None:
-    own = slice(output.inputs.start, output.inputs.stop)
-    with staging.staged_file(output.path, exclusive=True) as path:
-        write(path, lambda: _read_back(run, saved, output.inputs, cut))
-        if run_identity.input_digests(run.reader.inputs[own]) != saved.fact("identity")["input"][own]:
-            raise _input_changed(saved)
-        saved.save_fact(f"wrote{output.key}", cache.file_digest(path))
+def _write_outputs(
+    run: CorpusRun, saved: Journal, writes: dict[OutputFile, Write], identity: Identity, cut: Rank
+) -> None:
+    """The journal knows a file's digest before the file takes its place."""
+
+    def size(output: OutputFile) -> int:
+        return len(run.reader.record_numbers(output.inputs)) or 1
+
+    for together in grouping.by_size(writes, size, _ROWS_WRITTEN_TOGETHER):
+        with contextlib.ExitStack() as staged:
+            digests = {}
+            for output in together:
+                path = staged.enter_context(staging.staged_file(output.path, exclusive=True))
+                writes[output](path, functools.partial(_read_back, run, saved, output.inputs, cut))
+                own = slice(output.inputs.start, output.inputs.stop)
+                if run_identity.input_digests(run.reader.inputs[own]) != identity["input"][own]:
+                    raise _input_changed(saved)
+                digests[f"wrote{output.key}"] = cache.file_digest(path)
+            saved.save_facts(digests)
 
 
 def _read_back(run: CorpusRun, saved: Journal, inputs: range, cut: Rank) -> Iterator[ScoredRecord]:
-    counts = run.reader.record_counts
-    first, count = sum(counts[: inputs.start]), sum(counts[inputs.start : inputs.stop])
-    results = itertools.islice(saved.figures(first), count)
+    numbers = run.reader.record_numbers(inputs)
+    first = numbers.start
+    results = itertools.islice(saved.figures(first), len(numbers))
     for number, (record, result) in enumerate(itertools.zip_longest(_records(run, inputs), results), start=first):
         if record is None or result is None:
             raise _input_changed(saved)

@@ -2,15 +2,17 @@
 
 import glob
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.notices import warn
+from onnxloss.notices import refuse_unless_allowed
 
 STDIN = "-"
+JOURNAL_SUFFIX = ".onnxloss"
 FORMAT_BY_SUFFIX = {
     ".txt": "text",
     ".text": "text",
@@ -26,6 +28,18 @@ FORMAT_BY_SUFFIX = {
     ".feather": "arrow",
 }
 _COMPRESSION_BY_SUFFIX = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}  # as xopen calls them
+# What lies in a folder, and is never the corpus: pictures, checksums, and the marks that Spark and Windows leave.
+_NEVER_DATA = re.compile(
+    r".*\.(png|jpe?g|gif|svg|webp|crc|md5|sha\d+|lock|pyc)|(md5|sha\d+)sums|readme|licen[cs]e"
+    r"|_(success|(common_)?metadata|(started|committed)_.*)|thumbs\.db|desktop\.ini",
+    re.IGNORECASE,
+)
+# What describes a data set, or makes it. In a folder that holds only texts, these may be texts too.
+_ABOUT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|citation|changelog)(\.(md|txt|rst|cff|bib))?|dataset_infos?\.json|makefile"
+    r"|.*\.(py|sh|r|ipynb|ya?ml|toml|html)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -54,9 +68,14 @@ def compression_of(path: Path) -> Any:
     return _COMPRESSION_BY_SUFFIX.get(path.suffix.lower())
 
 
+def journal_of(output: Path, is_folder: bool) -> Path:
+    return output / JOURNAL_SUFFIX if is_folder else output.with_name(f".{output.name}{JOURNAL_SUFFIX}")
+
+
 def expand(names: Sequence[str | Path], leave_out: Path | None = None) -> list[InputFile]:
     """Each name's files, with folders and patterns in sorted order. Those never match `leave_out`, or a file in it."""
-    inputs = []
+    inputs: list[InputFile] = []
+    passed_over: list[Path] = []
     for name in map(str, names):
         path = Path(name).expanduser()
         if name == STDIN:
@@ -64,46 +83,84 @@ def expand(names: Sequence[str | Path], leave_out: Path | None = None) -> list[I
         elif path.exists() and not path.is_dir():
             inputs.append(InputFile(name, path))
         else:
-            root = Path(*itertools.takewhile(lambda part: glob.escape(part) == part, path.parts))
-            inputs += [
-                InputFile(str(file), file, path if path.is_dir() else root) for file in _matching_files(name, leave_out)
-            ]
+            before_wildcard = Path(*itertools.takewhile(lambda part: glob.escape(part) == part, path.parts))
+            root = path if path.is_dir() else before_wildcard
+            files, unreadable = _matching_files(name, leave_out)
+            _refuse_earlier_outputs(name, files, root)
+            inputs += [InputFile(str(file), file, root) for file in files]
+            passed_over += unreadable
+    if missed := sorted(set(passed_over) - {file.path for file in inputs}):
+        what = "is of no known type" if missed[0].exists() else "is a link to nothing"
+        refuse_unless_allowed(
+            "skipped-files",
+            f"{len(missed):,} file(s) of the input would be left out, such as {missed[0]}, which {what}.",
+            "Name the files that you mean, with a pattern such as 'data/*.jsonl' or 'data/part-*'.",
+        )
     return inputs
 
 
-def _matching_files(name: str, leave_out: Path | None) -> list[Path]:
+def _matching_files(name: str, leave_out: Path | None) -> tuple[list[Path], list[Path]]:
+    """Those to read, and those in a folder that may be data and cannot be read."""
     path = Path(name).expanduser()
     matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-    files: list[Path] = []
+    is_readable: dict[Path, bool] = {}  # a pattern can match both a folder and the files in it
     for match in matches:
-        files += _files_in_folder(match) if match.is_dir() else [match]
-    files = list(dict.fromkeys(files))  # a pattern can match both a folder and the files in it
+        if match.is_dir():
+            for file in _data_in(match):
+                is_readable.setdefault(file, format_of(file) is not None and file.exists())
+        else:
+            is_readable[match] = True
     if leave_out is not None:
-        files = [file for file in files if not file.resolve().is_relative_to(leave_out.resolve())]
-    if not files:
+        output = leave_out.resolve()
+        is_readable = {file: can for file, can in is_readable.items() if not file.resolve().is_relative_to(output)}
+    if not any(is_readable.values()):
         message = f"{name} matches no file that can be read. Check the path."
+        if is_readable:
+            message += f" To read files of no known type, such as {next(iter(is_readable))}, name them or a pattern."
         if " " in name:
             message += " To score the words themselves, use --text, or - and a pipe. In Python, use Model.score."
         raise OnnxLossError(message)
-    return files
+    return [file for file, can in is_readable.items() if can], [file for file, can in is_readable.items() if not can]
 
 
-def _files_in_folder(folder: Path) -> list[Path]:
-    """Those of a known format, at any depth. Hidden files and folders are passed over."""
-    visible = []
-    for file in sorted(folder.rglob("*")):
-        is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        if is_hidden or _is_kept_by_datasets(file):
+def _data_in(folder: Path) -> list[Path]:
+    """Its files at any depth, without those that are known to be no part of a corpus."""
+    try:
+        found = sorted(_visible_files(folder, read=[folder.resolve()]))
+    except OSError as error:
+        raise OnnxLossError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    files = [file for file in found if not _NEVER_DATA.fullmatch(file.name) and not _is_kept_by_datasets(file)]
+    holds_rows = any(format_of(file) not in (None, "text") for file in files)
+    return [file for file in files if not (holds_rows and _ABOUT_DATA.fullmatch(file.name))]
+
+
+def _visible_files(folder: Path, read: list[Path]) -> Iterator[Path]:
+    """A link to a folder is followed, unless it leads into, or back above, one of those that are being `read`."""
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
-        if file.is_file():
-            visible.append(file)
-        elif file.is_symlink():
-            target = "a folder. Name it to read it" if file.exists() else "nothing"
-            warn(f"{file} is left out, since it is a link to {target}.")
-    unknown = [file.name for file in visible if format_of(file) is None]
-    if unknown:
-        warn(f"{folder} holds {len(unknown)} file(s) of no known type, such as {unknown[0]}. Name them to read them.")
-    return [file for file in visible if format_of(file)]
+        if entry.is_dir() and entry.is_symlink():
+            target = entry.resolve()
+            if not any(target.is_relative_to(other) or other.is_relative_to(target) for other in read):
+                read.append(target)
+                yield from _visible_files(entry, read)
+        elif entry.is_dir():
+            yield from _visible_files(entry, read)
+        elif entry.is_file() or entry.is_symlink():
+            yield entry
+
+
+def _refuse_earlier_outputs(name: str, files: Sequence[Path], root: Path) -> None:
+    """Among other files, an output of `score` most likely repeats their rows. A folder of only outputs is meant."""
+    folders = {folder for file in files for folder in file.parents if root in folder.parents}
+    of_shards = {folder for folder in folders if journal_of(folder, is_folder=True).is_file()}
+    outputs = [f for f in files if journal_of(f, is_folder=False).is_file() or not of_shards.isdisjoint(f.parents)]
+    if 0 < len(outputs) < len(files):
+        refuse_unless_allowed(
+            "earlier-output",
+            f"{name} holds the output of an earlier run, such as {outputs[0]}, which would be read as input too.",
+            "Move it away, or name the files that you mean.",
+        )
 
 
 def _is_kept_by_datasets(file: Path) -> bool:

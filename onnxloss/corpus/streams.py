@@ -6,14 +6,14 @@ import contextlib
 import io
 import json
 import lzma
-import os
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from onnxloss.corpus.formats import BAD_CHARACTER
-from onnxloss.corpus.sources import InputFile
+from onnxloss.corpus.sources import InputFile, compression_of
 from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.notices import warn
 
@@ -30,15 +30,15 @@ def open_bytes(file: InputFile) -> Iterator[Any]:
     """A binary stream that can `peek`. Errors in reading it are reported with the file's name."""
     from xopen import xopen
 
+    compression = compression_of(Path(file.name))
     try:
         with contextlib.ExitStack() as stack:
-            stream: Any = sys.stdin.buffer
-            if file.path is not None:
-                # Opened with no name, so xopen goes by the content: a browser may unpack a .gz and keep its name.
-                stream = stack.enter_context(open(os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb"))
+            stream: Any = sys.stdin.buffer if file.path is None else stack.enter_context(file.path.open("rb"))
             if not hasattr(stream, "peek") or not (stream.seekable() or stream.isatty()):
                 stream = io.BufferedReader(_FullReads(stream))
-            unpacked = xopen(stream, "rb", threads=0)
+            # Where the name does not say, xopen goes by the first bytes. A text may have those of bzip2: "BZh".
+            is_text = compression is None and file.format in ("text", "csv", "tsv")
+            unpacked = stream if is_text else xopen(stream, "rb", threads=0, format=compression)
             yield stream if unpacked is stream else io.BufferedReader(_Unpacked(unpacked, file.name))
     except UnicodeError as error:
         raise OnnxLossError(f"{file.name} is damaged, or needs another --encoding: {error}.") from error
@@ -74,7 +74,7 @@ class _Unpacked(_FullReads):
         except Exception as error:
             raise OnnxLossError(
                 f"{self._file_name} is a truncated or damaged gzip, zstd, bzip2 or xz file ({first_line(error)}). "
-                "Fetch it again."
+                "Fetch it again. If it is not compressed, give it a name that says so, such as one in .jsonl or .txt."
             ) from error
 
 

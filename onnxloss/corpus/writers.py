@@ -11,6 +11,7 @@ from typing import IO, Any
 from onnxloss import strict_json
 from onnxloss.corpus import fields, sources
 from onnxloss.corpus.figures import ScoredRecord
+from onnxloss.corpus.task import NOTICES
 from onnxloss.errors import OnnxLossError, require
 
 ReadRecords = Callable[[], Iterable[ScoredRecord]]  # a table is read twice: for its columns, then for its contents
@@ -60,12 +61,13 @@ def write_text(
 
 
 def _write_table(file: IO[str], read_records: ReadRecords, empty_header: Sequence[str], separator: str) -> None:
-    """The columns are every name that some record has, in the order of first appearance."""
+    """The columns are every name that some record has, in the order of first appearance, and then the notices."""
 
     def read_rows() -> Iterable[dict[str, Any]]:
-        return (fields.merge(record.fields, record.figures) for record in read_records())
+        return (fields.merge(record.fields, {NOTICES: None} | record.figures) for record in read_records())
 
-    names = list(dict.fromkeys(name for row in read_rows() for name in row)) or empty_header
+    found = dict.fromkeys(name for row in read_rows() for name in row) or empty_header
+    names = [*(name for name in found if name != NOTICES), NOTICES]
     writer = csv.writer(file, delimiter=separator)
     writer.writerow(map(_to_cell, names))
     for row in read_rows():

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import shutil
+import sqlite3
 
 import numpy as np
 import pandas
@@ -90,16 +92,77 @@ def test_of_equal_rows_the_share_is_still_exact(gpt2):
     assert [row["id"] for row in onnxloss.score(gpt2.model, rows, keep_fraction=0.3).results] == [0, 1, 2]
 
 
-def test_the_shards_of_another_run_are_pointed_out(gpt2, cli, shards):
-    assert "in/first also" not in cli("score", gpt2.folder, "in", "-o", "in/first/").err
-    assert "in/first is the output of an earlier run" in cli("score", gpt2.folder, "in", "-o", "second/").err
-    again = cli("score", gpt2.folder, "in/a.jsonl", "-o", "in/first/", "--overwrite")
-    assert "also holds 2 file(s)" in again.err
+@pytest.mark.parametrize("output", ["in/first/", "in/first.jsonl"])
+def test_an_earlier_output_is_not_read_with_its_input(gpt2, cli, shards, output):
+    cli("score", gpt2.folder, "in", "-o", output)
+    for arguments in (["score", "in", "-o", "second/"], ["perplexity", "in/**/*.jsonl"]):
+        assert "output of an earlier run" in cli(arguments[0], gpt2.folder, *arguments[1:], status=2).err
+    assert len(cli("score", gpt2.folder, output).rows()) == 120
+    assert len(cli("score", gpt2.folder, "in", "--allow", "earlier-output").rows()) == 240
+
+
+def test_other_files_in_an_output_folder_are_pointed_out(gpt2, cli, shards):
+    assert "also holds" not in cli("score", gpt2.folder, "in", "-o", "out/").err
+    assert "also holds 2 file(s)" in cli("score", gpt2.folder, "in/a.jsonl", "-o", "out/", "--overwrite").err
+
+
+def test_the_work_for_each_small_shard_does_not_grow_with_their_number(gpt2, tmp_path, monkeypatch):
+    """Counts the JSON that is parsed, and the commits to the journal, each of which waits for the disk."""
+    for number, row in enumerate(ROWS):
+        corpora.write_rows(tmp_path / "in" / f"{number:03}.jsonl", [row])
+    parsed, statements, loads, connect = [], [], json.loads, sqlite3.connect
+
+    def traced(*arguments, **keywords):
+        (database := connect(*arguments, **keywords)).set_trace_callback(statements.append)
+        return database
+
+    monkeypatch.setattr(json, "loads", lambda text, **keywords: parsed.append(len(text)) or loads(text, **keywords))
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    costs = []
+    for output in ("one/all.jsonl", "many/out/"):
+        onnxloss.score(gpt2.model, tmp_path / "in", f"{tmp_path}/{output}")
+        costs.append(np.array([sum(parsed), statements.count("COMMIT")]))
+        parsed.clear(), statements.clear()
+    assert (costs[1] < 2 * costs[0]).all()
+    assert [corpora.read_rows(path)[0]["id"] for path in sorted(tmp_path.glob("many/out/*.jsonl"))] == list(range(120))
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
+def test_stored_scores_do_not_outlive_an_edit_of_the_model(chat, cli, tmp_path, name):
+    folder = shutil.copytree(chat.folder, tmp_path / "model")
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    corpus = corpora.write_rows(tmp_path / "in.jsonl", [{"messages": chats.conversation("the cat", "sat")}])
+    loaded = onnxloss.load(folder)
+    onnxloss.score(loaded, corpus, tmp_path / "before.jsonl", chat=True, turns="all")
+    edited = (folder / name).read_text().replace('"</s>"', '"<unk>"').replace("{{ eos_token }}", "<unk>")
+    (folder / name).write_text(edited)
+
+    cli("score", folder, corpus, "--chat", "--turns", "all", "-o", tmp_path / "after.jsonl")
+    ids = chat.words("user: the cat<unk>assistant: sat<unk>", add_special_tokens=False).input_ids
+    (row,) = corpora.read_rows(tmp_path / "after.jsonl")
+    assert row["nll"] == pytest.approx(truth.losses(chat.torch, ids).sum(), abs=1e-3)
+    with pytest.raises(onnxloss.OnnxLossError, match="oad it again"):  # it holds the earlier template
+        onnxloss.score(loaded, corpus, tmp_path / "stale.jsonl", chat=True)
+
+
+def test_only_the_allowed_words_that_change_rows_make_another_run(gpt2, cli, shards):
+    cli("score", gpt2.folder, "in", "-o", "out/")
+    assert "Already finished" in cli("score", gpt2.folder, "in", "-o", "out/", "--allow", "unused-weights").err
+    assert "options changed" in cli("score", gpt2.folder, "in", "-o", "out/", "--allow", "unknown-role", status=2).err
 
 
 def test_a_table_that_keeps_no_row_keeps_its_columns(gpt2, tmp_path):
     onnxloss.score(gpt2.model, ROWS[:3], tmp_path / "out.csv", max_perplexity=1)
-    assert list(pandas.read_csv(tmp_path / "out.csv")) == ["id", "text", "nll", "tokens", "loss", "perplexity"]
+    assert list(pandas.read_csv(tmp_path / "out.csv")) == [
+        "id",
+        "text",
+        "nll",
+        "tokens",
+        "loss",
+        "perplexity",
+        "notices",
+    ]
 
 
 def test_a_shard_that_the_user_changed_is_not_replaced(gpt2, cli, shards, tmp_path):

@@ -14,6 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+import onnxloss
 from onnxloss.runtime.runner import Runner
 from support import corpora, damage, truth
 
@@ -39,6 +40,38 @@ def test_formats_keep_every_field(gpt2, cli, tmp_path):
         assert [second[name] for name in ("tokens", "nll", "loss", "perplexity")] == [0, None, None, None]
     first, second = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
     assert (first["text"], first["input_loss"], second["extra"], second["nll"]) == ("'=cat()", "-5", '{"a": [1]}', "")
+
+
+CUT_ROWS = [
+    {"q": "the cat", "text": " sat", "notices": "theirs"},
+    {"q": "x y z " * 99, "text": " sat", "notices": "theirs", "late": 1},
+]
+
+
+@pytest.mark.parametrize("flags", [[], ["--per-token"], ["--rows", "word"]], ids=str)
+def test_row_notices_in_each_format(gpt2, cli, tmp_path, flags):
+    corpus = corpora.write_rows(tmp_path / "in.jsonl", CUT_ROWS)
+    for name in ("out.jsonl", "out.csv", "out.parquet"):
+        cli("score", gpt2.folder, corpus, "--context-field", "q", *flags, "-o", tmp_path / name)
+    lines = corpora.read_rows(tmp_path / "out.jsonl")
+    cells = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    table = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
+    assert [notice["kind"] for notice in lines[1]["notices"]] == ["cut-context"]
+    assert json.loads(cells[1]["notices"]) == table[1]["notices"] == lines[1]["notices"]
+    assert (cells[0]["notices"], table[0]["notices"]) == ("", []) and list(cells[0])[-1] == list(table[0])[-1]
+    for row in (*cells, *table, *lines):
+        assert row["input_notices"] == "theirs" and not any(name.startswith("_") for name in row)
+    assert "notices" not in lines[0]
+
+
+def test_a_finished_run_keeps_its_notices_and_filters_anew_when_allowed(gpt2, tmp_path):
+    def run(**keywords):
+        return onnxloss.score(gpt2.model, CUT_ROWS, output, context_field="q", max_perplexity=1e9, **keywords)
+
+    output = tmp_path / "out.jsonl"
+    first, again, allowed = run(), run(), run(allow="cut-context")
+    assert again.already_done and "cut-context" in [notice.kind for notice in again.notices]
+    assert (first.written, allowed.written, allowed.reused_tokens) == (1, 2, first.tokens)
 
 
 def test_parquet_types_survive(gpt2, cli, tmp_path):

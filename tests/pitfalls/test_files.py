@@ -10,6 +10,7 @@ import lzma
 import os
 import pickle
 import pty
+import struct
 import subprocess
 import sys
 import termios
@@ -25,6 +26,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
+import onnxloss
 from onnxloss.runtime.runner import Runner
 from onnxloss.store import staging
 from support import corpora, damage, truth
@@ -59,7 +61,20 @@ def test_compressed_files_by_name_in_a_folder_and_through_a_pipe(gpt2, cli, tmp_
         path.write_bytes(damaged)
         assert "truncated or damaged" in cli("score", gpt2.folder, path, "--skip-bad-rows", status=2).err
     path.write_bytes(LINES)  # as a browser leaves it
+    assert "If it is not compressed" in cli("score", gpt2.folder, path, status=2).err
+    (path := tmp_path / "in.jsonl").write_bytes(content)  # as a server that encodes it leaves it
     assert_scored(gpt2, cli("score", gpt2.folder, path).rows())
+
+
+def test_a_file_of_pzstd_begins_with_a_skippable_frame(gpt2, cli, tmp_path):
+    frame = COMPRESS["zst"](LINES)
+    (path := tmp_path / "in.jsonl.zst").write_bytes(struct.pack("<III", 0x184D2A50, 4, len(frame)) + frame)
+    assert_scored(gpt2, cli("score", gpt2.folder, path).rows())
+
+
+def test_a_text_that_begins_like_bzip2(gpt2, cli, tmp_path):
+    (tmp_path / "in.txt").write_text(text := "BZh9 is how it begins")
+    assert_scored(gpt2, cli("score", gpt2.folder, tmp_path / "in.txt").rows(), [text])
 
 
 def test_arrow_files_and_a_saved_data_set(gpt2, cli, tmp_path):
@@ -72,12 +87,79 @@ def test_arrow_files_and_a_saved_data_set(gpt2, cli, tmp_path):
     assert_scored(gpt2, cli("score", gpt2.folder, tmp_path / "saved").rows())
 
 
-def test_links_that_a_folder_leaves_out_are_named(gpt2, cli, tmp_path):
+def test_a_linked_folder_is_read_once(gpt2, cli, tmp_path):
+    corpora.write_rows(tmp_path / "in" / "a" / "1.jsonl", TEXTS[:1])
+    corpora.write_rows(tmp_path / "elsewhere" / "2.jsonl", TEXTS[1:])
+    for link, target in {"b": "elsewhere", "c": "elsewhere", "latest": "in/a", "up": "."}.items():
+        (tmp_path / "in" / link).symlink_to(tmp_path / target)
+    assert_scored(gpt2, cli("score", gpt2.folder, tmp_path / "in").rows())
+
+
+@pytest.mark.parametrize("name", ["gone.jsonl", "part-00001"])
+def test_a_folder_leaves_out_no_data_unless_allowed(gpt2, cli, tmp_path, name):
     (tmp_path / "in.jsonl").write_bytes(LINES)
-    (tmp_path / "gone.jsonl").symlink_to("nowhere")
-    (tmp_path / "more").symlink_to(gpt2.folder)
-    said = cli("score", gpt2.folder, tmp_path).err
-    assert "gone.jsonl is left out" in said and "more is left out" in said
+    if name == "gone.jsonl":
+        (tmp_path / name).symlink_to("nowhere")
+    else:
+        (tmp_path / name).write_bytes(LINES)
+        assert_scored(gpt2, cli("score", gpt2.folder, tmp_path, tmp_path / name).rows(), TEXTS * 2)
+    for command in ("score", "perplexity"):
+        assert name in cli(command, gpt2.folder, tmp_path, status=2).err
+    assert_scored(gpt2, cli("score", gpt2.folder, tmp_path / "in*").rows())
+    allowed = onnxloss.score(gpt2.model, tmp_path, allow="skipped-files")
+    assert_scored(gpt2, allowed.results)
+    assert "skipped-files" in [notice.kind for notice in allowed.notices]
+
+
+def test_what_describes_a_data_set_is_no_part_of_it(gpt2, cli, tmp_path):
+    for name in ("README.md", "LICENSE", "_SUCCESS", "logo.png"):
+        (tmp_path / name).write_text("about the data")
+    assert_scored(gpt2, cli("score", gpt2.folder, tmp_path).rows(), ["about the data"])  # a folder of texts
+    (tmp_path / "in.jsonl").write_bytes(LINES)
+    (tmp_path / "prepare.py").write_text("pass")
+    assert_scored(gpt2, cli("score", gpt2.folder, tmp_path).rows())
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "real_format"),
+    [
+        ("body\n" + "\n".join(TEXTS), ["--field", "body"], "csv"),
+        ("id\ttext\r\n" + "\r\n".join(f"7\t{text}" for text in TEXTS), [], "tsv"),
+        (LINES.decode(), [], "jsonl"),
+    ],
+    ids=["field", "header", "jsonl"],
+)
+def test_rows_under_the_name_of_a_text_are_not_scored_as_lines(gpt2, cli, tmp_path, content, flags, real_format):
+    (path := tmp_path / "in.txt").write_text(content)
+    assert "Pass its --format" in cli("score", gpt2.folder, path, *flags, status=2).err
+    assert_scored(gpt2, cli("score", gpt2.folder, path, *flags, "--format", real_format).rows())
+    assert_scored(gpt2, cli("score", gpt2.folder, path, *flags, "--format", "text").rows(), content.splitlines())
+
+
+@pytest.mark.parametrize("files", [[[1, 2, 1]], [[1, 2], [2, 3]]], ids=["comes back", "crosses files"])
+def test_a_group_in_two_parts_is_refused(gpt2, cli, tmp_path, files):
+    for number, items in enumerate(files):
+        corpora.write_rows(tmp_path / f"{number}.jsonl", [{"item": item, "text": "the cat"} for item in items])
+    arguments = ("score", gpt2.folder, tmp_path, "--group-by", "item")
+    assert "sort the input" in cli(*arguments, status=2).err
+    assert_scored(gpt2, cli(*arguments, "--allow", "split-groups").rows(), ["the cat"] * sum(map(len, files)))
+
+
+def test_flat_rows_are_numbered_by_their_place_in_the_input(gpt2, cli, tmp_path):
+    texts = [None, "a b", None, None, "c d", "e f", None, "g h"]
+    corpora.write_rows(tmp_path / "in" / "1.jsonl", [{"id": n, "text": text} for n, text in enumerate(texts)][:3])
+    corpora.write_rows(tmp_path / "in" / "2.jsonl", [{"id": n, "text": text} for n, text in enumerate(texts)][3:])
+    for unit in ("word", "token"):
+        arguments = ("score", gpt2.folder, tmp_path / "in", "--rows", unit, "--skip-bad-rows")
+        cli(*arguments, "-o", f"{tmp_path}/{unit}/")
+        in_shards = [row for name in ("1.jsonl", "2.jsonl") for row in corpora.read_rows(tmp_path / unit / name)]
+        for rows in (cli(*arguments).rows(), cli(*arguments, "--keep-fraction", 1).rows(), in_shards):
+            assert {(row["id"], row["row"]) for row in rows} == {(1, 1), (4, 4), (5, 5), (7, 7)}
+
+
+def test_an_empty_text_in_a_table_of_one_column_is_a_row(gpt2, cli, tmp_path):
+    pandas.DataFrame({"text": ["a b", "", "c d"]}).to_csv(tmp_path / "in.csv", index=False)
+    assert [row["text"] for row in cli("score", gpt2.folder, tmp_path / "in.csv").rows()] == ["a b", "", "c d"]
 
 
 def test_a_slow_pipe_is_read_in_the_same_format(gpt2):
@@ -119,17 +201,32 @@ def test_a_quote_that_swallows_rows_of_a_tsv_is_named_and_both_fixes_work(gpt2, 
     texts = ['"He left', "She stayed", 'It was 5"']
     (path := tmp_path / "in.tsv").write_text("id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts)))
     said = cli("score", gpt2.folder, path, "--skip-bad-rows", status=2).err
-    assert "line 2: a quote opens here" in said and "--format plain-tsv" in said and "--format csv" in said
+    assert "line 2: a quote opens here" in said and "--format plain-tsv" in said
     assert_scored(gpt2, cli("score", gpt2.folder, path, "--format", "plain-tsv").rows(), texts)
-    assert_scored(
-        gpt2, cli("score", gpt2.folder, path, "--format", "csv").rows(), ["He left\n1\tShe stayed\n2\tIt was 5"]
-    )
+    for flags in (["--format", "csv"], ["--allow", "guessed-format"]):
+        assert_scored(gpt2, cli("score", gpt2.folder, path, *flags).rows(), ["He left\n1\tShe stayed\n2\tIt was 5"])
+
+
+@pytest.mark.parametrize(
+    "texts", [['"He left', 'It was 5"'], ['"Yes."', '"No," she said']], ids=["joined", "taken off"]
+)
+def test_a_tsv_of_one_column_whose_quotes_may_be_text(gpt2, cli, tmp_path, texts):
+    (path := tmp_path / "in.tsv").write_text("\n".join(["text", *texts]))
+    assert "--format plain-tsv" in cli("score", gpt2.folder, path, status=2).err
+    assert_scored(gpt2, cli("score", gpt2.folder, path, "--format", "plain-tsv").rows(), texts)
+
+
+def test_a_tsv_that_has_shown_its_quotes_to_be_text_keeps_them_all(gpt2, cli, tmp_path):
+    texts = ['"No," she said', '"Yes."', '"He left', 'It was 5"']
+    (tmp_path / "in.tsv").write_text("\n".join(["text", *texts]))
+    assert_scored(gpt2, cli("score", gpt2.folder, tmp_path / "in.tsv").rows(), texts)
 
 
 TABLE = pandas.DataFrame({"id": [7, 8], "text": TEXTS})
 JSON_FORMS = {
     "texts": json.dumps(TEXTS),
     "wrapped": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}, indent=2),
+    "only a list": json.dumps({"count": 2, "posts": [{"text": text} for text in TEXTS]}),
     "lists": json.dumps({"text": TEXTS}),
     **{orient: TABLE.to_json(orient=orient) for orient in ("columns", "split", "index", "table")},
 }
@@ -150,6 +247,21 @@ def test_a_table_keeps_its_labels_and_a_row_is_not_taken_for_a_table(gpt2, cli, 
     for name, content in (("in.jsonl", row), ("in.json", f"[{row}]")):
         (tmp_path / name).write_text(content)
         assert "there is no field 'text'" in cli("score", gpt2.folder, tmp_path / name, status=2).err
+
+
+def test_the_replies_of_a_post_are_not_taken_for_the_rows(gpt2, cli, tmp_path):
+    (path := tmp_path / "in.json").write_text(json.dumps({"body": "a post", "replies": [{"text": t} for t in TEXTS]}))
+    assert "--field" in cli("score", gpt2.folder, path, status=2).err
+    assert_scored(gpt2, cli("score", gpt2.folder, path, "--field", "body").rows(), ["a post"])
+    assert_scored(gpt2, cli("score", gpt2.folder, path, "--allow", "guessed-format").rows())
+
+
+def test_a_field_too_deep_for_parquet_is_refused_before_scoring(gpt2, cli, tmp_path, monkeypatch):
+    corpus = corpora.write_rows(tmp_path / "in.jsonl", [{"text": "a b", "deep": json.loads("[" * 70 + "1" + "]" * 70)}])
+    monkeypatch.setattr(Runner, "run", lambda self, *_, run=Runner.run: ran.append(1) or run(self, *_))
+    ran = []
+    assert "write .jsonl" in cli("score", gpt2.folder, corpus, "-o", tmp_path / "out.parquet", status=2).err
+    assert not ran and not (tmp_path / "out.parquet").exists()
 
 
 def test_a_nested_field_is_named_and_read(gpt2, cli, tmp_path):

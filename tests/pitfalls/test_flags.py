@@ -51,7 +51,6 @@ def test_a_flag_that_cannot_be_honoured_is_refused(run, line, message):
     ("line", "message"),
     [
         ("perplexity MODEL in.txt --tf32", "--tf32 has no effect"),
-        ("perplexity MODEL in.txt --field body", "--field picks nothing"),
         ("perplexity MODEL in.jsonl --unit line", "--unit is for plain text"),
         ("perplexity MODEL --text cats --skip-bad-rows", "--skip-bad-rows has no effect"),
         ("score MODEL in.txt --overwrite", "--overwrite has no effect"),

@@ -110,11 +110,6 @@ def test_spaces_around_a_region_change_nothing(mistral):
     assert list(words.word) == ["the", "cat", "sat", "on", "the", "mat"]
 
 
-def test_a_group_that_comes_back_gets_a_warning(mistral):
-    with pytest.warns(onnxloss.OnnxLossWarning, match="sort the input"):
-        onnxloss.score(mistral.model, [{"item": item, "text": "the cat"} for item in (1, 2, 1)], group_by="item")
-
-
 def test_a_group_is_never_cut_between_chunks(mistral):
     rows = [{"item": n, "text": part} for n in range(400) for part in ("the cat", "sat on the", "mat")]
     found = [row["nll"] for row in onnxloss.score(mistral.model, rows, group_by="item").results]

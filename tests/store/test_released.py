@@ -1,6 +1,6 @@
 """What earlier releases stored. Never make tests/fixtures again: they stand for the files that users have.
 
-format-1 is from release 0.1.1, and journal-2 from release 0.4.
+format-1 is from release 0.1.1, journal-2 from release 0.4, and format-2 and journal-3 from release 0.6.
 """
 
 import json
@@ -20,6 +20,7 @@ from support import corpora, signatures, tiny, truth
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 JOURNAL_2 = FORMAT_1.with_name("journal-2")
+JOURNAL_3 = FORMAT_1.with_name("journal-3")
 TEXT = "the cat sat on the mat"
 
 
@@ -55,14 +56,21 @@ def test_an_attached_folder():
     assert onnxloss.check(FORMAT_1 / "attached", signatures.Model()).passed
 
 
-def test_an_unfinished_score_run_resumes_and_repeats_no_batch(source, cli, tmp_path, monkeypatch):
+def test_a_folder_of_a_masked_model():
+    folder = FORMAT_1.with_name("format-2") / "masked"
+    model, words = parameters.rebuild(folder, read_manifest(folder)), tiny.tokenizer_for("masked")
+    ids = torch.tensor(words(TEXT).input_ids)
+    is_masked = torch.eye(len(ids), dtype=torch.bool)[1:-1]
+    expected = model(torch.where(is_masked, words.mask_token_id, ids), labels=torch.where(is_masked, ids, -100)).loss
+    assert onnxloss.load(folder).perplexity(TEXT).loss == pytest.approx(expected.item(), abs=1e-5)
+    assert onnxloss.check(folder, model).passed
+
+
+def test_an_unfinished_score_run_starts_again(source, cli, tmp_path, monkeypatch):
     """It was stopped after six of its eight batches: one whole chunk, and two batches of the next."""
     monkeypatch.chdir(shutil.copytree(FORMAT_1 / "score-run", tmp_path / "run"))
-    batches, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda self, wave, how: batches.extend(wave) or run(self, wave, how))
     options = ["-o", "scores.jsonl", "--batch-tokens", 256, "--html", "page.html"]
-    assert "Resuming" in cli("score", FORMAT_1 / "fp32", "corpus.jsonl", *options).err
-    assert len(batches) == 2
+    assert cli("score", FORMAT_1 / "fp32", "corpus.jsonl", *options, "--json").json()["reused_tokens"] == 0
 
     rows = [json.loads(line) for line in Path("scores.jsonl").read_text().splitlines()]
     losses = [truth.losses(source, tiny.tokenizer(add_bos=True)(row["text"]).input_ids) for row in rows]
@@ -82,8 +90,8 @@ def test_an_unfinished_run_of_continuations_scores_its_wrong_rows_again(source, 
     assert len(rows) == 60 and [row["nll"] for row in rows] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(("output", "notice"), [("filtered.jsonl", "Resuming"), ("finished.jsonl", "Already finished")])
-def test_a_filtered_run_goes_on_and_then_takes_another_bound(source, cli, tmp_path, monkeypatch, output, notice):
+@pytest.mark.parametrize("output", ["filtered.jsonl", "finished.jsonl"])
+def test_a_filtered_run_goes_on_and_then_takes_another_bound(source, cli, tmp_path, monkeypatch, output):
     """The unfinished one was stopped after its first chunk."""
     monkeypatch.chdir(shutil.copytree(JOURNAL_2, tmp_path / "run"))
     rows, words = corpora.read_rows(Path("corpus.jsonl")), tiny.tokenizer(add_bos=True)
@@ -91,9 +99,43 @@ def test_a_filtered_run_goes_on_and_then_takes_another_bound(source, cli, tmp_pa
     arguments = ("score", FORMAT_1 / "fp32", "corpus.jsonl", "-o", output, "--max-perplexity")
     for bound in (520, 300):
         result = cli(*arguments, bound)
-        assert (notice in result.err) == (bound == 520)
+        assert ("Scoring those rows again" in result.err) == (bound == 520)
         kept = [row["id"] for row in corpora.read_rows(Path(output))]
         assert kept == np.flatnonzero(perplexities <= bound).tolist() and 0 < len(kept) < len(rows)
+
+
+AFTER_A_LINE_BREAK = ("score", FORMAT_1 / "fp32", "corpus.jsonl", "--context-field", "q", "--separator", "\n", "-o")
+
+
+@pytest.mark.parametrize("output", ["begun.jsonl", "finished.jsonl", "new.jsonl"])
+def test_no_stored_row_that_scored_its_separator_is_used_again(source, cli, tmp_path, monkeypatch, output):
+    """The begun run was stopped after its first chunk. A new one must not take the finished run's scores."""
+    monkeypatch.chdir(shutil.copytree(JOURNAL_3, tmp_path / "run"))
+    cli(*AFTER_A_LINE_BREAK, output)
+    rows, words = corpora.read_rows(Path(output)), tiny.tokenizer(add_bos=True)
+    count = len(tiny.tokenizer()("the cat").input_ids)
+    expected = [truth.losses(source, words(f"{row['q']}\nthe cat").input_ids[-49:])[-count:].sum() for row in rows]
+    assert len(rows) == 60 and [row["nll"] for row in rows] == pytest.approx(expected, abs=1e-4)
+    assert "Already finished" in cli(*AFTER_A_LINE_BREAK, output).err
+
+
+def test_a_finished_output_stays_until_the_same_command_has_replaced_it(cli, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.chdir(shutil.copytree(JOURNAL_3, tmp_path / "run"))
+    output = Path("finished.jsonl")
+    before = output.read_bytes()
+    assert "the options changed" in cli(*AFTER_A_LINE_BREAK, output, "--top-k", 1, status=2).err
+    assert "the model changed" in cli("score", FORMAT_1 / "int8", *AFTER_A_LINE_BREAK[2:], output, status=2).err
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "run", interrupt)
+        cli(*AFTER_A_LINE_BREAK, output, status=130)
+    assert output.read_bytes() == before
+    output.write_bytes(before + b"mine")
+    assert "did not write it" in cli(*AFTER_A_LINE_BREAK, output, status=2).err
+    output.write_bytes(before)
+    assert "Resuming" in cli(*AFTER_A_LINE_BREAK, output).err and output.read_bytes() != before
 
 
 def test_an_unfinished_run_of_words_gives_every_word_its_rank(source, cli, tmp_path, monkeypatch):
