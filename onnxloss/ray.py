@@ -4,17 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from onnxloss import strict_json
 from onnxloss.corpus import fields
-from onnxloss.corpus.task import TOTALS
+from onnxloss.corpus.task import NOTICES, TOTALS
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs.load import load
+from onnxloss.scoring.row_notices import RowNotice
 from onnxloss.store.manifest import CAUSAL
 
 
 class Scorer:
     """Adds `nll`, `tokens`, `loss` and `perplexity` to each batch; a row with nothing to score gets NaN.
 
-    A model that is not causal adds `task` too.
+    A model that is not causal adds `task` too. `notices` holds the row's own as JSON text, or "" if it has none.
 
     Ray makes one for each actor, so each actor loads the model once. Other keywords go to `onnxloss.load`.
     """
@@ -44,4 +46,6 @@ class Scorer:
             figures[name] = np.array([getattr(score, name) for score in scores], dtype)
         if self._model.task != CAUSAL:
             figures["task"] = np.full(len(scores), self._model.task, object)
+        own = [[notice for notice in score.notices if isinstance(notice, RowNotice)] for score in scores]
+        figures[NOTICES] = np.array([strict_json.dumps(listed) if listed else "" for listed in own], object)
         return fields.merge(batch, figures)

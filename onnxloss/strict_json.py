@@ -1,6 +1,7 @@
 """JSON that any parser reads, and that no terminal obeys."""
 
 import base64
+import dataclasses
 import json
 import math
 import re
@@ -24,6 +25,8 @@ def encode(value: Any) -> bytes:
 
 
 def _to_json_type(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return vars(value)
     return value.tolist() if hasattr(value, "tolist") else to_text(value)  # a DataFrame's cells may be NumPy's
 
 

@@ -33,10 +33,11 @@ _STYLE = {
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
-def lines(x: np.ndarray, series: Series, x_label: str) -> str:
+def lines(series: Series, x_label: str) -> str:
+    """The values of each are [2, points]: x and y."""
     with _new_axes(x_label) as axes:
-        for number, (_, values) in enumerate(series):
-            axes.plot(x, values, marker="." if len(x) == 1 else None, **_pen(number))
+        for number, (_, (x, y)) in enumerate(series):
+            axes.plot(x, y, marker="." if len(x) == 1 else None, **_pen(number))
         axes.set_xlim(left=0)
         axes.set_ylim(bottom=0)
         axes.xaxis.set_major_locator(MaxNLocator(steps=_ROUND_STEPS, integer=True))

@@ -4,15 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxloss.checks import job_summary
+from onnxloss.notices import Notice
+from onnxloss.scoring.model import Model
+from onnxloss.scoring.protocols import Protocol
+from onnxloss.scoring.windows import Windowing
 from onnxloss.scoring.wording import describe_method, figure_name
-from onnxloss.store.manifest import CAUSAL
+from onnxloss.store.manifest import CAUSAL, MODEL_FILE, WEIGHTS_FILE
 
 
 @dataclass(frozen=True)
 class Comparison:
     """The figures from `perplexity_ratio` to `probability_change_rms` need one vocabulary, and are None without it.
 
-    With several other models, the figures are those of the first, while `passed`, `failures` and `notes` cover all.
+    With several other models, the figures are those of the first, while `passed`, `failures` and `notices` cover all.
     """
 
     passed: bool
@@ -32,13 +36,15 @@ class Comparison:
     stride: int
     provider: str
     failures: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     perplexity_ratio: float | None = None
     perplexity_ratio_stderr: float | None = None
+    stderr_unit: str | None = None  # what that takes as independent: "document", "window" or "token"
     kl_mean: float | None = None
     kl_median: float | None = None
     kl_p99: float | None = None
     kl_max: float | None = None
+    kl_unshared: float | None = None  # the mean of `PairedTargets.unshared`
     top1_agreement: float | None = None
     probability_change_mean: float | None = None
     probability_change_rms: float | None = None
@@ -54,6 +60,10 @@ class Comparison:
     @property
     def each_model(self) -> list["Comparison"]:
         return self.variants or [self]
+
+    @property
+    def notes(self) -> list[str]:
+        return [notice.message for notice in self.notices]
 
     @property
     def has_limits(self) -> bool:
@@ -76,6 +86,12 @@ class Comparison:
     @property
     def method(self) -> str:
         """How the figures were made, in one line."""
+        methods = [variant._own_method() for variant in self.each_model]
+        if len(set(methods)) == 1:
+            return methods[0]
+        return ". ".join(f"{own.other_name}: {method}" for own, method in zip(self.variants, methods, strict=True))
+
+    def _own_method(self) -> str:
         protocol = describe_method(self.task, self.protocol, self.masking, self.window, self.stride)
         turns = f" of chat turns ({self.turns})" if self.turns else ""
         return f"{self.tokens:,} tokens{turns}; {protocol}; {self.provider}"
@@ -84,17 +100,20 @@ class Comparison:
         """The figures as people read them. Each line has a figure's name, the base's value, and each other model's."""
         columns = [self._own_cells("base")]
         columns += [variant._own_cells("other") | variant._paired_cells() for variant in self.each_model]
+        if len({(variant.window, f"{variant.base_bits_per_byte:.4f}") for variant in self.variants}) > 1:
+            columns[0] |= dict.fromkeys(self._base_cells(), "see below")
+            for column, variant in zip(columns[1:], self.variants, strict=True):
+                column |= {f"{name} of the base": cell for name, cell in variant._base_cells().items()}
         if self.variants and self.has_limits:
             for column, variant in zip(columns[1:], self.variants, strict=True):
                 column["Result"] = "passed" if variant.passed else "FAILED"
         names = dict.fromkeys(name for column in columns for name in column)
         return [(name, *(column.get(name, "") for column in columns)) for name in names]
 
-    rows = table  # its name in release 0.1
-
     def to_dict(self) -> dict[str, Any]:
         """What --json prints."""
         document = {name: value for name, value in vars(self).items() if name != "variants"}
+        document |= {"notes": self.notes, "notices": list(map(vars, self.notices))}
         return document | {"variants": [variant.to_dict() for variant in self.variants]} if self.variants else document
 
     def to_markdown(self) -> str:
@@ -111,6 +130,13 @@ class Comparison:
             "Size": f"{own['bytes'] / 1e6:,.1f} MB",
         }
 
+    def _base_cells(self) -> dict[str, str]:
+        """Those that depend on the other model, whose context length and tokenizer decide what is scored."""
+        cells = self._own_cells("base")
+        return {
+            name: cells[name] for name in (figure_name(name, self.task) for name in ("Perplexity", "Bits per byte"))
+        }
+
     def _paired_cells(self) -> dict[str, str]:
         if self.kl_mean is None:
             return {}
@@ -119,7 +145,47 @@ class Comparison:
         return {
             figure_name("Perplexity ratio", self.task): f"{self.perplexity_ratio:.4f}{stderr}",
             "KL mean": f"{self.kl_mean:.3g}",
+            **({"KL of unshared ids": f"{self.kl_unshared:.3g}"} if self.kl_unshared else {}),
             "KL median, 99%, max": f"{self.kl_median:.3g}, {self.kl_p99:.3g}, {self.kl_max:.3g}",
             "Top-1 agreement": f"{self.top1_agreement:.2%}",
             "Right token's probability": change,
         }
+
+
+@dataclass(frozen=True)
+class OwnFigures:
+    """What is measured of one model alone."""
+
+    model: Model
+    perplexity: float
+    bits_per_byte: float
+    tokens_per_second: float
+
+    def as_fields(self, side: str) -> dict[str, Any]:
+        files = (self.model.folder / name for name in (MODEL_FILE, WEIGHTS_FILE))
+        return {
+            f"{side}_perplexity": self.perplexity,
+            f"{side}_bits_per_byte": self.bits_per_byte,
+            f"{side}_tokens_per_second": self.tokens_per_second,
+            f"{side}_bytes": sum(file.stat().st_size for file in files if file.exists()),
+            f"{side}_precision": self.model.manifest.options.precision,
+        }
+
+
+def comparison_of(
+    base: OwnFigures, other: OwnFigures, tokens: int, protocol: Protocol, windowing: Windowing, notices: list[Notice]
+) -> Comparison:
+    return Comparison(
+        passed=True,  # until the job holds it to the user's limits
+        **base.as_fields("base"),
+        **other.as_fields("other"),
+        tokens=tokens,
+        protocol=protocol.name,
+        window=windowing.window,
+        stride=windowing.stride,
+        provider=base.model.engine.runner.options.provider,
+        notices=notices,
+        turns=protocol.turns,
+        task=base.model.task,
+        masking=protocol.masking,
+    )

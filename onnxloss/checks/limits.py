@@ -28,6 +28,9 @@ class Limits:
             if not increase <= self.max_ppl_increase:
                 figure = figure_name("Perplexity", comparison.task)
                 failures.append(f"{figure} rose by {increase:.3f}%, past the limit of {self.max_ppl_increase:g}%.")
-        if self.max_kl is not None and comparison.kl_mean is not None and not comparison.kl_mean <= self.max_kl:
-            failures.append(f"The mean KL divergence is {comparison.kl_mean:.3g}, past the limit of {self.max_kl:g}.")
+        if self.max_kl is not None and comparison.kl_mean is not None:
+            kl = comparison.kl_mean + (comparison.kl_unshared or 0)
+            if not kl <= self.max_kl:
+                remark = " with the ids that only one model has" if comparison.kl_unshared else ""
+                failures.append(f"The mean KL divergence is {kl:.3g}{remark}, past the limit of {self.max_kl:g}.")
         return dataclasses.replace(comparison, passed=not failures, failures=failures, **vars(self))

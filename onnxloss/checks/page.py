@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.passages import KL_BIN_EDGES, SHOWN_TOKENS, Passage, Passages
+from onnxloss.notices import Notice
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.store import staging
 from onnxloss.store.manifest import CAUSAL
@@ -53,17 +54,22 @@ def refuse_overwrite(path: Path | None) -> None:
 
 
 def write_for_one_model(
-    path: Path, title: str, table: Sequence[Sequence[str]], passages: Passages, tokenizer: Tokenizer
+    path: Path,
+    title: str,
+    table: Sequence[Sequence[str]],
+    notices: Sequence[Notice],
+    passages: Passages,
+    tokenizer: Tokenizer,
 ) -> None:
     """Tokens are shaded by their loss."""
     from onnxloss.checks import charts
 
-    positions, means = passages.mean_loss_by_position()
     _write(
         path,
         title=title,
         table=table,
-        position_chart=charts.lines(positions, [("loss", means[:, 0])], _position_label(tokenizer)),
+        remarks=[notice.message for notice in notices],
+        position_chart=charts.lines([("loss", passages.mean_loss_by_position())], _position_label(tokenizer)),
         worst=[_section("", passages.worst, _DARKEST_LOSS, tokenizer)],
         text=_section("", passages.beginning, _DARKEST_LOSS, tokenizer),
         token_count=passages.token_count,
@@ -82,12 +88,12 @@ def write_for_comparison(
     if shown:
         worst_first = sorted(shown, key=lambda pair: -(pair[0].kl_mean or 0))
         most_changed, its_passages = worst_first[0]
-        positions, means = its_passages.mean_loss_by_position()
-        losses = [(variant.other_name, passages.mean_loss_by_position()[1][:, 1]) for variant, passages in shown]
+        widest = max(shown, key=lambda pair: pair[0].window)[1]
+        losses = [(variant.other_name, passages.mean_loss_by_position(1)) for variant, passages in shown]
         kl_counts = [(variant.other_name, passages.kl_counts) for variant, passages in shown]
         content |= {
             "position_chart": charts.lines(
-                positions, [(comparison.base_name, means[:, 0]), *losses], _position_label(tokenizer)
+                [(comparison.base_name, widest.mean_loss_by_position()), *losses], _position_label(tokenizer)
             ),
             "kl_chart": charts.histograms(kl_counts, KL_BIN_EDGES, "KL divergence, nats"),
             "worst": [
@@ -96,7 +102,7 @@ def write_for_comparison(
             "text": _section(most_changed.other_name, its_passages.beginning, _darkest_kl(most_changed), tokenizer),
             "token_count": its_passages.token_count,
         }
-    _write(path, comparison=comparison, **content)
+    _write(path, comparison=comparison, remarks=[*comparison.notes, comparison.method], **content)
 
 
 def _write(path: Path, **content: Any) -> None:

@@ -48,6 +48,7 @@ class CaseResult:
     case: int | None = None  # its index in the reference
     worst: WorstToken | None = None
     tokens_after_ties: int = 0  # those that checks/ties.py judged
+    target_count: int = 0
 
 
 def check_folder(
@@ -137,6 +138,7 @@ class _Judge:
             graph=self.graph,
             provider=self.provider,
             case=index,
+            target_count=target_count,
         )
         try:
             found = run(case.tensors)

@@ -55,14 +55,14 @@ class Passages:
         """The worst first."""
         return sorted(self._worst, reverse=True)
 
-    def mean_loss_by_position(self) -> tuple[np.ndarray, np.ndarray]:
-        """The first position of each bin that has a target, and [bins, 2]: the mean loss there, and the other's."""
+    def mean_loss_by_position(self, side: int = 0) -> np.ndarray:
+        """[2, bins]: the first position of each bin that has a target, and the mean loss there. Side 1 is the other."""
         position_count = len(self._count_by_position)
         bin_starts = np.arange(0, position_count, math.ceil(position_count / _POSITION_BINS))
         counts = np.add.reduceat(self._count_by_position, bin_starts)
-        sums = np.add.reduceat(self._loss_sums_by_position, bin_starts)
+        sums = np.add.reduceat(self._loss_sums_by_position[:, side], bin_starts)
         used = counts > 0
-        return bin_starts[used], np.minimum(sums[used] / counts[used, None], _HIGHEST_CHARTED_LOSS)
+        return np.stack([bin_starts[used], np.minimum(sums[used] / counts[used], _HIGHEST_CHARTED_LOSS)])
 
     def _add(self, request: Request, figures: np.ndarray) -> None:
         ids = np.concatenate([request.lead_in, request.targets])

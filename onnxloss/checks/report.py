@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from onnxloss.checks import job_summary
 from onnxloss.checks.parity import CaseResult
 from onnxloss.columns import align_columns
+from onnxloss.notices import Notice
 from onnxloss.store.manifest import CAUSAL
 
 _FORBIDDEN_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -22,8 +23,12 @@ class Report:
     precision: str
     measure: str  # "max" or "mean", of the absolute differences between token losses
     cases: list[CaseResult]
-    notes: list[str]
+    notices: list[Notice]
     task: str = CAUSAL
+
+    @property
+    def notes(self) -> list[str]:
+        return [notice.message for notice in self.notices]
 
     @property
     def passed(self) -> bool:
@@ -48,7 +53,8 @@ class Report:
         cases = [{name: getattr(case, name) for name in _JSON_CASE_FIELDS} for case in self.cases]
         for case in cases:
             case["error"] = case["error"] if math.isfinite(case["error"]) else None
-        return {"passed": self.passed, **vars(self), "cases": cases}
+        notices = list(map(vars, self.notices))
+        return {"passed": self.passed, **vars(self), "cases": cases, "notices": notices, "notes": self.notes}
 
     def to_markdown(self) -> str:
         return job_summary.to_markdown(self.verdict, self._table(), self._remarks())

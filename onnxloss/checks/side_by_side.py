@@ -27,7 +27,8 @@ class PairedTargets:
 
     base_loss: np.ndarray
     other_loss: np.ndarray
-    kl: np.ndarray  # KL(base || other) of the two predictions, in nats
+    kl: np.ndarray  # KL(base || other) of the two predictions over the ids that both have, in nats
+    unshared: np.ndarray  # -log of the probability that those ids have, summed over both models
     same_top1: np.ndarray  # both models have the same likeliest id
 
     def __getitem__(self, targets: slice) -> "PairedTargets":
@@ -43,26 +44,29 @@ class PairedRun:
 def run(base: Engine, others: Sequence[Engine], requests: Sequence[Request]) -> PairedRun:
     """The base runs once. Every model's hidden states are held for all of `requests`, so pass few at a time."""
     parts = [part for request in requests for part in request.parts()]
-    base_side, *other_sides = sides = [_Side(engine, parts) for engine in (base, *others)]
+    base_side, *other_sides = [_Side(engine, parts) for engine in (base, *others)]
     count = count_targets(requests)
     all_paired = [
         PairedTargets(
             base_loss=np.empty(count, np.float32),
             other_loss=np.empty(count, np.float32),
             kl=np.empty(count, np.float32),
+            unshared=np.empty(count, np.float32),
             same_top1=np.empty(count, bool),
         )
         for _ in others
     ]
-    slice_size = min(engine.runner.slice_size(Reduction.LOG_PROBS) for engine in (base, *others))
-    for targets in _slices(sides, slice_size):
-        base_values = base_side.run_head(targets)
-        for side, paired in zip(other_sides, all_paired, strict=True):
-            _compare_slice(base_values, side.run_head(targets), targets, into=paired)
-        del base_values  # or they would be held beside the next slice's
+    base_seconds = None
+    for slices, members in _by_slices(base_side, other_sides):
+        for targets in slices:
+            base_values = base_side.run_head(targets)
+            for index in members:
+                _compare_slice(base_values, other_sides[index].run_head(targets), targets, into=all_paired[index])
+            del base_values  # or they would be held beside the next slice's
+        base_seconds = base_seconds or base_side.seconds  # its head may run again, for other slices
 
     by_request = [[paired[start:stop] for paired in all_paired] for start, stop in _target_ranges(requests)]
-    return PairedRun(by_request, [side.seconds for side in sides])
+    return PairedRun(by_request, [base_seconds or 0.0, *(side.seconds for side in other_sides)])
 
 
 class _Side:
@@ -70,6 +74,7 @@ class _Side:
 
     def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
         self._runner = engine.runner
+        self.slice_size = engine.runner.slice_size(Reduction.LOG_PROBS)
         self._states: list[HiddenStates] = []  # for each batch
         self.batch_of_target = np.empty(count_targets(requests), np.int64)
         self._index_in_batch = np.empty_like(self.batch_of_target)
@@ -103,8 +108,21 @@ def _target_ranges(requests: Sequence[Request]) -> list[tuple[int, int]]:
     return list(zip([0, *stops], stops, strict=False))
 
 
-def _slices(sides: Sequence[_Side], slice_size: int) -> Iterator[np.ndarray]:
+def _by_slices(base: _Side, others: Sequence[_Side]) -> list[tuple[list[np.ndarray], list[int]]]:
+    """Each way to slice the targets, and the indices of the others that take it.
+
+    A head that quantises its input does so for a whole slice. So each model gets the slices that it would get alone.
+    """
+    groups: dict[tuple[bytes, ...], tuple[list[np.ndarray], list[int]]] = {}
+    for index, other in enumerate(others):
+        slices = list(_slices(base, other))
+        groups.setdefault(tuple(targets.tobytes() for targets in slices), (slices, []))[1].append(index)
+    return list(groups.values())
+
+
+def _slices(*sides: _Side) -> Iterator[np.ndarray]:
     """Slices that cover the targets. Each lies within one batch of every model."""
+    slice_size = min(side.slice_size for side in sides)
     batches_of_target = np.stack([side.batch_of_target for side in sides], axis=1)
     for batches in np.unique(batches_of_target, axis=0):
         targets = np.flatnonzero((batches_of_target == batches).all(axis=1))
@@ -114,18 +132,32 @@ def _slices(sides: Sequence[_Side], slice_size: int) -> Iterator[np.ndarray]:
 def _compare_slice(base: TargetValues, other: TargetValues, targets: np.ndarray, into: PairedTargets) -> None:
     into.base_loss[targets] = base["loss"]
     into.other_loss[targets] = other["loss"]
-    into.kl[targets] = _kl_divergence(base["log_probs"], other["log_probs"])
+    into.kl[targets], into.unshared[targets] = _kl_divergence(base["log_probs"], other["log_probs"])
     into.same_top1[targets] = base["log_probs"].argmax(axis=1) == other["log_probs"].argmax(axis=1)
 
 
-def _kl_divergence(base: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """sum(p * (log p - log q)) for each target, from two [targets, vocabulary], over the ids that both have."""
+def _kl_divergence(base: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From two [targets, vocabulary] of log-probabilities, `PairedTargets.kl` and `.unshared`.
+
+    kl = sum(p * (log p - log q)), where p and q are scaled to sum to 1 over the ids that both have.
+    """
     vocab_size = min(base.shape[1], other.shape[1])
     step = max(_KL_BLOCK_ENTRIES // vocab_size, 1)
-    divergences = np.empty(len(base), np.float32)
+    divergences, unshared = np.empty((2, len(base)), np.float32)
     for start in range(0, len(base), step):
         block = slice(start, start + step)
-        log_p = np.maximum(base[block, :vocab_size], _LOWEST_LOG_PROB)
-        log_q = np.maximum(other[block, :vocab_size], _LOWEST_LOG_PROB)
+        log_p, base_unshared = _on_first_ids(base[block], vocab_size)
+        log_q, other_unshared = _on_first_ids(other[block], vocab_size)
         divergences[block] = (np.exp(log_p) * (log_p - log_q)).sum(axis=1, dtype=np.float64)
-    return np.maximum(divergences, 0)  # rounding can take equal predictions just below 0
+        unshared[block] = base_unshared + other_unshared
+    return np.maximum(divergences, 0), np.maximum(unshared, 0)  # rounding can take either just below 0
+
+
+def _on_first_ids(log_probs: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray | float]:
+    """The log-probabilities given that the id is one of the first `count`, and -log of the probability of that."""
+    kept = np.maximum(log_probs[:, :count], _LOWEST_LOG_PROB)
+    if count == log_probs.shape[1]:
+        return kept, 0.0
+    highest = kept.max(axis=1, keepdims=True)
+    log_share = highest + np.log(np.exp(kept - highest).sum(axis=1, keepdims=True))
+    return kept - log_share, -log_share[:, 0]

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from onnxloss.notices import Notice
 from onnxloss.scoring.documents import as_document
 from onnxloss.scoring.protocols import Protocol, WindowedText
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.windows import Windowing
 
+_BORROWS_TEMPLATE = Notice("borrowed-template", "It has no chat template, so it was given the base's.")
 _SHOWN_TOKENS = 4
 _ONE_WINDOW = Windowing(window=2**62, stride=2**61)  # a masked model refuses a stride of its whole window
 
@@ -18,7 +20,7 @@ class TokenizerWatch:
         self.failures: list[str] = []
         self._tokenizers, self._protocol = (base, other), protocol
         self._borrows_template = protocol.turns is not None and not other.has_chat_template
-        self.notes = ["It has no chat template, so it was given the base's."] if self._borrows_template else []
+        self.notices = [_BORROWS_TEMPLATE] if self._borrows_template else []
 
     def observe(self, windowed: WindowedText) -> None:
         if self.failures:

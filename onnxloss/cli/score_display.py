@@ -1,7 +1,6 @@
 """What `score` shows to a person: tables on a terminal, and the summary of a run."""
 
 import functools
-import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,16 +22,16 @@ _Line = dict[str, Any]  # a table's values, by the names of its columns
 # Rows are printed as they come, so a column's width cannot depend on its values. A longer value pushes the rest aside.
 _NUMBER_WIDTH, _TEXT_WIDTH, _LONG_TEXT_WIDTH = 7, 14, 28
 _QUANTILE_NAMES = {"0": "lowest", "0.5": "median", "1": "highest"}
-_NOT_SHOWN = ("index", "start", "end", "task")
+_NOT_SHOWN = ("index", "start", "end", "task", "notices")
 
 
 def for_terminal(job: ScoreJob) -> Display | None:
     """None where no table would hold all that was asked for. Then JSON Lines are printed."""
     task, options = job.task, job.task.options
     if task.has_choices:
-        return _Table(lambda record, row: [{"row": row} | {name: record.figures[name] for name in CHOICE_FIGURES}])
+        return _Table(lambda record: [{"row": record.number} | {name: record.figures[name] for name in CHOICE_FIGURES}])
     if task.rows is not None:
-        return _Table(lambda record, _: [_item_line(record.figures, job.reading.group_by, record)])
+        return _Table(lambda record: [_item_line(record.figures, job.reading.group_by, record)])
     if options.lists_words and options.per_token:
         return None
     if options.lists_words:
@@ -47,15 +46,14 @@ def for_terminal(job: ScoreJob) -> Display | None:
 
 
 class _Table:
-    """It prints its header before the first line. `to_lines` takes a record and its number."""
+    """It prints its header before the first line."""
 
-    def __init__(self, to_lines: Callable[[ScoredRecord, int], Iterable[_Line]]) -> None:
+    def __init__(self, to_lines: Callable[[ScoredRecord], Iterable[_Line]]) -> None:
         self._to_lines = to_lines
-        self._numbers = itertools.count()
         self._columns: list[tuple[int, bool]] = []  # the width of each, and whether it holds text
 
     def __call__(self, record: ScoredRecord) -> Iterator[str]:
-        for line in self._to_lines(record, next(self._numbers)):
+        for line in self._to_lines(record):
             if not self._columns:
                 self._columns = [_column(name, value) for name, value in line.items()]
                 yield self._aligned(line)
@@ -69,9 +67,9 @@ class _Table:
         return "  ".join(padded).rstrip()
 
 
-def _listed_items(list_name: str, group_by: Sequence[str], record: ScoredRecord, row: int) -> Iterator[_Line]:
+def _listed_items(list_name: str, group_by: Sequence[str], record: ScoredRecord) -> Iterator[_Line]:
     for item in json.loads(record.figures[list_name]):
-        yield _item_line({"row": row, **item}, group_by, record)
+        yield _item_line({"row": record.number, **item}, group_by, record)
 
 
 def _item_line(item: Mapping[str, Any], group_by: Sequence[str], record: ScoredRecord) -> _Line:
@@ -79,7 +77,7 @@ def _item_line(item: Mapping[str, Any], group_by: Sequence[str], record: ScoredR
     return _after_group_fields(group_by, record, own)
 
 
-def _region(text_field: str, group_by: Sequence[str], record: ScoredRecord, _: int) -> list[_Line]:
+def _region(text_field: str, group_by: Sequence[str], record: ScoredRecord) -> list[_Line]:
     own = {"region": fields.find(record.fields, text_field)} | {name: record.figures[name] for name in TOTALS}
     return [_after_group_fields(group_by, record, own)]
 

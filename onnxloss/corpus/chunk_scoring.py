@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxloss import progress
 from onnxloss.corpus.chunks import Chunk, Unit
-from onnxloss.corpus.figures import Figures, of_text
-from onnxloss.corpus.task import CHOICE_FIGURES, Task
-from onnxloss.scoring import regions, scores, tasks, texts
+from onnxloss.corpus.figures import Figures, of_choices, of_text
+from onnxloss.corpus.task import Task
+from onnxloss.scoring import regions, tasks, texts
 from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
@@ -31,6 +31,8 @@ class PreparedUnits:
 
 
 def prepare(model: Model, task: Task, units: Sequence[Unit]) -> PreparedUnits:
+    if task.has_choices:
+        return PreparedUnits(units, tasks.prepare_choices(model.tokenizer, units, task.options))
     items = [item for unit in units for item in unit]
     if task.has_groups:
         items = [(None, regions.join(_parts(unit))) for unit in units]
@@ -52,11 +54,10 @@ def score(
         own = slice(start, start + (len(unit) if task.has_choices else 1))
         start = own.stop
         if task.has_choices:
-            choices = scores.to_choices(answered[own], model.task)
-            unit_results = [{name: getattr(choices, name) for name in CHOICE_FIGURES} | task.label]
+            unit_results = [of_choices(answered[own], task)]
         else:
             (whole,) = answered[own]
-            parts = regions.split(whole, _parts(unit)) if task.has_groups else [whole]
+            parts = regions.split(model.tokenizer, whole, _parts(unit)) if task.has_groups else [whole]
             unit_results = [of_text(model.tokenizer, part, task) for part in parts]
         results += [unit_results[0] | _notes(prepared.texts[own], answered[own], task), *unit_results[1:]]
     return results
@@ -90,10 +91,6 @@ def take_windows(figures: Figures) -> list[tuple[Request, np.ndarray]]:
         answered.append((request, np.array(losses[scored_count : scored_count + request.target_count])))
         scored_count += request.target_count
     return answered
-
-
-def without_notes(figures: Figures) -> Figures:
-    return {name: value for name, value in figures.items() if name not in (_WINDOWS_KEY, _UNREAD_KEY)}
 
 
 def take_unread(figures: Figures) -> Unread:

@@ -5,14 +5,15 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from onnxloss import strict_json
 from onnxloss.corpus.fields import Fields, merge
-from onnxloss.corpus.task import LISTS, TOTALS, Task
+from onnxloss.corpus.task import CHOICE_FIGURES, LISTS, NOTICES, TOTALS, Task
 from onnxloss.scoring import scores
+from onnxloss.scoring.row_notices import RowNotice
 from onnxloss.scoring.texts import AnsweredText
 from onnxloss.scoring.tokenizer import Tokenizer
 
@@ -25,20 +26,26 @@ _ITEMS_AT_A_TIME = 4096
 class ScoredRecord:
     fields: Fields  # the input's
     figures: Figures
+    number: int  # its place in the input
 
     def as_dict(self) -> dict[str, Any]:
         lists = {name: json.loads(self.figures[name]) for name in LISTS if name in self.figures}
-        return merge(self.fields, self.figures | lists)
+        return self._merged() | lists
 
     def json_parts(self) -> Iterator[bytes]:
         """Together they are one JSON object."""
         lists = {name: self.figures[name] for name in LISTS if name in self.figures}
-        others = {name: value for name, value in merge(self.fields, self.figures).items() if name not in lists}
+        others = {name: value for name, value in self._merged().items() if name not in lists}
         yield strict_json.encode(others).removesuffix(b"}")
         for name, json_text in lists.items():
             yield f', "{name}": '.encode()
             yield json_text.encode()
         yield b"}"
+
+    def _merged(self) -> dict[str, Any]:
+        """An input field called `notices` makes way for ours in every row, also in those that have none."""
+        merged = merge(self.fields, self.figures | {NOTICES: self.figures.get(NOTICES)})
+        return {name: value for name, value in merged.items() if name != NOTICES or value}
 
 
 def of_text(tokenizer: Tokenizer, text: AnsweredText, task: Task) -> Figures:
@@ -47,13 +54,29 @@ def of_text(tokenizer: Tokenizer, text: AnsweredText, task: Task) -> Figures:
     for name, item_fields in task.lists.items():
         list_items = scores.token_scores if name == "per_token" else scores.word_scores
         figures[name] = _as_json_list(list_items(tokenizer, text, task.options), item_fields)
-    return figures
+    return figures | _as_field(text.notices)
 
 
-def flattened(record: ScoredRecord, row_number: int, task: Task) -> Iterator[ScoredRecord]:
+def of_choices(choices: Sequence[AnsweredText], task: Task) -> Figures:
+    result = scores.to_choices(choices, task.model_task)
+    figures = {name: getattr(result, name) for name in CHOICE_FIGURES}
+    return figures | task.label | _as_field(scores.notices_of_choices(choices))
+
+
+def notices_in(figures: Figures) -> list[RowNotice]:
+    return [RowNotice(**notice) for notice in figures.get(NOTICES, ())]
+
+
+def _as_field(notices: Sequence[RowNotice]) -> Figures:
+    """Most rows have none, and lack the field."""
+    return {NOTICES: list(map(vars, notices))} if notices else {}
+
+
+def flattened(record: ScoredRecord, task: Task) -> Iterator[ScoredRecord]:
     """One record for each word or token."""
+    shared = task.label | _as_field(notices_in(record.figures))
     for index, item in enumerate(json.loads(record.figures[f"per_{task.rows}"])):
-        yield ScoredRecord(record.fields, {"row": row_number, "index": index, **item, **task.label})
+        yield ScoredRecord(record.fields, {"row": record.number, "index": index, **item, **shared}, record.number)
 
 
 def _as_json_list(items: Iterator[Any], field_names: list[str]) -> str:

@@ -2,10 +2,13 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from onnxloss.corpus.figures import Figures
-from onnxloss.corpus.selection import NO_CUT, Filter, Rank, Ranking
+from onnxloss.corpus.figures import Figures, notices_in
+from onnxloss.corpus.selection import NO_CUT, Filter, Rank, Ranking, lacking_context
+from onnxloss.notices import Notice, so_far, tell
+from onnxloss.scoring.row_notices import CUT_CONTEXT, RowCounts
 from onnxloss.scoring.unread import Unread
 from onnxloss.store.manifest import CAUSAL
 
@@ -32,6 +35,12 @@ class Summary:
     seconds: float | None = None  # of this run alone, once the model was found
     tokens_per_second: float | None = None  # of the tokens that were not reused; None if there are none
     task: str = CAUSAL  # for "masked", the perplexities are pseudo ones
+    notices: list[Notice] = field(default_factory=list)
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Summary":
+        """From its fields as JSON."""
+        return cls(**stored | {"notices": [Notice(**notice) for notice in stored.get("notices", ())]})
 
 
 def count_tokens(figures: Figures) -> int:
@@ -46,6 +55,7 @@ class Tally:
         self.new_tokens = 0  # that this run has scored
         self._keeping = keeping
         self._ranking = Ranking()
+        self._row_counts = RowCounts()
         self._started = time.perf_counter()
 
     def add(self, figures: Figures, unread: Unread) -> None:
@@ -53,15 +63,16 @@ class Tally:
         summary.unknown_tokens += unread.unknown_tokens
         summary.dropped_characters += unread.dropped_characters
         summary.tokens += count_tokens(figures)
+        self._row_counts.add(notices_in(figures))
         if "best" in figures:
             summary.nll += sum(filter(None, figures["choice_nll"]))
             summary.null_rows += figures["best"] is None
         elif figures["tokens"]:
             summary.nll += figures["nll"]
-            self._ranking.add(summary.rows, figures["perplexity"])
+            self._ranking.add(figures["perplexity"], self._keeping.rank(figures, summary.rows))
         else:
             summary.null_rows += 1
-        summary.written += self._keeping.keeps(figures.get("perplexity"), summary.rows)
+        summary.written += self._keeping.keeps(figures, summary.rows)
         summary.rows += 1
 
     def finish_and_cut(self, has_perplexities: bool) -> Rank:
@@ -71,16 +82,23 @@ class Tally:
             summary.perplexity_quantiles = {f"{share:g}": self._ranking.quantile(share) for share in _QUANTILES}
         if self._keeping.keep_fraction is not None:
             summary.written = min(summary.written, math.floor(self._keeping.keep_fraction * summary.rows + 0.5))
-            cut = self._ranking.cut(self._keeping, summary.written)
-            summary.highest_kept_perplexity = cut[0] if summary.written else None
+            cut, summary.highest_kept_perplexity = self._ranking.cut(summary.written)
+        self._row_counts.tell("row")
         if self._keeping.is_active:
             summary.filtered = summary.rows - summary.null_rows - summary.written
+            if lacking_context() & self._row_counts.rows.keys():
+                tell(
+                    "filter",
+                    "A row that lacks some of its context passes no bound, and ranks after all others. To judge it by "
+                    f"its figure, pass --allow {CUT_CONTEXT}.",
+                )
         return cut
 
     def stop_the_clock(self) -> Summary:
         self.summary.seconds = time.perf_counter() - self._started
         self.summary.reused_tokens = self.summary.tokens - self.new_tokens
         self.summary.tokens_per_second = self.new_tokens / self.summary.seconds or None
+        self.summary.notices = so_far()
         return self.summary
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from onnxloss.store.manifest import CAUSAL
 
 TOTALS = ("nll", "tokens", "loss", "perplexity")
 CHOICE_FIGURES = ("choice_nll", "choice_tokens", "best")
+NOTICES = "notices"
 LISTS = ("per_token", "per_word")
 
 
@@ -46,5 +47,6 @@ class Task:
     def added_fields(self) -> list[str]:
         """Those of one row of the output."""
         if self.rows is not None:
-            return ["row", "index", *self.lists[f"per_{self.rows}"], *self.label]
-        return [*CHOICE_FIGURES, *self.label] if self.has_choices else [*TOTALS, *self.label, *self.lists]
+            return ["row", "index", *self.lists[f"per_{self.rows}"], *self.label, NOTICES]
+        figures = CHOICE_FIGURES if self.has_choices else TOTALS
+        return [*figures, *self.label, *self.lists, NOTICES]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, stages
-from onnxloss.checks import cases, diagnosis, parity, ties, tolerances
+from onnxloss.checks import cases, diagnosis, lossy, parity, ties, tolerances
 from onnxloss.checks import reference_file as stored_references
 from onnxloss.checks.parity import CaseResult
 from onnxloss.checks.reference import Reference
@@ -16,7 +16,7 @@ from onnxloss.errors import OnnxLossError, check_count
 from onnxloss.graph import onnx_io
 from onnxloss.jobs.live_reference import LayerOutputs, ReferenceOptions, ask_pytorch
 from onnxloss.jobs.load import NO_TF32, LoadOptions, find_folder
-from onnxloss.notices import warn
+from onnxloss.notices import Notice, warn
 from onnxloss.runtime.providers import CPU, CUDA, OptionPairs, RunOptions, option_pairs
 from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_texts
@@ -98,26 +98,29 @@ def check(
         stored_references.save(pytorch, Path(save_reference))
 
     results = _check_tokenizer(folder_tokenizer, pytorch)
-    with notices.apart() as of_providers:  # such as nodes left to the CPU, which qualify a pass
-        for run in runs:
-            allowed = tolerances.for_precision(manifest.options.precision, pytorch, tf32 and run.name == CUDA.name)
-            if tolerance is not None:
-                allowed = dataclasses.replace(allowed, value=tolerance)
-            stages.begin(f"Comparing the model on {run.provider} with PyTorch")
-            results += parity.check_folder(folder, manifest, run, pytorch, allowed)
+    for run in runs:
+        allowed = tolerances.for_precision(manifest.options.precision, pytorch, tf32 and run.name == CUDA.name)
+        if tolerance is not None:
+            allowed = dataclasses.replace(allowed, value=tolerance)
+        elif manifest.options.precision == "int4":
+            allowed = lossy.for_four_bits(allowed, pytorch, manifest.model.vocab_size)
+        stages.begin(f"Comparing the model on {run.provider} with PyTorch")
+        found = parity.check_folder(folder, manifest, run, pytorch, allowed)
+        is_lossy = allowed.measure == "mean"
+        results += lossy.judged(found, pytorch, allowed.value, tolerance is not None) if is_lossy else found
     results = [_with_worst_token(result, pytorch, folder_tokenizer) for result in results]
 
     is_recorded_source = reference is None and reference_file is None
-    notes = (
-        pytorch.notes
-        + [notice.message for notice in of_providers]
-        + _notes_on_weights(manifest, pytorch, is_recorded_source)
-    )
-    notes += ties.notes([result.tokens_after_ties for result in results])
+    notes = {
+        "not-checked": pytorch.notes,
+        "other-weights": _notes_on_weights(manifest, pytorch, is_recorded_source),
+        "ties": ties.notes([result.tokens_after_ties for result in results]),
+    }
     if layer_outputs is not None and not manifest.source.attached:
-        notes += _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)
+        notes["diverging-layer"] = _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)
+    notices.add([*manifest.notices, *(Notice(kind, note) for kind, own in notes.items() for note in own)])
     name = str(model) if isinstance(model, str | Path) else str(folder)
-    return Report(name, manifest.options.precision, allowed.measure, results, notes, manifest.model.task)
+    return Report(name, manifest.options.precision, allowed.measure, results, notices.so_far(), manifest.model.task)
 
 
 def _runs(providers: Sequence[str], shared: RunOptions, provider_options: OptionPairs) -> list[RunOptions]:

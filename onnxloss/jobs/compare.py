@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices
-from onnxloss.checks import compare_models, job_summary, page
+from onnxloss.checks import by_byte, by_token, job_summary, page
 from onnxloss.checks.comparison import Comparison
 from onnxloss.checks.limits import Limits
 from onnxloss.checks.passages import Passages
@@ -15,8 +15,9 @@ from onnxloss.corpus import sources
 from onnxloss.corpus.read_options import ReadOptions
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs import compare_sides, inputs
-from onnxloss.jobs.compare_sides import Side
+from onnxloss.jobs.compare_sides import LoadedSide, Side
 from onnxloss.jobs.load import LoadOptions
+from onnxloss.notices import Notice
 from onnxloss.scoring import protocols, tasks
 from onnxloss.scoring.arguments import as_corpus
 from onnxloss.scoring.chat.conversations import chosen_turns
@@ -109,16 +110,18 @@ def run(base: Side, others: Sequence[Side], documents: Iterable[AnyDocument], jo
     job_summary.ensure_appendable(job.markdown)
     loaded_base, loaded_others = compare_sides.load_all(base, others)
     job = dataclasses.replace(job, perplexity=tasks.fit(job.perplexity, loaded_base.model.task))
-    inputs.try_conversations(documents, loaded_base.model.tokenizer, job.perplexity.protocol.turns)
-
-    measured, passages = _measure(loaded_base.model, [side.model for side in loaded_others], documents, job)
-    variants = [
-        job.limits.judge(
-            dataclasses.replace(own, base_name=loaded_base.name, other_name=side.name, notes=side.notes + own.notes)
-        )
-        for own, side in zip(measured, loaded_others, strict=True)
-    ]
-    result = _together(variants)
+    with notices.gathering(loaded_base.model.allowed):
+        inputs.try_conversations(documents, loaded_base.model.tokenizer, job.perplexity.protocol.turns)
+        measured, passages = _measure(loaded_base.model, [side.model for side in loaded_others], documents, job)
+        variants = [
+            job.limits.judge(
+                dataclasses.replace(
+                    own, base_name=loaded_base.name, other_name=side.name, notices=side.notices + own.notices
+                )
+            )
+            for own, side in zip(measured, loaded_others, strict=True)
+        ]
+        result = _together(loaded_base, variants)
     if job.html is not None:
         page.write_for_comparison(job.html, result, passages, loaded_base.model.tokenizer)
     if job.markdown is not None:
@@ -129,43 +132,73 @@ def run(base: Side, others: Sequence[Side], documents: Iterable[AnyDocument], jo
 def _measure(
     base: Model, others: Sequence[Model], documents: Iterable[AnyDocument], job: CompareJob
 ) -> tuple[list[Comparison], dict[int, Passages]]:
-    """A comparison for each other model, and by their indices the passages of those with the base's vocabulary."""
-    context_lengths = (model.manifest.model.context_length for model in (base, *others))
-    window = job.perplexity.windowing(min(filter(None, context_lengths), default=None)).window
-    options = dataclasses.replace(job.perplexity, window=window)
-    inputs.try_pairs(documents, base.tokenizer, options)
-    alike = {index: model for index, model in enumerate(others) if base.tokenizer.shares_vocabulary(model.tokenizer)}
-    unlike = {index: model for index, model in enumerate(others) if index not in alike}
+    """A comparison for each other model, and by their indices the passages of those with the base's vocabulary.
+
+    Each gets the window that it would get alone. Those that agree in it, and in vocabulary, share a run of the base.
+    """
+    groups: dict[tuple[int, bool], list[int]] = {}
+    for index, other in enumerate(others):
+        shares_vocabulary = base.tokenizer.shares_vocabulary(other.tokenizer)
+        if not shares_vocabulary:
+            _refuse_for_another_vocabulary(other, job)
+        groups.setdefault((_window(job, base, other), shares_vocabulary), []).append(index)
+    widest = max(window for window, _ in groups)
+    inputs.try_pairs(documents, base.tokenizer, dataclasses.replace(job.perplexity, window=widest))
+    if list(groups) != [(widest, True)]:
+        documents = list(documents)  # they are read more than once
+
     results: dict[int, Comparison] = {}
-    if unlike:
-        if job.limits != Limits() or options.max_windows is not None:
-            raise OnnxLossError(
-                "The tokenizers differ, so perplexity, KL divergence and windows do not compare. Leave out "
-                "--max-ppl-increase, --max-kl and --max-windows to compare bits per byte."
-            )
-        if options.protocol.turns is not None and not all(own.tokenizer.has_chat_template for own in unlike.values()):
-            raise OnnxLossError(
-                "A model has another vocabulary than the base and no chat template, so it cannot read a conversation. "
-                "Compare them on plain text, without --chat."
-            )
-        documents = list(documents)
-        by_byte = compare_models.by_byte(base, list(unlike.values()), documents, options, job.show_progress)
-        results |= zip(unlike, by_byte, strict=True)
-    passages = {index: Passages() for index in alike if job.html is not None}
-    if alike:
-        observers = [own.add_pair for own in passages.values()]
-        by_token = compare_models.by_token(base, list(alike.values()), documents, options, job.show_progress, observers)
-        results |= zip(alike, by_token, strict=True)
-    return [results[index] for index in range(len(others))], passages
+    passages: dict[int, Passages] = {}
+    for (window, shares_vocabulary), indices in groups.items():
+        options, models = dataclasses.replace(job.perplexity, window=window), [others[index] for index in indices]
+        if shares_vocabulary:
+            shown = {index: Passages() for index in indices if job.html is not None}
+            observers = [own.add_pair for own in shown.values()]
+            measured = by_token.compare(base, models, documents, options, job.show_progress, observers)
+            passages |= shown
+        else:
+            measured = by_byte.compare(base, models, list(documents), options, job.show_progress)
+        narrow = _about_window(window, _window(job, base))
+        for index, own in zip(indices, measured, strict=True):
+            results[index] = dataclasses.replace(own, notices=narrow + own.notices)
+    return [results[index] for index in range(len(others))], dict(sorted(passages.items()))
 
 
-def _together(variants: list[Comparison]) -> Comparison:
-    """Each failure and note says which model it is about."""
-    notes = [f"{variant.other_name}: {note}" for variant in variants for note in variant.notes]
+def _window(job: CompareJob, *models: Model) -> int:
+    context_lengths = (model.manifest.model.context_length for model in models)
+    return job.perplexity.windowing(min(filter(None, context_lengths), default=None)).window
+
+
+def _about_window(window: int, of_the_base: int) -> list[Notice]:
+    message = f"Its context length is {window:,}, so it is compared in windows of that, and not of {of_the_base:,}."
+    return [Notice("narrow-window", message)] if window < of_the_base else []
+
+
+def _refuse_for_another_vocabulary(other: Model, job: CompareJob) -> None:
+    if job.limits != Limits() or job.perplexity.max_windows is not None:
+        raise OnnxLossError(
+            "The tokenizers differ, so perplexity, KL divergence and windows do not compare. Leave out "
+            "--max-ppl-increase, --max-kl and --max-windows to compare bits per byte."
+        )
+    if job.perplexity.protocol.turns is not None and not other.tokenizer.has_chat_template:
+        raise OnnxLossError(
+            "A model has another vocabulary than the base and no chat template, so it cannot read a conversation. "
+            "Compare them on plain text, without --chat."
+        )
+
+
+def _together(base: LoadedSide, variants: list[Comparison]) -> Comparison:
+    """Each failure, and each notice that is about one model, says which."""
+    by_name = [(base.name, base.notices), *((variant.other_name, variant.notices) for variant in variants)]
+    about_models = {notice for _, own in by_name for notice in own}
+    all_notices = [Notice(notice.kind, f"{name}: {notice.message}") for name, own in by_name for notice in own]
+    all_notices += [notice for notice in notices.so_far() if notice not in about_models]
     if len(variants) == 1:
-        return dataclasses.replace(variants[0], notes=notes)
+        return dataclasses.replace(variants[0], notices=all_notices)
     failures = [f"{variant.other_name}: {failure}" for variant in variants for failure in variant.failures]
-    return dataclasses.replace(variants[0], passed=not failures, failures=failures, notes=notes, variants=variants)
+    return dataclasses.replace(
+        variants[0], passed=not failures, failures=failures, notices=all_notices, variants=variants
+    )
 
 
 def _documents(text: Any, chat: bool, contexts: Any, context_field: str | None) -> Iterable[AnyDocument]:

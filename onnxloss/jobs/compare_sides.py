@@ -9,7 +9,7 @@ from typing import Any
 from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.origin import Origin
 from onnxloss.jobs.load import LoadOptions, load_model
-from onnxloss.notices import warn
+from onnxloss.notices import Notice, warn
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring.model import Model
 from onnxloss.store import layouts
@@ -63,7 +63,7 @@ class Side:
 class LoadedSide:
     name: str
     model: Model
-    notes: list[str]
+    notices: list[Notice]  # about this model alone
 
 
 def load_all(base: Side, others: Sequence[Side]) -> tuple[LoadedSide, list[LoadedSide]]:
@@ -77,9 +77,12 @@ def load_all(base: Side, others: Sequence[Side]) -> tuple[LoadedSide, list[Loade
                 f"{base_name} is {TASK_TITLES[base_model.task]} and {name} {TASK_TITLES[model.task]}. Their figures "
                 "measure different things, and do not compare. Give models of one task."
             )
-    note = f"There is no tokenizer beside it, so it was given that of {base_name}."
-    loaded = zip(names, models, ([note] if other.lacks_tokenizer else [] for other in others), strict=True)
-    return LoadedSide(base_name, base_model, []), [LoadedSide(*parts) for parts in loaded]
+    borrowed = Notice("borrowed-tokenizer", f"There is no tokenizer beside it, so it was given that of {base_name}.")
+    loaded = [
+        LoadedSide(name, model, [*model.notices, borrowed] if other.lacks_tokenizer else model.notices)
+        for name, model, other in zip(names, models, others, strict=True)
+    ]
+    return LoadedSide(base_name, base_model, base_model.notices), loaded
 
 
 def _names(sides: Sequence[Side], models: Sequence[Model]) -> list[str]:

@@ -55,12 +55,13 @@ def run(model: Any, documents: Iterable[AnyDocument], job: PerplexityJob, loadin
             window_losses.append(losses)
 
     observe_text = texts.append if job.per_token else None
-    result = measure_perplexity(
-        loaded.engine, loaded.tokenizer, documents, options, job.show_progress, observe, observe_text
-    )
+    with loaded.gathering():
+        result = measure_perplexity(
+            loaded.engine, loaded.tokenizer, documents, options, job.show_progress, observe, observe_text
+        )
     if job.html is not None:
         title = f"{figure_name('Perplexity', loaded.task)} of {model}"
-        page.write_for_one_model(job.html, title, result.table(), passages, loaded.tokenizer)
+        page.write_for_one_model(job.html, title, result.table(), result.notices, passages, loaded.tokenizer)
     return PerplexityResult(result, list(_spell(loaded.tokenizer, texts, iter(window_losses))))
 
 

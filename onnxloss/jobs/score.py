@@ -11,7 +11,7 @@ from onnxloss.checks import page
 from onnxloss.checks.passages import Passages
 from onnxloss.corpus import corpus_run, resume, sources, wikitext
 from onnxloss.corpus.corpus_run import CorpusRun, Emit
-from onnxloss.corpus.outputs import Destination, warn_of_outputs_among
+from onnxloss.corpus.outputs import Destination
 from onnxloss.corpus.read_options import ReadOptions, field_names
 from onnxloss.corpus.reader import Reader
 from onnxloss.corpus.selection import Filter
@@ -120,6 +120,11 @@ def run(
     reader = _reader(names, given_rows, job)
     is_loaded = isinstance(model, Model)
     loaded = model if is_loaded else load_model(model, loading, runs_elsewhere=job.ray_address is not None)
+    with loaded.gathering():
+        return _score(loaded, loaded.folder.name if is_loaded else str(model), reader, job, emit)
+
+
+def _score(loaded: Model, name: str, reader: Reader, job: ScoreJob, emit: Emit) -> Summary:
     if loaded.task == SEQ2SEQ and job.reading.group_by:
         raise not_for_task("--group-by", SEQ2SEQ, "Give each target a row of its own, with its source")
     tasks.refuse_for_score(loaded.task, job.options, job.reading.chat, job.reading.context_field is not None)
@@ -146,8 +151,7 @@ def run(
         warn(message)
     elif job.html is not None:
         table = [("Rows", f"{summary.rows:,}"), ("Tokens", f"{summary.tokens:,}"), ("Task", loaded.task)]
-        title = f"Scores by {loaded.folder.name if is_loaded else model}"
-        page.write_for_one_model(job.html, title, table, passages, loaded.tokenizer)
+        page.write_for_one_model(job.html, f"Scores by {name}", table, summary.notices, passages, loaded.tokenizer)
     return summary
 
 
@@ -183,7 +187,6 @@ def _reader(names: Sequence[str], given_rows: Sequence[Any], job: ScoreJob) -> R
     # A folder or a pattern must not take in what an earlier run of this command wrote there.
     earlier_output = job.output.path if job.output is not None and job.output.journal.exists() else None
     files = sources.expand(names, leave_out=earlier_output)
-    warn_of_outputs_among(files)
     return Reader(inputs + files, reading)
 
 

@@ -1,15 +1,17 @@
 """Tokenise a context and its continuation, so that the scored tokens spell all of the continuation.
 
-1. The context's trailing whitespace moves to the continuation, since tokenizers put a space with the next word.
+1. The context's trailing spaces move to the continuation, since tokenizers put a space with the next word. A line
+   break or a tab before them stays, if a token ends with it. If not, all the trailing whitespace moves.
 2. The two are tokenised together, and split where the context ends.
 3. If one token spans that place, as " Paris" does for (" Par", "is"), the continuation is tokenised apart.
 
 The context gets what the tokenizer adds in front. Nothing is added at the end: the text may go on.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from onnxloss.notices import warn
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
 
@@ -18,21 +20,27 @@ from onnxloss.scoring.tokens import Tokens
 _LEADS = ("", "\n", "0", "q", "z", "x", "Q", ".", "|")
 
 
-def split(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[np.ndarray, Tokens]:
-    """The context's ids, of which there is at least one, and the continuation's tokens, with offsets into it."""
-    stripped = context.rstrip()
-    context_tokens = tokenizer.split(stripped)
-    together = tokenizer.split(context + continuation)
-    if not context_tokens:  # the opening ids stand in for it, also where the continuation spells them
-        opened, opening_length = tokenizer.opened(together, bos=True), len(tokenizer.opening_ids)
-        return opened.ids[:opening_length], opened[opening_length:].shifted(-len(context))
+class Split(NamedTuple):
+    context_ids: np.ndarray  # at least one
+    tokens: Tokens  # the continuation's, with offsets into it
+    changes_context: bool = False  # as an accent does, which belongs to the context's last letter
 
-    whitespace = context[len(stripped) :]
-    count = _find_split(tokenizer, together, context_tokens, len(stripped), whitespace + continuation)
-    if count is not None:
-        return tokenizer.opened(together[:count]).ids, together[count:].shifted(-len(context))
-    apart = _tokenise_apart(tokenizer, context_tokens, whitespace + continuation, tokenizer.decode(together.ids))
-    return tokenizer.opened(context_tokens).ids, apart.shifted(-len(whitespace))
+
+def split(tokenizer: Tokenizer, context: str, continuation: str) -> Split:
+    together = tokenizer.split(context + continuation)
+    for kept in dict.fromkeys((context.rstrip(" "), context.rstrip())):
+        context_tokens = tokenizer.split(kept)
+        if not context_tokens:  # the opening ids stand in for it, also where the continuation spells them
+            opened, opening_length = tokenizer.opened(together, bos=True), len(tokenizer.opening_ids)
+            return Split(opened.ids[:opening_length], opened[opening_length:].shifted(-len(context)))
+        whitespace = context[len(kept) :]
+        count = _find_split(tokenizer, together, context_tokens, len(kept), whitespace + continuation)
+        if count is not None:
+            return Split(tokenizer.opened(together[:count]).ids, together[count:].shifted(-len(context)))
+
+    wanted = tokenizer.decode(together.ids)
+    apart, spells_it = _tokenise_apart(tokenizer, context_tokens, whitespace + continuation, wanted)
+    return Split(tokenizer.opened(context_tokens).ids, apart.shifted(-len(whitespace)), not spells_it)
 
 
 def _find_split(tokenizer: Tokenizer, whole: Tokens, start: Tokens, start_length: int, rest: str) -> int | None:
@@ -53,8 +61,8 @@ def _find_split(tokenizer: Tokenizer, whole: Tokens, start: Tokens, start_length
     return count if count and tokenizer.decode(whole.ids[:count]) == tokenizer.decode(start.ids) else None
 
 
-def _tokenise_apart(tokenizer: Tokenizer, context: Tokens, continuation: str, wanted: str) -> Tokens:
-    """Tokens for `continuation` that, after those of `context`, decode to `wanted`."""
+def _tokenise_apart(tokenizer: Tokenizer, context: Tokens, continuation: str, wanted: str) -> tuple[Tokens, bool]:
+    """Tokens for `continuation` that, after those of `context`, decode to `wanted`; or the nearest, and False."""
     candidates = []
     for lead in _LEADS:
         whole = tokenizer.split(lead + continuation)
@@ -64,8 +72,7 @@ def _tokenise_apart(tokenizer: Tokenizer, context: Tokens, continuation: str, wa
         tokens = whole[count:].shifted(-len(lead))
         decoded = tokenizer.decode(np.concatenate([context.ids, tokens.ids]))
         if decoded == wanted:
-            return tokens
+            return tokens, True
         candidates.append((abs(len(decoded) - len(wanted)), tokens))
     # As when a context ends in half of a word that is unknown, or in a letter that takes the continuation's accent.
-    warn("Some continuation changes the end of its context, as an accent does. It is tokenised and scored apart.")
-    return min(candidates, key=lambda candidate: candidate[0])[1]
+    return min(candidates, key=lambda candidate: candidate[0])[1], False

@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxloss import progress
+from onnxloss import notices, progress
+from onnxloss.notices import Notice
 from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.scoring.totals import exp, warn_if_guessing
+from onnxloss.scoring.totals import warn_if_guessing
 from onnxloss.scoring.windowed_corpus import PerplexityOptions, TextObserver, WindowedCorpus
 from onnxloss.scoring.wording import describe_method, figure_name
 from onnxloss.store.manifest import CAUSAL
@@ -25,7 +26,7 @@ class Perplexity:
     loss: float  # the mean for a token, in nats
     tokens: int  # the number of targets
     perplexity_stderr: float | None
-    bits_per_byte: float  # nll / log(2) / bytes
+    bits_per_byte: float  # nll / log(2) / bytes. Here and below, nll gains 8 bits for each unreadable byte.
     word_perplexity: float | None  # exp(nll / words)
     protocol: str
     window: int
@@ -34,12 +35,14 @@ class Perplexity:
     precision: str
     seconds: float
     nll: float  # the summed loss
-    bytes: int
+    bytes: int  # these two are of the text that the targets stand for
     words: int
     path: str  # see `Capabilities.path`
     turns: str | None = None  # those that counted, if the documents were conversations
     task: str = CAUSAL  # for "masked", every figure above is a pseudo one
     masking: str | None = None
+    stderr_unit: str | None = None  # what `perplexity_stderr` takes as independent: "document", "window" or "token"
+    notices: list[Notice] = field(default_factory=list)
 
     def table(self) -> list[tuple[str, str]]:
         """The figures as people read them: a name and a value on each line."""
@@ -68,15 +71,15 @@ def measure_perplexity(
     """`options` have been through `tasks.fit`."""
     started = time.perf_counter()
     corpus = WindowedCorpus(documents, tokenizer, engine.facts.context_length, options, observe_text)
-    aggregate = options.protocol.aggregation(corpus.windowing)
+    aggregate = options.protocol.aggregation(corpus.windowing, options.protocol.stderr_units)
     with progress.bar("Scoring tokens", corpus.target_count, show_progress) as advance:
         for request, losses in engine.stream(corpus.requests, advance):
-            aggregate.add(losses)
+            aggregate.add(losses, request.text_number)
             if observe is not None:
                 observe(request, losses)
     nll, token_count = aggregate.token_losses.sum, aggregate.token_losses.count
     warn_if_guessing(nll, token_count, engine.facts.vocab_size)
-    corpus.unread.warn(token_count)
+    corpus.row_counts.tell("text")
 
     manifest = engine.runner.manifest
     return Perplexity(
@@ -85,7 +88,7 @@ def measure_perplexity(
         tokens=token_count,
         perplexity_stderr=aggregate.perplexity_stderr,
         bits_per_byte=corpus.bits_per_byte(nll),
-        word_perplexity=exp(nll / corpus.words) if corpus.words else None,
+        word_perplexity=corpus.word_perplexity(nll),
         protocol=options.protocol.name,
         window=corpus.windowing.window,
         stride=corpus.windowing.stride,
@@ -93,10 +96,12 @@ def measure_perplexity(
         precision=manifest.options.precision,
         seconds=time.perf_counter() - started,
         nll=nll,
-        bytes=corpus.bytes,
-        words=corpus.words,
+        bytes=corpus.size.bytes,
+        words=corpus.size.words,
         path=manifest.capabilities.path,
         turns=options.protocol.turns,
         task=engine.facts.task,
         masking=options.protocol.masking,
+        stderr_unit=aggregate.stderr_unit,
+        notices=notices.so_far(),
     )

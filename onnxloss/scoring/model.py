@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxloss import notices
 from onnxloss.errors import OnnxLossError
+from onnxloss.notices import Notice
 from onnxloss.progress import bar
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner, another_model
@@ -15,11 +16,11 @@ from onnxloss.scoring import arguments, protocols, scores, tasks, tensors
 from onnxloss.scoring.chat.conversations import chosen_turns, turns_to_score
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.measure import Perplexity, measure_perplexity
+from onnxloss.scoring.row_notices import RowCounts
 from onnxloss.scoring.scores import Choices, LogLikelihood, Score
-from onnxloss.scoring.texts import AnsweredText, ContextAndText, ScoreOptions, answer, count_predictions
+from onnxloss.scoring.texts import AnsweredText, PreparedText, ScoreOptions, answer, count_predictions
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import warn_if_guessing
-from onnxloss.scoring.unread import Unread
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
 from onnxloss.store.manifest import read_manifest
 from onnxloss.version import VERSION
@@ -36,6 +37,7 @@ class Model:
         self.manifest = read_manifest(folder)
         self.engine = Engine(Runner(self.folder, self.manifest, options))
         self.allowed = notices.allowed()  # the words that it was loaded with hold for each of its calls
+        self.notices = list(self.manifest.notices)  # each of its results has these too
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the folder's path and the run options. Unpickling opens the folder again.
@@ -85,9 +87,9 @@ class Model:
         method = protocols.by_name(protocol, chosen_turns(chat, turns))
         options = PerplexityOptions(method, window, stride, bos, max_windows, wikitext, masking, contexts is not None)
         options = tasks.fit(options, self.task)
-        return measure_perplexity(
-            self.engine, self.tokenizer, arguments.as_corpus(text, contexts, chat), options, progress
-        )
+        with self.gathering():
+            documents = arguments.as_corpus(text, contexts, chat)
+            return measure_perplexity(self.engine, self.tokenizer, documents, options, progress)
 
     def score(
         self,
@@ -116,8 +118,10 @@ class Model:
         options = ScoreOptions(
             bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, turns, masking
         )
-        answered = self._answer(arguments.with_contexts(texts, contexts, chat), options, progress)
-        return [scores.to_score(self.tokenizer, text, options) for text in answered]
+        with self.gathering():
+            prepared = tasks.prepare(self.tokenizer, arguments.with_contexts(texts, contexts, chat), options)
+            answered, of_the_call = self._answer(prepared, options, progress)
+        return [scores.to_score(self.tokenizer, text, options, of_the_call) for text in answered]
 
     def choose(
         self,
@@ -135,9 +139,12 @@ class Model:
         options = ScoreOptions(
             bos, window, turns=turns_to_score(chat, turns, has_context=contexts is not None), masking=masking
         )
-        choice_lists = arguments.as_choice_lists(choices, contexts, chat)
-        answered = iter(self._answer([item for items in choice_lists for item in items], options, progress))
-        return [scores.to_choices([next(answered) for _ in items], self.task) for items in choice_lists]
+        with self.gathering():
+            choice_lists = arguments.as_choice_lists(choices, contexts, chat)
+            prepared = tasks.prepare_choices(self.tokenizer, choice_lists, options)
+            answered, of_the_call = self._answer(prepared, options, progress)
+        remaining = iter(answered)
+        return [scores.to_choices([next(remaining) for _ in items], self.task, of_the_call) for items in choice_lists]
 
     def loglikelihood(
         self,
@@ -148,14 +155,17 @@ class Model:
         progress: bool = False,
     ) -> list[LogLikelihood]:
         """A result for each (context, continuation). scoring/continuations.py says where the two are split."""
-        answered = self._answer(arguments.as_pairs(pairs), ScoreOptions(window=window, masking=masking), progress)
+        options = ScoreOptions(window=window, masking=masking)
+        with self.gathering():
+            prepared = tasks.prepare(self.tokenizer, arguments.as_pairs(pairs), options)
+            answered, of_the_call = self._answer(prepared, options, progress)
         for index, continuation in enumerate(answered):
             if continuation.text and not continuation.is_target.any():  # its probability would be 1
                 raise OnnxLossError(
                     f"The tokenizer gives no token to score for the continuation at index {index}, "
                     f"{continuation.text!r:.60}. Leave that pair out, or use `.score`, which gives None for it."
                 )
-        return [scores.to_loglikelihood(continuation.values, self.task) for continuation in answered]
+        return [scores.to_loglikelihood(continuation, self.task, of_the_call) for continuation in answered]
 
     def loss(self, input_ids: Any = None, **batch: Any) -> tensors.Loss:
         """The loss of `input_ids`, `attention_mask` and `labels`, as model.onnx defines it.
@@ -163,7 +173,9 @@ class Model:
         The first argument may also be the whole batch, as a mapping.
         """
         given = dict(input_ids) if isinstance(input_ids, Mapping) else {"input_ids": input_ids}
-        return tensors.loss(self.engine, tasks.BY_TASK[self.task].read_tensors(given | batch, self.manifest.model))
+        with self.gathering():
+            read = tasks.BY_TASK[self.task].read_tensors(given | batch, self.manifest.model)
+            return tensors.loss(self.engine, read)
 
     def open(self) -> "Model":
         """Load the weights now, rather than at the first call."""
@@ -174,18 +186,22 @@ class Model:
     def gathering(self, allow: notices.Words = None) -> Iterator[None]:
         """A job on this model has the model's notices, and allows what the model was loaded with."""
         with notices.gathering(self.allowed | notices.as_words(allow)):
-            notices.add(self.manifest.notices)
+            notices.add(self.notices)
             yield
 
-    def _answer(self, items: Sequence[ContextAndText], options: ScoreOptions, shows_bar: bool) -> list[AnsweredText]:
-        facts = self.manifest.model
-        prepared = tasks.prepare(self.tokenizer, items, options)
+    def _answer(
+        self, prepared: Sequence[PreparedText], options: ScoreOptions, shows_bar: bool
+    ) -> tuple[list[AnsweredText], list[Notice]]:
+        """The answers, and the notices that hold for all of them. Those of single texts are warned of in sum."""
         with bar("Scoring tokens", count_predictions(prepared), shows_bar) as advance:
             answered = answer(self.engine, self.tokenizer, prepared, options, advance)
-        token_count = sum(text.target_count for text in prepared)
-        warn_if_guessing(sum(float(text.values["loss"].sum()) for text in answered), token_count, facts.vocab_size)
-        sum((text.unread for text in prepared), Unread()).warn(token_count)
-        return answered
+        nll = sum(float(text.values["loss"].sum()) for text in answered)
+        warn_if_guessing(nll, sum(text.target_count for text in prepared), self.manifest.model.vocab_size)
+        of_the_call, counts = notices.so_far(), RowCounts()
+        for text in answered:
+            counts.add(text.notices)
+        counts.tell("text")
+        return answered, of_the_call
 
 
 def _reopen(folder: str, options: RunOptions, identity: str, allowed: list[str], _for_hashing: object) -> Model:

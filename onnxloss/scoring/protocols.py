@@ -5,20 +5,23 @@ docs/protocols.md gives the same definitions in words.
 
 import functools
 import itertools
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+import numpy as np
+
 from onnxloss.errors import OnnxLossError, check_choice, check_count
-from onnxloss.notices import warn
+from onnxloss.notices import tell
+from onnxloss.scoring import row_notices
 from onnxloss.scoring.aggregation import MeanOfPerplexities, TokenMean, WeightedWindowMean
 from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import Conversation
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens, join
+from onnxloss.scoring.totals import DOCUMENT, TOKEN, WINDOW
 from onnxloss.scoring.windows import Windowing, disjoint, rolling, sliding
 
 _RUN_CLM_DOCUMENTS = 1000  # the batch size of `datasets.map`, which run_clm.py concatenates within
@@ -35,6 +38,16 @@ class WindowedText:
     joins: Collection[int] = ()  # the characters at which a document follows another with nothing between them
     conversation: Conversation | None = None  # that `text` is the rendering of
     source: str | None = None  # that `text` is the target of
+    notices: Sequence[row_notices.RowNotice] = ()
+
+    @property
+    def is_target(self) -> np.ndarray:
+        """bool [tokens]"""
+        is_target = np.zeros(len(self.tokens), bool)
+        for request in self.requests:
+            if request.target_count:
+                is_target[request.target_indices] = True
+        return is_target
 
 
 class WikiTextForm(Enum):
@@ -47,21 +60,13 @@ class WikiTextForm(Enum):
     NON_EMPTY_ENTRIES = "each entry that is not empty"
 
 
-def _count_words(text: str) -> int:
-    return sum(1 for _ in re.finditer(r"\S+", text))
-
-
-def _count_words_as_lm_eval(text: str) -> int:
-    """It splits at whitespace, and so counts an empty word at an end that has some."""
-    return 1 + sum(1 for _ in re.finditer(r"\s+", text))
-
-
 @dataclass(frozen=True)
 class Protocol:
     name: str
     make_requests: Callable[[Iterable[Any], Tokenizer, Windowing], Iterator[WindowedText]]  # takes the documents
     aggregation: type[TokenMean] = TokenMean
-    count_words: Callable[[str], int] = _count_words
+    stderr_units: tuple[str, ...] = (DOCUMENT, WINDOW, TOKEN)  # the first of which there are two is taken
+    sizes_as_lm_eval: bool = False  # it counts a document's bytes and words as that does, whatever the tokens are
     default_window: int = 2048  # or the model's context length, if that is less
     takes_stride: bool = False
     takes_bos: bool = False  # the user may say whether BOS comes first
@@ -159,7 +164,7 @@ def _evaluate(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowi
                 f"{windowing.window:,}. Use --protocol sliding, or shorter texts (--unit line)."
             )
         if len(tokens) < 2:
-            warn("Texts with nothing to score have no perplexity, and are left out of the mean.")
+            tell("left-out", "Texts with nothing to score have no perplexity, and are left out of the mean.")
         yield WindowedText(text, tokens, [Request.next_tokens(tokens.ids)])
 
 
@@ -177,19 +182,26 @@ def _chat(
     for conversation in documents:
         chat = chat_tokens.encode(tokenizer, conversation, turns)
         requests = list(chat.requests(windowing, tokenizer.added_bos_id))
-        yield WindowedText(chat.text, chat.tokens, requests, conversation=conversation)
+        notices = row_notices.flag(row_notices.NO_TURN, not requests)
+        notices += row_notices.counted(row_notices.CUT_CONTEXT, requests[-1].start if requests else 0)
+        yield WindowedText(chat.text, chat.tokens, requests, conversation=conversation, notices=notices)
 
 
 SLIDING = Protocol("sliding", _sliding, takes_stride=True, takes_bos=True, takes_detokenizing=True)
 HF = Protocol("hf", _hf, WeightedWindowMean, takes_stride=True)
 GPTQ = Protocol("gptq", _gptq, scores_all_text=False)
 LLAMA_CPP = Protocol(
-    "llama.cpp", _llama_cpp, default_window=512, scores_all_text=False, wikitext_form=WikiTextForm.RAW_FILE
+    "llama.cpp",
+    _llama_cpp,
+    stderr_units=(TOKEN,),
+    default_window=512,
+    scores_all_text=False,
+    wikitext_form=WikiTextForm.RAW_FILE,
 )
 LM_EVAL = Protocol(
     "lm-eval",
     _lm_eval,
-    count_words=_count_words_as_lm_eval,
+    sizes_as_lm_eval=True,
     takes_detokenizing=True,
     wikitext_form=WikiTextForm.ARTICLES,
     detokenizes_wikitext=True,
@@ -197,7 +209,9 @@ LM_EVAL = Protocol(
 EVALUATE = Protocol(
     "evaluate", _evaluate, MeanOfPerplexities, takes_bos=True, wikitext_form=WikiTextForm.NON_EMPTY_ENTRIES
 )
-RUN_CLM = Protocol("run-clm", _run_clm, scores_all_text=False, wikitext_form=WikiTextForm.ENTRIES)
+RUN_CLM = Protocol(
+    "run-clm", _run_clm, stderr_units=(WINDOW, TOKEN), scores_all_text=False, wikitext_form=WikiTextForm.ENTRIES
+)
 
 _BY_NAME = {protocol.name: protocol for protocol in (SLIDING, HF, GPTQ, LLAMA_CPP, LM_EVAL, EVALUATE, RUN_CLM)}
 

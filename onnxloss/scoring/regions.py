@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from onnxloss.scoring import scored_text
 from onnxloss.scoring.scores import first_tokens
 from onnxloss.scoring.texts import AnsweredText
+from onnxloss.scoring.tokenizer import Tokenizer
 
 
 def join(parts: Sequence[str]) -> str:
@@ -13,7 +15,7 @@ def join(parts: Sequence[str]) -> str:
     return " ".join(part.strip(" ") for part in parts if part.strip())
 
 
-def split(whole: AnsweredText, parts: Sequence[str]) -> Iterator[AnsweredText]:
+def split(tokenizer: Tokenizer, whole: AnsweredText, parts: Sequence[str]) -> Iterator[AnsweredText]:
     """`whole` is the answer for `join(parts)`. The offsets of each result count from the start of its own part."""
     # Where each part that is not blank ends in the joined text, in characters.
     ends = np.cumsum([len(part.strip(" ")) + 1 for part in parts if part.strip()], dtype=np.int64) - 1
@@ -27,4 +29,7 @@ def split(whole: AnsweredText, parts: Sequence[str]) -> Iterator[AnsweredText]:
             offset = ends[number] - len(part.rstrip(" "))  # where it would begin, had it kept its leading spaces
             number += 1
         values = {name: array[targets_before[start] : targets_before[stop]] for name, array in whole.values.items()}
-        yield AnsweredText(part, whole.tokens[start:stop].shifted(-offset), whole.is_target[start:stop], values)
+        tokens, is_target, unread = whole.tokens[start:stop].shifted(-offset), whole.is_target[start:stop], whole.unread
+        if unread.bytes:
+            unread = scored_text.measure(tokenizer, part, tokens, is_target).unread
+        yield AnsweredText(part, tokens, is_target, values, unread, whole.other_notices)

@@ -22,6 +22,7 @@ class Request:
     targets: np.ndarray  # [targets]
     position_ids: np.ndarray | None = None  # [tokens]: what to tell the model in place of 0, 1, 2, ...
     start: int = 0  # for a window, the index of its first id among those of the whole text
+    text_number: int = 0  # in a corpus, which text it is a window of
 
     @classmethod
     def next_tokens(cls, ids: np.ndarray, first: int = 1, start: int = 0) -> "Request":
@@ -48,6 +49,16 @@ class Request:
         """For a window with no gap between its targets, where they start and stop among the whole text's tokens."""
         first = self.start + len(self.lead_in)
         return first, first + self.target_count
+
+    @property
+    def target_indices(self) -> np.ndarray:
+        """Where each target lies among the whole text's tokens."""
+        return self.positions + (self.start + len(self.lead_in) - int(self.positions[0]))
+
+    def starting_at(self, start: int) -> "Request":
+        """This window without its context before the whole text's token `start`."""
+        cut = max(min(start - self.start, int(self.positions[0])), 0)
+        return dataclasses.replace(self, ids=self.ids[cut:], positions=self.positions - cut, start=self.start + cut)
 
     def parts(self) -> Sequence["Request"]:
         """What the batcher gets: requests of one row each, whose targets together are this one's, in order."""

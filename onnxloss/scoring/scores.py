@@ -5,12 +5,14 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from onnxloss.notices import Notice
 from onnxloss.runtime.runner import TargetValues
+from onnxloss.scoring.row_notices import RowNotice
 from onnxloss.scoring.texts import AnsweredText, ScoreOptions
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import exp
@@ -63,6 +65,7 @@ class Score:
     per_token: list[TokenScore] | None = None
     per_word: list[WordScore] | None = None
     task: str = CAUSAL  # for "masked", `nll` is minus the pseudo-log-likelihood, and `perplexity` a pseudo one
+    notices: list[Notice] = field(default_factory=list, compare=False)  # the row's own, then those of the call
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,9 @@ class Choices:
 
     choice_nll: list[float | None]  # None for one with nothing to score
     choice_tokens: list[int]
-    best: int | None  # the index of the lowest `choice_nll`, the first of equals; None if one of them is None
+    best: int | None  # the index of the likeliest; see `_best`
     task: str = CAUSAL
+    notices: list[Notice] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -81,27 +85,55 @@ class LogLikelihood:
     is_greedy: bool  # greedy decoding would give this continuation
     tokens: int
     task: str = CAUSAL
+    notices: list[Notice] = field(default_factory=list, compare=False)
 
 
-def to_loglikelihood(values: TargetValues, task: str) -> LogLikelihood:
+def to_loglikelihood(text: AnsweredText, task: str, of_the_call: Sequence[Notice]) -> LogLikelihood:
+    values = text.values
     nll = float(values["loss"].sum(dtype=np.float64))
     logprob = 0.0 - nll  # -nll would give -0.0 for an empty continuation
-    return LogLikelihood(logprob, bool(values["greedy"].all()), len(values["loss"]), task)
+    return LogLikelihood(
+        logprob, bool(values["greedy"].all()), len(values["loss"]), task, [*text.notices, *of_the_call]
+    )
 
 
-def to_choices(choices: Sequence[AnsweredText], task: str) -> Choices:
+def to_choices(choices: Sequence[AnsweredText], task: str, of_the_call: Sequence[Notice] = ()) -> Choices:
     totals = [total(choice.values) for choice in choices]
-    nlls = [score.nll for score in totals if score.nll is not None]
-    best = nlls.index(min(nlls)) if len(nlls) == len(totals) else None
-    return Choices([score.nll for score in totals], [score.tokens for score in totals], best, task)
+    nlls, own = [score.nll for score in totals], notices_of_choices(choices)
+    return Choices(nlls, [score.tokens for score in totals], _best(choices, nlls), task, [*own, *of_the_call])
 
 
-def to_score(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions) -> Score:
+def notices_of_choices(choices: Sequence[AnsweredText]) -> list[RowNotice]:
+    return [
+        dataclasses.replace(notice, message=f"Choice {index}: {notice.message}")
+        for index, choice in enumerate(choices)
+        for notice in choice.notices
+    ]
+
+
+def _best(choices: Sequence[AnsweredText], nlls: Sequence[float | None]) -> int | None:
+    """The lowest loss once unreadable text is charged for, and the first of equals.
+
+    None if a choice has nothing to score, or if the best differs from another only in text that cannot be read.
+    """
+    costs = [nll + choice.unread.charge for choice, nll in zip(choices, nlls, strict=True) if nll is not None]
+    if len(costs) < len(choices):
+        return None
+    index = costs.index(min(costs))
+    best = choices[index]
+    if best.unread.bytes:
+        look_alike = {choice.text for choice in choices if np.array_equal(choice.tokens.ids, best.tokens.ids)}
+        return index if len(look_alike) == 1 else None
+    return index
+
+
+def to_score(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions, of_the_call: Sequence[Notice]) -> Score:
     return dataclasses.replace(
         total(text.values),
         per_token=list(token_scores(tokenizer, text, options)) if options.lists_tokens else None,
         per_word=list(word_scores(tokenizer, text, options)) if options.lists_words else None,
         task=tokenizer.facts.task,
+        notices=[*text.notices, *of_the_call],
     )
 
 

@@ -75,6 +75,18 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
     return BY_TASK[tokenizer.facts.task].prepare(tokenizer, items, options)
 
 
+def prepare_choices(
+    tokenizer: Tokenizer, choice_lists: Sequence[Sequence[ContextAndText]], options: ScoreOptions
+) -> list[PreparedText]:
+    """One list after another. The texts of a list compete, and share their context if they have one."""
+    remaining = iter(prepare(tokenizer, [item for items in choice_lists for item in items], options))
+    prepared = []
+    for items in choice_lists:
+        choices, (context, _) = [next(remaining) for _ in items], items[0]
+        prepared += choices if context is None else texts.cut_alike(choices)
+    return prepared
+
+
 def refuse_for_score(task: str, options: ScoreOptions, chat: bool, has_contexts: bool) -> None:
     flags = {"--bos": options.bos, "--word-boundary": options.word_boundary, "--stride": options.stride}
     _refuse(task, {_CHAT: chat, "--masking": options.masking, **flags}, has_contexts)

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
+from onnxloss.notices import Notice, so_far
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 from onnxloss.store.manifest import CAUSAL, Manifest, ModelFacts
@@ -92,6 +93,7 @@ class Loss:
     sequence_loss: np.ndarray  # [batch]
     sequence_count: np.ndarray  # [batch]
     task: str = CAUSAL
+    notices: list[Notice] = field(default_factory=list)
 
 
 class Given:
@@ -157,6 +159,7 @@ def loss(engine: Engine, tensors: Tensors) -> Loss:
         sequence_loss=(row_sums / np.maximum(row_counts, 1)).astype(np.float32),
         sequence_count=row_counts,
         task=engine.facts.task,
+        notices=so_far(),
     )
 
 

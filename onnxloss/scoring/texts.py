@@ -9,21 +9,24 @@ import numpy as np
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError, check_choice, check_count
 from onnxloss.graph.contract import Reduction
-from onnxloss.notices import warn
+from onnxloss.notices import tell, warn
 from onnxloss.runtime.question import DETAILS, LOSS, Question
 from onnxloss.runtime.runner import TargetValues
-from onnxloss.scoring import continuations, protocols, unread, word_boundary
-from onnxloss.scoring.chat import chat_tokens, conversations
+from onnxloss.scoring import continuations, protocols, row_notices, scored_text, unread, word_boundary
+from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import Conversation, Document
 from onnxloss.scoring.engine import Engine, RunBatches, count_targets, joined
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.row_notices import RowNotice
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
+from onnxloss.scoring.unread import Unread
 from onnxloss.scoring.windows import Windowing, rolling
 
 ContextAndText = tuple[str | None, Document]  # the context is None for a text that stands alone, or a conversation
 
 _MOST_TOP_K = 1000
+_NO_LIMIT = 2**62
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,29 @@ class PreparedText:
     tokens: Tokens  # those that its result shows, so without its context's
     requests: list[Request]
     is_target: np.ndarray  # bool [tokens]
-    unread: unread.Unread
+    unread: Unread  # of its targets
+    other_notices: list[RowNotice]  # besides those that `unread` and `cut_tokens` stand for
+    cut_tokens: int = 0  # of its context, the most that one of its windows lacks
     after_the_end: Request | None = None  # for the word boundary
+
+    @classmethod
+    def of(
+        cls,
+        tokenizer: Tokenizer,
+        text: str,
+        tokens: Tokens,
+        requests: list[Request],
+        is_target: np.ndarray,
+        notices: list[RowNotice],
+        cut_tokens: int = 0,
+    ) -> "PreparedText":
+        in_all = in_targets = unread.count(tokenizer, text, tokens)
+        if in_all.bytes and len(tokens):
+            in_targets = scored_text.measure(tokenizer, text, tokens, is_target).unread
+        in_the_rest = row_notices.flag(row_notices.UNREADABLE_CONTEXT, in_all != in_targets)
+        return cls(
+            text, tokens, requests, is_target, in_targets, list(dict.fromkeys(notices + in_the_rest)), cut_tokens
+        )
 
     @property
     def target_count(self) -> int:
@@ -88,6 +112,12 @@ class AnsweredText:
     tokens: Tokens
     is_target: np.ndarray  # bool [tokens]
     values: TargetValues
+    unread: Unread
+    other_notices: list[RowNotice]
+
+    @property
+    def notices(self) -> list[RowNotice]:
+        return self.unread.notices + self.other_notices
 
 
 def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: ScoreOptions) -> list[PreparedText]:
@@ -98,27 +128,29 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
     for context, text in items:
         if isinstance(text, Conversation):
             prepared.append(_conversation(tokenizer, text, context_length, options))
-            continue
-        if context is None:
-            window = windowing.window
-            tokens, requests = _text_alone(tokenizer, text, windowing)
+        elif context is None:
+            prepared.append(_with_word_boundary(_text_alone(tokenizer, text, windowing), options, windowing.window))
         else:
-            if options.bos or options.stride is not None:
-                warn("A continuation follows its own context, so bos and stride have no effect on it.")
-            if options.turns != conversations.ASSISTANT:
-                warn("--turns has no effect after a context of plain text. To make that a message, pass --chat.")
-            context_ids, tokens = continuations.split(tokenizer, context, text)
-            ids = np.concatenate([context_ids, tokens.ids])
-            window = options.window or context_length or len(ids)
-            requests = continuation_requests(ids, len(context_ids), window)
-        # All are targets, or all but a first that has nothing before it.
-        is_target = np.arange(len(tokens)) >= len(tokens) - count_targets(requests)
-        one = PreparedText(text, tokens, requests, is_target, unread.count(tokenizer, text, tokens))
-        if options.word_boundary and requests:
-            word_boundary.warn_of_other_whitespace(text)
-            one = dataclasses.replace(one, after_the_end=word_boundary.after_the_end(requests[-1], window))
-        prepared.append(one)
+            window = options.window or context_length or _NO_LIMIT
+            prepared.append(
+                _with_word_boundary(_continuation(tokenizer, context, text, window, options), options, window)
+            )
     return prepared
+
+
+def cut_alike(choices: Sequence[PreparedText]) -> list[PreparedText]:
+    """Texts that compete after one context. Each keeps as much of it as the longest can, or the short would gain."""
+    start = max((choice.requests[0].start for choice in choices if choice.requests), default=0)
+    if not start:
+        return list(choices)
+    return [
+        dataclasses.replace(
+            choice,
+            requests=[request.starting_at(start) for request in choice.requests],
+            cut_tokens=max(choice.cut_tokens, start),
+        )
+        for choice in choices
+    ]
 
 
 def answer(
@@ -142,7 +174,8 @@ def answer(
             ids = text.tokens.ids[text.is_target]
             terms = word_boundary.terms(tokenizer, ids, values["set_log_probs"], bool(text.is_target[0]))
             values = {name: array[:-1] for name, array in values.items()} | terms
-        answered.append(AnsweredText(text.text, text.tokens, text.is_target, values))
+        notices = text.other_notices + row_notices.counted(row_notices.CUT_CONTEXT, text.cut_tokens)
+        answered.append(AnsweredText(text.text, text.tokens, text.is_target, values, text.unread, notices))
     return answered
 
 
@@ -168,26 +201,51 @@ def _question(engine: Engine, tokenizer: Tokenizer, options: ScoreOptions) -> Qu
     return Question(Reduction.ALTERNATIVES, options.top_k or 1, token_sets)
 
 
-def _text_alone(tokenizer: Tokenizer, text: str, windowing: Windowing) -> tuple[Tokens, list[Request]]:
+def _text_alone(tokenizer: Tokenizer, text: str, windowing: Windowing) -> PreparedText:
     (windowed,) = protocols.SLIDING.make_requests([text], tokenizer, windowing)
     tokens = windowed.tokens
-    has_added_bos = len(tokens) > len(tokenizer.ids_after) and tokens.is_added[0]  # the result does not show it
-    return tokens[1:] if has_added_bos else tokens, windowed.requests
+    if len(tokens) > len(tokenizer.ids_after) and tokens.is_added[0]:
+        tokens = tokens[1:]  # the result does not show an added BOS
+    # All are targets, or all but a first that has nothing before it.
+    is_target = np.arange(len(tokens)) >= len(tokens) - count_targets(windowed.requests)
+    return PreparedText.of(tokenizer, text, tokens, windowed.requests, is_target, [])
+
+
+def _continuation(tokenizer: Tokenizer, context: str, text: str, window: int, options: ScoreOptions) -> PreparedText:
+    """With as much of the context as fits."""
+    if options.bos or options.stride is not None:
+        warn("A continuation follows its own context, so bos and stride have no effect on it.")
+    if options.turns != conversations.ASSISTANT:
+        warn("--turns has no effect after a context of plain text. To make that a message, pass --chat.")
+    context_ids, tokens, changes_context = continuations.split(tokenizer, context, text)
+    requests = list(rolling(np.concatenate([context_ids, tokens.ids]), len(context_ids), window))
+    cut_tokens = min(requests[-1].start, len(context_ids)) if requests and context.strip() else 0
+    notices = unread.of_context(tokenizer, context, context_ids)
+    notices += row_notices.flag(row_notices.TOKENISED_APART, changes_context)
+    return PreparedText.of(tokenizer, text, tokens, requests, np.ones(len(tokens), bool), notices, cut_tokens)
+
+
+def _with_word_boundary(text: PreparedText, options: ScoreOptions, window: int) -> PreparedText:
+    if not options.word_boundary or not text.requests:
+        return text
+    notices = row_notices.flag(row_notices.OTHER_WHITESPACE, word_boundary.has_other_whitespace(text.text))
+    after_the_end = word_boundary.after_the_end(text.requests[-1], window)
+    return dataclasses.replace(text, after_the_end=after_the_end, other_notices=text.other_notices + notices)
 
 
 def _conversation(
     tokenizer: Tokenizer, conversation: Conversation, context_length: int | None, options: ScoreOptions
 ) -> PreparedText:
     options.refuse_for_chat()
-    windowing = protocols.for_chat(options.turns).windowing(context_length, options.window, options.stride)
-    chat = chat_tokens.encode(tokenizer, conversation, options.turns)
-    requests = list(chat.requests(windowing, tokenizer.added_bos_id))
-    unread_text = unread.count(tokenizer, chat.text, chat.tokens)
-    return PreparedText(chat.text, chat.tokens, requests, chat.is_target, unread_text)
+    protocol = protocols.for_chat(options.turns)
+    windowing = protocol.windowing(context_length, options.window, options.stride)
+    (chat,) = protocol.make_requests([conversation], tokenizer, windowing)
+    return PreparedText.of(tokenizer, chat.text, chat.tokens, chat.requests, chat.is_target, list(chat.notices))
 
 
 def continuation_requests(ids: np.ndarray, first: int, window: int) -> list[Request]:
     """Score ids[first:], with as much of the context before them as fits."""
     if len(ids) > window + 1:
-        warn(f"A context and its continuation pass {window:,} tokens, so the context loses its beginning.")
+        message = f"A context and its continuation pass {window:,} tokens, so the context loses its beginning."
+        tell(row_notices.CUT_CONTEXT, message)
     return list(rolling(ids, first, window))

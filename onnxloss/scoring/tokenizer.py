@@ -52,7 +52,6 @@ class Tokenizer:
             ) from None
         except Exception as error:  # tokenizers raises plain Exception
             raise damaged(path, first_line(error)) from error
-        self.was_stored_to_sample = any(getattr(self._backend.model, name, None) for name in _SAMPLING_SETTINGS)
         switch_off_training_settings(self._backend)
         config = model_config.read_json(path.with_name(TOKENIZER_CONFIG_FILE))
         self.splits_special_tokens = bool(config.get("split_special_tokens"))  # tokenizer.json cannot hold this
@@ -217,8 +216,12 @@ class Tokenizer:
     def _is_byte_level(self) -> bool:
         return "ByteLevel" in f"{self._backend.pre_tokenizer}{self._backend.normalizer}"
 
+    @functools.cached_property
+    def special_ids(self) -> list[int]:
+        return [token_id for token_id, token in self._backend.get_added_tokens_decoder().items() if token.special]
+
     def _special_tokens(self) -> set[str]:
-        return {token.content for token in self._backend.get_added_tokens_decoder().values() if token.special}
+        return set(map(self.name_of, self.special_ids))
 
 
 def _added_ids(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:

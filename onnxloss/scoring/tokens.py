@@ -53,6 +53,16 @@ class Tokens:
             cuts[own[-1] + 1] = text_length
         return np.maximum.accumulate(cuts)
 
+    def cut(self, index: int, text_length: int) -> int:
+        """cuts(text_length)[index], without the memory that all of a long text's take."""
+        if index >= len(self):
+            return text_length
+        before = next((own for own in range(index - 1, -1, -1) if not self.is_added[own]), None)
+        after = next((own for own in range(index, len(self)) if not self.is_added[own]), None)
+        if before is None:
+            return 0
+        return text_length if after is None else int(min(self.offsets[before, 1], self.offsets[after, 0]))
+
     def _added(self, ids: Sequence[int], at: int) -> "Tokens":
         offsets = np.full((len(ids), 2), at, self.offsets.dtype)
         return Tokens(np.array(ids, np.int32), offsets, np.ones(len(ids), bool))

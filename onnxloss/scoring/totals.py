@@ -1,10 +1,13 @@
 """Running sums of token losses."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloss.notices import warn
+from onnxloss.notices import tell
+
+DOCUMENT, WINDOW, TOKEN = "document", "window", "token"  # what a standard error can take as independent
 
 _LARGEST_EXPONENT = 709  # past this, exp overflows a float64
 _FEWEST_TOKENS_TO_JUDGE = 8
@@ -16,42 +19,85 @@ def exp(value: float) -> float:
     return math.inf if value > _LARGEST_EXPONENT else math.exp(value)
 
 
-class Totals:
-    """Count, mean and standard error of a stream of values, in float64."""
+class _Clusters:
+    """Sums over groups of values, each with a total S and a size n. They give the error of the mean m of all N:
+
+        variance = groups / (groups - 1) * sum((S - m n)^2) / N^2
+
+    A bootstrap that draws whole groups gives about the same. For groups of one, it is the usual formula.
+    """
 
     def __init__(self) -> None:
         self.count = 0
-        self.sum = 0.0
-        self._sum_of_squares = 0.0
+        self._sums = np.zeros(3)  # of S^2, S n and n^2
+        self._last = (0.0, 0)  # the last group's S and n
 
-    def add(self, values: np.ndarray) -> None:
-        values = values.astype(np.float64)
+    def add_each(self, values: np.ndarray) -> None:
         self.count += len(values)
-        self.sum += float(values.sum())
-        self._sum_of_squares += float(np.square(values).sum())
+        self._sums += (np.square(values).sum(), values.sum(), len(values))
+
+    def add(self, total: float, size: int, joins_last: bool = False) -> None:
+        old_total, old_size = self._last if joins_last else (0.0, 0)
+        self._last = total, size = old_total + total, old_size + size
+        self.count += not joins_last
+        self._sums += (
+            total * total - old_total * old_total,
+            total * size - old_total * old_size,
+            size**2 - old_size**2,
+        )
+
+    def stderr(self, mean: float, size: int) -> float:
+        spread = max(float(self._sums @ (1, -2 * mean, mean * mean)), 0)
+        return math.sqrt(spread * self.count / (self.count - 1)) / size
+
+
+class Totals:
+    """Count, mean and standard error of a stream of values, in float64.
+
+    The tokens of one document are alike, so they are not independent draws. The standard error takes as independent
+    the first of `units` of which there are at least two.
+    """
+
+    def __init__(self, units: Sequence[str] = (TOKEN,)) -> None:
+        self.count = 0
+        self.sum = 0.0
+        self.sum_of_squares = 0.0
+        self._units = units
+        self._clusters = {unit: _Clusters() for unit in (DOCUMENT, WINDOW, TOKEN)}
+        self._last_document: int | None = None
+
+    def add(self, values: np.ndarray, document: int = 0) -> None:
+        """Those of one window. The windows of a document come one after another."""
+        values = values.astype(np.float64)
+        total = float(values.sum())
+        self.count += len(values)
+        self.sum += total
+        self.sum_of_squares += float(np.square(values).sum())
+        self._clusters[TOKEN].add_each(values)
+        self._clusters[WINDOW].add(total, len(values))
+        self._clusters[DOCUMENT].add(total, len(values), joins_last=document == self._last_document)
+        self._last_document = document
 
     @property
     def mean(self) -> float:
         return self.sum / self.count
 
     @property
-    def mean_square(self) -> float:
-        return self._sum_of_squares / self.count
+    def stderr_unit(self) -> str | None:
+        return next((unit for unit in self._units if self._clusters[unit].count > 1), None)
 
     @property
     def stderr(self) -> float | None:
-        """Of the mean, taking the values as independent: sqrt(variance / (count - 1))."""
-        if self.count < 2:
-            return None
-        variance = max(self.mean_square - self.mean * self.mean, 0)
-        return math.sqrt(variance / (self.count - 1))
+        unit = self.stderr_unit
+        return None if unit is None else self._clusters[unit].stderr(self.mean, self.count)
 
 
 def warn_if_guessing(nll: float, tokens: int, vocab_size: int) -> None:
     """A model that gives every id the same probability has a loss of log(vocab_size)."""
     uniform_loss = math.log(vocab_size)
     if tokens >= _FEWEST_TOKENS_TO_JUDGE and nll / tokens > _NEAR_UNIFORM * uniform_loss:
-        warn(
+        tell(
+            "near-uniform",
             f"The loss, {nll / tokens:.2f}, is near or above that of a uniform guess, {uniform_loss:.2f}. "
-            "Check that the tokenizer is the model's own, and that the model is trained."
+            "Check that the tokenizer is the model's own, and that the model is trained.",
         )

@@ -1,38 +1,58 @@
 """Count the text that a tokenizer cannot read. The model never predicts it, so its loss comes out too low."""
 
+import math
 from dataclasses import dataclass
 
-from onnxloss.notices import warn
+import numpy as np
+
+from onnxloss.notices import tell
+from onnxloss.scoring import row_notices
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
+
+# What it costs to spell out a byte with no model at all. Wherever texts or tokenizers compete, unread text is charged
+# this, so that none wins by it.
+NATS_FOR_A_BYTE = math.log(256)
 
 
 @dataclass(frozen=True)
 class Unread:
     unknown_tokens: int = 0
     dropped_characters: int = 0  # besides whitespace
+    bytes: int = 0  # of both
 
     def __add__(self, other: "Unread") -> "Unread":
-        return Unread(self.unknown_tokens + other.unknown_tokens, self.dropped_characters + other.dropped_characters)
+        return Unread(*(count + vars(other)[name] for name, count in vars(self).items()))
+
+    @property
+    def charge(self) -> float:
+        return self.bytes * NATS_FOR_A_BYTE
+
+    @property
+    def notices(self) -> list[row_notices.RowNotice]:
+        return row_notices.counted(row_notices.UNREADABLE, self.bytes)
 
     def warn(self, token_count: int) -> None:
-        consequence = "The model does not predict that text, so the loss and the bits per byte are too low."
-        if self.unknown_tokens:
-            share = min(self.unknown_tokens / max(token_count, 1), 1)
-            warn(
-                f"{self.unknown_tokens:,} token(s), {100 * share:.3g}% of those scored, are the unknown token, which "
-                f"stands for characters that the tokenizer lacks. {consequence}"
-            )
-        if self.dropped_characters:
-            warn(f"The tokenizer dropped {self.dropped_characters:,} character(s). {consequence}")
+        for notice in self.notices:
+            tell(notice.kind, notice.message)
 
 
 def count(tokenizer: Tokenizer, text: str, tokens: Tokens, part: slice = slice(None)) -> Unread:
     """`tokens` are those of text[part], with offsets into all of `text`."""
-    unknown_count = 0
+    unknown: list[str] = []
     if tokenizer.unknown_id is not None:
         name = tokenizer.name_of(tokenizer.unknown_id)
         spans = tokens.offsets[(tokens.ids == tokenizer.unknown_id) & ~tokens.is_added].tolist()
-        unknown_count = sum(text[start:stop].strip() != name for start, stop in spans)  # unless the text spells it
+        unknown = [text[start:stop] for start, stop in spans if text[start:stop].strip() != name]  # unless it is spelt
     own_text = text[part]
-    return Unread(unknown_count, sum(map(own_text.count, filter(tokenizer.drops, set(own_text)))))
+    dropped = {character: own_text.count(character) for character in filter(tokenizer.drops, set(own_text))}
+    size = sum(len((piece.strip() or piece).encode()) for piece in unknown)
+    size += sum(len(character.encode()) * times for character, times in dropped.items())
+    return Unread(len(unknown), sum(dropped.values()), size)
+
+
+def of_context(tokenizer: Tokenizer, context: str, ids: np.ndarray) -> list[row_notices.RowNotice]:
+    """Of text that the model reads, and does not predict."""
+    unknown_id = tokenizer.unknown_id
+    has_unknown = unknown_id is not None and (ids == unknown_id).sum() > context.count(tokenizer.name_of(unknown_id))
+    return row_notices.flag(row_notices.UNREADABLE_CONTEXT, has_unknown or any(map(tokenizer.drops, set(context))))

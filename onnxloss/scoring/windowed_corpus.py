@@ -5,24 +5,27 @@ import itertools
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from onnxloss.errors import OnnxLossError, check_count
-from onnxloss.scoring import protocols, unread
+from onnxloss.scoring import protocols, scored_text
 from onnxloss.scoring.chat.conversations import NO_TURNS
 from onnxloss.scoring.detokenize import detokenize_wikitext
 from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.engine import count_targets, in_groups
 from onnxloss.scoring.protocols import WindowedText
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.row_notices import RowCounts
+from onnxloss.scoring.scored_text import Size
 from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.totals import exp
 from onnxloss.scoring.windows import Windowing
 
 _LOOK_AHEAD_TOKENS = 2**21  # tokenised before the start, so that most progress bars know their end
-_WORD_START = re.compile(r"(?<!\S)\S")
-_TWO_NON_SPACES = re.compile(r"\S\S")
 
 TextObserver = Callable[[WindowedText], None]  # is shown each text before its requests are read, with just those
 
@@ -53,7 +56,7 @@ class PerplexityOptions:
 
 
 class WindowedCorpus:
-    """`requests` can be read once. `bytes`, `words` and `unread` grow as it is read, and are final at its end."""
+    """`requests` can be read once. `size` and `row_counts` grow as it is read, and are final at its end."""
 
     def __init__(
         self,
@@ -64,9 +67,8 @@ class WindowedCorpus:
         observe: TextObserver | None = None,
     ) -> None:
         self.windowing = options.windowing(context_length)
-        self.bytes = 0
-        self.words = 0
-        self.unread = unread.Unread()
+        self.size = Size()
+        self.row_counts = RowCounts()
         self._tokenizer, self._options, self._observe = tokenizer, options, observe
 
         requests = itertools.islice(self._make_requests(documents), options.max_windows)
@@ -78,7 +80,14 @@ class WindowedCorpus:
             raise self._nothing_to_score()
 
     def bits_per_byte(self, nll: float) -> float:
-        return nll / math.log(2) / max(self.bytes, 1)
+        return self._with_unread(nll) / math.log(2) / max(self.size.bytes, 1)
+
+    def word_perplexity(self, nll: float) -> float | None:
+        return exp(self._with_unread(nll) / self.size.words) if self.size.words else None
+
+    def _with_unread(self, nll: float) -> float:
+        """The loss of all the text that `size` counts."""
+        return nll if self._options.protocol.sizes_as_lm_eval else nll + self.size.unread.charge
 
     def _make_requests(self, documents: Iterable[Any]) -> Iterator[Request]:
         options, protocol = self._options, self._options.protocol
@@ -91,39 +100,34 @@ class WindowedCorpus:
         if options.wikitext:
             documents = map(detokenize, documents)
         windows_left = options.max_windows
-        for windowed in protocol.make_requests(documents, self._tokenizer, self.windowing):
-            text = originals.popleft() if options.wikitext else windowed.text
-            requests = [request for request in windowed.requests if request.target_count][:windows_left]
-            if not protocol.scores_all_text or count_targets(requests) < len(windowed.tokens) - 1:
-                self._count_scored_parts(windowed, requests)
-            elif requests:
-                self.bytes += len(text.encode())
-                self.words += protocol.count_words(text)
-                self.unread += unread.count(self._tokenizer, windowed.text, windowed.tokens)
+        for number, windowed in enumerate(protocol.make_requests(documents, self._tokenizer, self.windowing)):
+            original = originals.popleft() if options.wikitext else windowed.text
+            kept = [request for request in windowed.requests if request.target_count][:windows_left]
+            is_whole = count_targets(kept) == count_targets(windowed.requests)
+            requests = [dataclasses.replace(request, text_number=number) for request in kept]
+            scored = dataclasses.replace(windowed, requests=requests)
+            size = self._size_of(scored, original if is_whole else None) if requests else Size()
+            self.size += size
+            self.row_counts.add([*size.unread.notices, *windowed.notices])
             if windows_left is not None:
                 windows_left -= len(requests)
-            if self._observe is not None and requests:
-                self._observe(dataclasses.replace(windowed, requests=requests))
+            if self._observe is not None:
+                self._observe(scored)
             yield from requests
 
-    def _count_scored_parts(self, windowed: WindowedText, requests: Sequence[Request]) -> None:
-        """The bytes that the targets stand for, and the words that begin among them."""
-        text, tokens = windowed.text, windowed.tokens
-        cuts = tokens.cuts(len(text))
-        joins_in_words = [join for join in windowed.joins if _TWO_NON_SPACES.match(text, join - 1)]
-
-        def bytes_in_earlier_tokens(index: int) -> int:
-            """Of the character at cuts[index], which may be spread over several tokens."""
-            in_later_tokens = self._tokenizer.bytes_of_cut_character(tokens.ids[index:])
-            character = text[cuts[index] : cuts[index] + 1]
-            return max(len(character.encode()) - in_later_tokens, 0) if in_later_tokens else 0
-
-        for start, stop in (run.target_range for request in requests for run, _ in request.runs()):
-            self.bytes += len(text[cuts[start] : cuts[stop]].encode())
-            self.bytes += bytes_in_earlier_tokens(stop) - bytes_in_earlier_tokens(start)
-            self.words += len(_WORD_START.findall(text, cuts[start], cuts[stop]))
-            self.words += sum(cuts[start] <= join < cuts[stop] for join in joins_in_words)
-            self.unread += unread.count(self._tokenizer, text, tokens[start:stop], slice(cuts[start], cuts[stop]))
+    def _size_of(self, scored: WindowedText, original: str | None) -> Size:
+        """`original` is the document before WikiText's spacing was undone. It is None if --max-windows cut it short."""
+        text, is_scored = scored.text, scored.is_target
+        if scored.conversation is not None:  # the marker that ends a turn has a loss, but its name is no text
+            is_scored &= ~np.isin(scored.tokens.ids, self._tokenizer.special_ids)
+        size = scored_text.measure(self._tokenizer, text, scored.tokens, is_scored, scored.joins)
+        if original is not None and self._options.protocol.sizes_as_lm_eval:
+            words = 1 + sum(1 for _ in re.finditer(r"\s+", original))  # so an end with whitespace has an empty word
+            return Size(len(original.encode()), words, size.unread)
+        if original is not None and self._options.wikitext:
+            more_words = scored_text.count_words(original) - scored_text.count_words(text)
+            return size + Size(len(original.encode()) - len(text.encode()), more_words)
+        return size
 
     def _nothing_to_score(self) -> OnnxLossError:
         protocol = self._options.protocol

@@ -11,7 +11,6 @@ A text's first word often has no such mark. Before it, the tokens that do not be
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.notices import warn
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
@@ -47,9 +46,5 @@ def terms(tokenizer: Tokenizer, ids: np.ndarray, set_log_probs: np.ndarray, scor
     return {"boundary_before": before, "boundary_after": set_log_probs[1:, _BOUNDARY]}
 
 
-def warn_of_other_whitespace(text: str) -> None:
-    if any(character.isspace() and character != " " for character in set(text.strip())):
-        warn(
-            "--word-boundary takes a space as the end of a word. Beside a line break or a tab, the two words' "
-            "corrections cancel, and neither means much alone."
-        )
+def has_other_whitespace(text: str) -> bool:
+    return any(character.isspace() and character != " " for character in set(text.strip()))

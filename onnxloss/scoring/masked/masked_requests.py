@@ -1,5 +1,6 @@
 """A masked model's requests. Its prediction at a position is of that position's own token."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,10 +35,19 @@ class MaskedWindow(Request):
 
     mask_id: int
     masked_until: np.ndarray  # [targets]: each copy is masked from the target's position up to this one
+    added_in_front: int  # ids, such as [CLS], that every window of the text begins with
 
     @property
     def lead_in(self) -> np.ndarray:
         return self.ids[: self.positions[0]]
+
+    def starting_at(self, start: int) -> Request:
+        front = self.added_in_front
+        cut = max(min(start - self.start, int(self.positions[0]) - front), 0)
+        ids = np.delete(self.ids, slice(front, front + cut))
+        return dataclasses.replace(
+            self, ids=ids, positions=self.positions - cut, start=self.start + cut, masked_until=self.masked_until - cut
+        )
 
     def parts(self) -> Sequence[Request]:
         spans = enumerate(map(slice, self.positions.tolist(), self.masked_until.tolist()))

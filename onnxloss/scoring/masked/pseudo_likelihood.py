@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.notices import warn
-from onnxloss.scoring import unread
+from onnxloss.scoring import row_notices, unread
 from onnxloss.scoring.masked.masked_requests import MaskedWindow
 from onnxloss.scoring.protocols import Protocol, WindowedText
 from onnxloss.scoring.request import Request
@@ -49,7 +48,9 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
         tokens = together[first:].shifted(-len(context))
         requests = list(_windows(tokenizer, together, first, windowing))
         is_target = _is_scored(tokenizer, tokens.ids)
-        prepared.append(PreparedText(text, tokens, requests, is_target, unread.count(tokenizer, text, tokens)))
+        notices = _about_masks(tokenizer, tokens) + unread.of_context(tokenizer, context, together.ids[:first])
+        cut_tokens = min(requests[-1].start, first) if requests else 0
+        prepared.append(PreparedText.of(tokenizer, text, tokens, requests, is_target, notices, cut_tokens))
     return prepared
 
 
@@ -59,7 +60,12 @@ def _make_requests(
     for text in documents:
         own = _split(tokenizer, text, masking)
         tokens = tokenizer.between_added(own, len(text))
-        yield WindowedText(text, tokens, list(_windows(tokenizer, own, 0, windowing)))
+        requests = list(_windows(tokenizer, own, 0, windowing))
+        yield WindowedText(text, tokens, requests, notices=_about_masks(tokenizer, own))
+
+
+def _about_masks(tokenizer: Tokenizer, tokens: Tokens) -> list[row_notices.RowNotice]:
+    return row_notices.counted(row_notices.HOLDS_MASK, int((tokens.ids == _mask_id(tokenizer)).sum()))
 
 
 def _split(tokenizer: Tokenizer, text: str, masking: str | None) -> Tokens:
@@ -67,15 +73,11 @@ def _split(tokenizer: Tokenizer, text: str, masking: str | None) -> Tokens:
 
     Those up to the next `begins_word` are masked together.
     """
-    mask_id = _mask_id(tokenizer)
     tokens = tokenizer.split(text, with_words=masking == "word")
     if tokens.starts_with(tokenizer.ids_before):
         tokens = tokens[len(tokenizer.ids_before) :]
     if tokens[::-1].starts_with(tokenizer.ids_after[::-1]):
         tokens = tokens[: len(tokens) - len(tokenizer.ids_after)]
-    if (tokens.ids == mask_id).any():
-        name = tokenizer.name_of(mask_id)
-        warn(f"A text holds {name}, which is not scored. Give whole texts: each of their tokens is masked in turn.")
     if tokens.begins_word is None:
         return dataclasses.replace(tokens, begins_word=np.ones(len(tokens), bool))
     if not tokenizer.splits_words:
@@ -110,6 +112,7 @@ def _windows(tokenizer: Tokenizer, own: Tokens, first: int, windowing: Windowing
             start=start,
             mask_id=_mask_id(tokenizer),
             masked_until=word_ends - start + len(before),
+            added_in_front=len(before),
         )
 
 

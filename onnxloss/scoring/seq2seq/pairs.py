@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.notices import warn
-from onnxloss.scoring import unread
+from onnxloss.scoring import row_notices, unread
 from onnxloss.scoring.documents import Pair
 from onnxloss.scoring.protocols import Protocol, WindowedText
 from onnxloss.scoring.seq2seq.seq2seq_requests import Seq2SeqRequest
@@ -31,8 +30,8 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
         assert source is not None and isinstance(target, str)
         tokens = _target_tokens(tokenizer, target, window)
         request = Seq2SeqRequest.of(source_ids(source), tokens.ids, tokenizer.facts)
-        is_target = np.ones(len(tokens), bool)
-        prepared.append(PreparedText(target, tokens, [request], is_target, unread.count(tokenizer, target, tokens)))
+        notices = _about_source(tokenizer, source, request.source)
+        prepared.append(PreparedText.of(tokenizer, target, tokens, [request], np.ones(len(tokens), bool), notices))
     return prepared
 
 
@@ -50,7 +49,13 @@ def _make_requests(documents: Iterable[Pair], tokenizer: Tokenizer, windowing: W
         tokens = _target_tokens(tokenizer, pair.target, windowing.window)
         source = _source_ids(tokenizer, pair.source, windowing.window)
         request = Seq2SeqRequest.of(source, tokens.ids, tokenizer.facts)
-        yield WindowedText(pair.target, tokens.after(request.ids[:1].tolist()), [request], source=pair.source)
+        fed, notices = tokens.after(request.ids[:1].tolist()), _about_source(tokenizer, pair.source, source)
+        yield WindowedText(pair.target, fed, [request], source=pair.source, notices=notices)
+
+
+def _about_source(tokenizer: Tokenizer, source: str, ids: np.ndarray) -> list[row_notices.RowNotice]:
+    blank = row_notices.flag(row_notices.BLANK_SOURCE, not source.strip())
+    return blank + unread.of_context(tokenizer.for_sources, source, ids)
 
 
 def _target_tokens(tokenizer: Tokenizer, target: str, window: int) -> Tokens:
@@ -63,10 +68,6 @@ def _source_ids(tokenizer: Tokenizer, source: str, window: int) -> np.ndarray:
     tokens = _encode(tokenizer.for_sources, source, window, "source")
     if not len(tokens):
         raise BadPairError("A source is empty, and this tokenizer adds no token to it. Give it some text.")
-    if not source.strip():
-        warn("Some source is blank, so its target is scored with nothing to go on. Check the field of the sources.")
-    if unread.count(tokenizer.for_sources, source, tokens) != unread.Unread():
-        warn("Some source holds characters that the tokenizer lacks, so the model does not read all of it.")
     return tokens.ids
 
 

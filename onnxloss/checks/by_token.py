@@ -1,69 +1,49 @@
-"""Compare models with a base over a corpus: token by token where they share a vocabulary, and else by the byte."""
+"""Compare models with a base whose vocabulary they share, token by token over a corpus."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from onnxloss import progress
 from onnxloss.checks import side_by_side
-from onnxloss.checks.comparison import Comparison
+from onnxloss.checks.comparison import Comparison, OwnFigures, comparison_of
 from onnxloss.checks.side_by_side import PairedTargets
 from onnxloss.checks.tokenizer_watch import TokenizerWatch
+from onnxloss.notices import Notice
 from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.engine import count_targets, in_groups
-from onnxloss.scoring.measure import measure_perplexity
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.protocols import WindowedText
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.totals import Totals, exp, warn_if_guessing
 from onnxloss.scoring.windowed_corpus import PerplexityOptions, WindowedCorpus
-from onnxloss.scoring.windows import Windowing
-from onnxloss.store.manifest import MODEL_FILE, WEIGHTS_FILE
 
 PairObserver = Callable[[Request, PairedTargets], None]  # is shown each request and one model's figures, in order
 
 _GROUP_TOKENS = 512  # requests run together until they have this many ids
-_TOKENIZERS_DIFFER = (
-    "The tokenizers differ, so the models predict different tokens: only bits per byte compares. The "
-    "perplexity ratio, KL divergence and top-1 agreement need one vocabulary."
-)
-
-
-@dataclass(frozen=True)
-class _OwnFigures:
-    """What is measured of one model alone."""
-
-    model: Model
-    perplexity: float
-    bits_per_byte: float
-    tokens_per_second: float
-
-    @property
-    def bytes_on_disk(self) -> int:
-        files = (self.model.folder / name for name in (MODEL_FILE, WEIGHTS_FILE))
-        return sum(file.stat().st_size for file in files if file.exists())
 
 
 class _Tally:
     """Running totals over the targets of both models."""
 
-    def __init__(self) -> None:
+    def __init__(self, stderr_units: Sequence[str]) -> None:
         self.base_losses = Totals()
         self.other_losses = Totals()
-        self.loss_changes = Totals()  # the other's minus the base's
+        self.loss_changes = Totals(stderr_units)  # the other's minus the base's
         self.probability_changes = Totals()
         self.kl_parts: list[np.ndarray] = []  # all are kept, for the quantiles
+        self.unshared = Totals()
         self.same_top1_count = 0
 
-    def add(self, paired: PairedTargets) -> None:
+    def add(self, paired: PairedTargets, document: int) -> None:
         self.base_losses.add(paired.base_loss)
         self.other_losses.add(paired.other_loss)
-        self.loss_changes.add(paired.other_loss - paired.base_loss)
+        self.loss_changes.add(paired.other_loss - paired.base_loss, document)
         self.probability_changes.add(np.exp(-paired.other_loss) - np.exp(-paired.base_loss))
         self.kl_parts.append(paired.kl)
+        self.unshared.add(paired.unshared)
         self.same_top1_count += int(paired.same_top1.sum())
 
     def add_figures_to(self, comparison: Comparison) -> Comparison:
@@ -74,17 +54,19 @@ class _Tally:
             comparison,
             perplexity_ratio=ratio,
             perplexity_ratio_stderr=None if stderr is None else ratio * stderr,
+            stderr_unit=self.loss_changes.stderr_unit,
             kl_mean=float(kl.mean(dtype=np.float64)),
             kl_median=float(np.median(kl)),
             kl_p99=float(np.quantile(kl, 0.99)),
             kl_max=float(kl.max()),
+            kl_unshared=self.unshared.mean,
             top1_agreement=self.same_top1_count / len(kl),
             probability_change_mean=self.probability_changes.mean,
-            probability_change_rms=math.sqrt(self.probability_changes.mean_square),
+            probability_change_rms=math.sqrt(self.probability_changes.sum_of_squares / len(kl)),
         )
 
 
-def by_token(
+def compare(
     base: Model,
     others: Sequence[Model],
     documents: Iterable[AnyDocument],
@@ -99,19 +81,19 @@ def by_token(
     watches = [TokenizerWatch(base.tokenizer, other.tokenizer, options.protocol) for other in others]
 
     def watch_all(windowed: WindowedText) -> None:
-        for watch in watches:
+        for watch in watches if windowed.requests else ():
             watch.observe(windowed)
 
     corpus = WindowedCorpus(documents, base.tokenizer, base.manifest.model.context_length, options, watch_all)
     base_engine, other_engines = base.open().engine, [other.open().engine for other in others]
-    tallies = [_Tally() for _ in others]
+    tallies = [_Tally(options.protocol.stderr_units) for _ in others]
     timed_targets, seconds = 0, np.zeros(1 + len(others))
     with progress.bar("Comparing tokens", corpus.target_count, show_progress) as advance:
         for number, group in enumerate(in_groups(corpus.requests, _GROUP_TOKENS)):
             run = side_by_side.run(base_engine, other_engines, group)
             for request, all_paired in zip(group, run.by_request, strict=True):
                 for tally, paired in zip(tallies, all_paired, strict=True):
-                    tally.add(paired)
+                    tally.add(paired, request.text_number)
                 for observe, paired in zip(observers, all_paired, strict=False):
                     observe(request, paired)
             if number > 0:  # a session's first run mostly claims memory, so it is not timed
@@ -122,75 +104,32 @@ def by_token(
             timed_targets = count_targets(group)
             seconds += side_by_side.run(base_engine, other_engines, group).seconds
 
-    def own_figures(model: Model, losses: Totals, own_seconds: float) -> _OwnFigures:
-        return _OwnFigures(model, exp(losses.mean), corpus.bits_per_byte(losses.sum), timed_targets / own_seconds)
+    def own_figures(model: Model, losses: Totals, own_seconds: float) -> OwnFigures:
+        return OwnFigures(model, exp(losses.mean), corpus.bits_per_byte(losses.sum), timed_targets / own_seconds)
 
-    base_losses = tallies[0].base_losses
-    warn_if_guessing(base_losses.sum, base_losses.count, base.manifest.model.vocab_size)
-    corpus.unread.warn(base_losses.count)
+    count = tallies[0].base_losses.count
+    warn_if_guessing(tallies[0].base_losses.sum, count, base.manifest.model.vocab_size)
+    corpus.row_counts.tell("text")
     base_seconds, *others_seconds = seconds.tolist()
-    base_figures = own_figures(base, base_losses, base_seconds)
     comparisons = []
     for other, tally, watch, own_seconds in zip(others, tallies, watches, others_seconds, strict=True):
-        notes = list(watch.notes)
-        extra_ids = base.manifest.model.vocab_size - other.manifest.model.vocab_size
-        if extra_ids > 0:
-            notes.append(f"The base predicts {extra_ids:,} id(s) that the other lacks. KL divergence leaves them out.")
-        other_figures = own_figures(other, tally.other_losses, own_seconds)
-        comparison = _comparison(base_figures, other_figures, base_losses.count, options, corpus.windowing, notes)
+        figures = (
+            own_figures(base, tally.base_losses, base_seconds),
+            own_figures(other, tally.other_losses, own_seconds),
+        )
+        notices = watch.notices + _about_unshared_ids(base, other, tally.unshared.mean)
+        comparison = comparison_of(*figures, count, options.protocol, corpus.windowing, notices)
         comparisons.append(dataclasses.replace(tally.add_figures_to(comparison), failures=watch.failures))
     return comparisons
 
 
-def by_byte(
-    base: Model,
-    others: Sequence[Model],
-    documents: Sequence[AnyDocument],
-    options: PerplexityOptions,
-    show_progress: bool,
-) -> list[Comparison]:
-    """Each model scores its own tokenizer's ids."""
-
-    def measure(model: Model) -> tuple[_OwnFigures, int]:
-        result = measure_perplexity(model.open().engine, model.tokenizer, documents, options, show_progress)
-        figures = _OwnFigures(model, result.perplexity, result.bits_per_byte, result.tokens / result.seconds)
-        return figures, result.tokens
-
-    base_figures, token_count = measure(base)
-    windowing = options.windowing(base.manifest.model.context_length)
-    return [
-        _comparison(base_figures, measure(other)[0], token_count, options, windowing, [_TOKENIZERS_DIFFER])
-        for other in others
-    ]
-
-
-def _comparison(
-    base: _OwnFigures,
-    other: _OwnFigures,
-    token_count: int,
-    options: PerplexityOptions,
-    windowing: Windowing,
-    notes: list[str],
-) -> Comparison:
-    return Comparison(
-        passed=True,  # until the job holds it to the user's limits
-        base_perplexity=base.perplexity,
-        other_perplexity=other.perplexity,
-        base_bits_per_byte=base.bits_per_byte,
-        other_bits_per_byte=other.bits_per_byte,
-        base_tokens_per_second=base.tokens_per_second,
-        other_tokens_per_second=other.tokens_per_second,
-        base_bytes=base.bytes_on_disk,
-        other_bytes=other.bytes_on_disk,
-        base_precision=base.model.manifest.options.precision,
-        other_precision=other.model.manifest.options.precision,
-        tokens=token_count,
-        protocol=options.protocol.name,
-        window=windowing.window,
-        stride=windowing.stride,
-        provider=base.model.engine.runner.options.provider,
-        notes=notes,
-        turns=options.protocol.turns,
-        task=base.model.task,
-        masking=options.protocol.masking,
+def _about_unshared_ids(base: Model, other: Model, nats: float) -> list[Notice]:
+    extra = base.manifest.model.vocab_size - other.manifest.model.vocab_size
+    if not extra:
+        return []
+    who = f"The base predicts {extra:,} id(s) that it lacks" if extra > 0 else f"It predicts {-extra:,} more id(s)"
+    message = (
+        f"{who}. KL divergence is over the shared ids, renormalised. The probability of the rest comes to {nats:.3g} "
+        "nats a token, which --max-kl counts too."
     )
+    return [Notice("unshared-ids", message)]

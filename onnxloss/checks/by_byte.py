@@ -1,0 +1,128 @@
+"""Compare models whose vocabularies differ. Each scores its own tokens, and the figures cover what both scored."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxloss.checks.comparison import Comparison, OwnFigures, comparison_of
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import Notice
+from onnxloss.scoring import scored_text
+from onnxloss.scoring.documents import AnyDocument
+from onnxloss.scoring.measure import Perplexity, measure_perplexity
+from onnxloss.scoring.model import Model
+from onnxloss.scoring.protocols import WindowedText
+from onnxloss.scoring.windowed_corpus import PerplexityOptions
+
+_TOKENIZERS_DIFFER = Notice(
+    "other-vocabulary",
+    "The tokenizers differ, so the models predict different tokens: only bits per byte compares, over the text that "
+    "both scored. The perplexity ratio, KL divergence and top-1 agreement need one vocabulary.",
+)
+_BOTH_GET_BOS = Notice("bos-for-both", "Only one of the tokenizers adds BOS, so each model was given its own.")
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One model's pass over the documents."""
+
+    model: Model
+    result: Perplexity
+    texts: list[WindowedText]
+    losses: list[np.ndarray]  # for each request of those texts
+
+    def token_losses(self) -> Iterator[np.ndarray]:
+        """For each text, [tokens]: 0 where one is not a target."""
+        remaining = iter(self.losses)
+        for text in self.texts:
+            losses = np.zeros(len(text.tokens))
+            for request in text.requests:
+                losses[request.target_indices] = next(remaining)
+            yield losses
+
+    def own_figures(self, nll: float, byte_count: int) -> OwnFigures:
+        result = self.result
+        return OwnFigures(self.model, result.perplexity, nll / math.log(2) / byte_count, result.tokens / result.seconds)
+
+
+def compare(
+    base: Model,
+    others: Sequence[Model],
+    documents: Sequence[AnyDocument],
+    options: PerplexityOptions,
+    show_progress: bool,
+) -> list[Comparison]:
+    def run(model: Model, bos: bool | None) -> _Run:
+        texts: list[WindowedText] = []
+        losses: list[np.ndarray] = []
+        result = measure_perplexity(
+            model.open().engine,
+            model.tokenizer,
+            documents,
+            dataclasses.replace(options, bos=bos),
+            show_progress,
+            observe=lambda _, own: losses.append(own),
+            observe_text=texts.append,
+        )
+        return _Run(model, result, texts, losses)
+
+    run_base = functools.cache(functools.partial(run, base))
+    windowing = options.windowing(base.manifest.model.context_length)
+    comparisons = []
+    for other in others:
+        bos = True if options.protocol.takes_bos and _one_lacks_bos(base, other) else None
+        base_run, other_run = run_base(bos), run(other, bos)
+        nlls, byte_count = _of_turns(base_run, other_run) if options.protocol.turns else _of_shared(base_run, other_run)
+        if options.wikitext or options.protocol.sizes_as_lm_eval:  # as the base counts them, less those left out
+            byte_count += base_run.result.bytes - _of_shared(base_run, base_run)[1]
+        if byte_count <= 0:
+            raise OnnxLossError("The two models score no text in common. Give longer texts, or --protocol sliding.")
+        figures = base_run.own_figures(nlls[0], byte_count), other_run.own_figures(nlls[1], byte_count)
+        notices = [_TOKENIZERS_DIFFER, _BOTH_GET_BOS] if bos else [_TOKENIZERS_DIFFER]
+        comparisons.append(comparison_of(*figures, base_run.result.tokens, options.protocol, windowing, notices))
+    return comparisons
+
+
+def _one_lacks_bos(*models: Model) -> bool:
+    """And it has a token that can stand in."""
+    lacking = [model.manifest.model for model in models if not model.tokenizer.ids_before]
+    return len(lacking) == 1 and (lacking[0].bos_token_id, lacking[0].eos_token_id) != (None, None)
+
+
+def _of_turns(base: _Run, other: _Run) -> tuple[list[float], int]:
+    """Each template writes the same turns in its own way. A wordier one must not gain, so the bytes are the base's."""
+    nlls = [run.result.bits_per_byte * math.log(2) * max(run.result.bytes, 1) for run in (base, other)]
+    return nlls, base.result.bytes
+
+
+def _of_shared(*runs: _Run) -> tuple[list[float], int]:
+    """Each model's loss on the text that all scored, and its bytes."""
+    nlls, byte_count = [0.0] * len(runs), 0
+    for both in zip(*(zip(run.texts, run.token_losses(), strict=True) for run in runs), strict=True):
+        texts = [text for text, _ in both]
+        if not all(text.requests for text in texts):
+            continue
+        for side, ((text, losses), is_shared) in enumerate(zip(both, _shared_tokens(texts), strict=True)):
+            size = scored_text.measure(runs[side].model.tokenizer, text.text, text.tokens, is_shared)
+            nlls[side] += float(losses[is_shared].sum()) + size.unread.charge
+            byte_count += size.bytes if side == 0 else 0
+    return nlls, byte_count
+
+
+def _shared_tokens(texts: Sequence[WindowedText]) -> list[np.ndarray]:
+    """For each tokenising of one text, bool [tokens].
+
+    The text is cut into pieces wherever all have a boundary between tokens. A piece is shared if all scored the whole
+    of it. A token that a tokenizer adds, such as EOS, is in no piece.
+    """
+    cuts = [text.tokens.cuts(len(text.text)) for text in texts]
+    bounds = functools.reduce(np.intersect1d, cuts)
+    pieces = [np.searchsorted(bounds, own[:-1], side="right") - 1 for own in cuts]
+    is_shared = np.ones(len(bounds), bool)
+    for text, piece in zip(texts, pieces, strict=True):
+        is_shared[piece[~text.is_target & ~text.tokens.is_added]] = False
+    return [is_shared[piece] & ~text.tokens.is_added for text, piece in zip(texts, pieces, strict=True)]
