@@ -11,10 +11,10 @@ import transformers
 from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.exporters import load_warnings
 from onnxloss.exporters.origin import Origin
-from onnxloss.notices import warn
+from onnxloss.notices import refuse_unless_allowed
 from onnxloss.scoring.tokenizer import switch_off_training_settings
-from onnxloss.store import cache, hub, layouts, tokenizer_files
-from onnxloss.store.checkpoints import Location
+from onnxloss.store import cache, hub, tokenizer_files
+from onnxloss.store.location import Location
 from onnxloss.store.manifest import TOKENIZER_FILE
 
 _ORDINARY_TEXT = "The ferry left at 6, and Zoë didn't mind. It costs $14.50 a day!\nIs it ready? Not yet."
@@ -80,15 +80,19 @@ def _find(origin: Origin, chosen: Any) -> Found:
     if location is None:
         return Found(None)
     try:
-        tokenizer = _from_files(location, origin.trust_remote_code)
-    except Exception as error:  # each tokenizer class raises its own
-        problem = f"The tokenizer of {location} does not load: {_reason(error)}"
+        found = _from_files(location, origin.trust_remote_code)
+    except hub.NoRepositoryError as error:
+        if chosen is not None or not origin.is_live:
+            raise
+        return Found(None, f"{tokenizer_files.DOES_NOT_LOAD} {error}")  # a live model's name need not lead anywhere
+    except hub.HubError as error:
         if chosen is not None:
-            raise OnnxLossError(problem) from error
-        return Found(None, problem)
-    if tokenizer is None and chosen is not None:
-        raise OnnxLossError(f"{location} holds no tokenizer files. Give a Hub name, a folder or a {TOKENIZER_FILE}.")
-    return Found(tokenizer)
+            raise
+        raise hub.HubError(f"{error} Only its tokenizer is needed, which --tokenizer can replace.") from error
+    if found.tokenizer is None and chosen is not None:
+        none = f"{location} holds no tokenizer files. Give a Hub name, a folder or a {TOKENIZER_FILE}."
+        raise OnnxLossError(found.problem or none)
+    return found
 
 
 def _own_location(origin: Origin) -> Location | None:
@@ -97,54 +101,72 @@ def _own_location(origin: Origin) -> Location | None:
     return origin.checkpoint.tokenizer_location()
 
 
-def _from_files(location: Location, trust_remote_code: bool) -> Any:
-    """None if there is none. A tokenizer.json stands for its folder, so that the configs beside it count."""
+def _from_files(location: Location, trust_remote_code: bool) -> Found:
+    """A tokenizer.json stands for its folder, so that the configs beside it count."""
     path = location.folder
     if path.is_file():
         if path.name != TOKENIZER_FILE:
-            return _as_stored(tokenizer_files.read(path))
+            return Found(_as_stored(tokenizer_files.read(path)))
         location = Location(str(path.parent))
-    elif path.is_dir() and not layouts.tokenizer_files(path):
-        return None
+    if not location.has_tokenizer():
+        return Found(None)
+    tokenizer, reason = _build(location.with_tokenizer(trust_remote_code), location, trust_remote_code)
+    if tokenizer is None and not location.is_local:
+        tokenizer, reason = _build(location.with_vocabularies(), location, trust_remote_code)
+    file = location.fetch(TOKENIZER_FILE)
+    if file is None:
+        if tokenizer is None:
+            return Found(None, f"{tokenizer_files.DOES_NOT_LOAD} In {location}: {reason}")
+        return Found(tokenizer if len(tokenizer) - len(tokenizer.all_special_ids) > _MADE_UP_TOKENS else None)
+
+    stored = tokenizer_files.read(file)
+    if tokenizer is not None:
+        _refuse_if_rebuilt_otherwise(tokenizer, stored, file)
+        return Found(tokenizer)
+    if stored.rebuilt_by is not None:
+        cause = f"{stored.rebuilt_by} does not load, and {file} alone may split text otherwise."
+        refuse_unless_allowed("guessed-tokenizer", cause, f"The reason: {reason}")
+    return Found(_as_stored(stored))
+
+
+def _build(here: Location, location: Location, trust_remote_code: bool) -> tuple[Any, str | None]:
+    """transformers' tokenizer from `here`, the local copy of `location`. Or else None, and the reason."""
+    keywords = {"subfolder": here.subfolder or "", "trust_remote_code": trust_remote_code}
+    with load_warnings.relayed(f"the tokenizer of {location}"):
+        try:
+            config = _config(here, keywords)
+            config.name_or_path = location.name  # transformers corrects some repositories' tokenizers by their names
+            return transformers.AutoTokenizer.from_pretrained(here.name, config=config, **keywords), None
+        except Exception as error:  # each tokenizer class raises its own
+            return None, _reason(error)
+
+
+def _config(here: Location, keywords: dict[str, Any]) -> Any:
+    """As AutoTokenizer reads it. There may be none, or one of a type that transformers does not know."""
     try:
-        with load_warnings.relayed(f"the tokenizer of {location}"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                location.name,
-                revision=location.revision,
-                subfolder=location.subfolder or "",
-                trust_remote_code=trust_remote_code,
-                local_files_only=hub.out_of_reach(location.name),
-            )
-    except Exception as error:
-        file = location.already_here(TOKENIZER_FILE)
-        if file is None:
-            raise
-        stored = tokenizer_files.read(file)
-        if stored.rebuilt_by is not None:
-            warn(f"{stored.rebuilt_by} does not load, so {file} is used as it is. The reason: {_reason(error)}")
-        return _as_stored(stored)
-    file = location.already_here(TOKENIZER_FILE)
-    if file is None and len(tokenizer) - len(tokenizer.all_special_ids) <= _MADE_UP_TOKENS:
-        return None
-    _warn_if_rebuilt_otherwise(tokenizer, file)
-    return tokenizer
+        return transformers.AutoConfig.from_pretrained(here.name, **keywords)
+    except (ValueError, OSError):
+        return transformers.PreTrainedConfig.from_pretrained(here.name, subfolder=keywords["subfolder"])
 
 
 def _as_stored(stored: tokenizer_files.StoredTokenizer) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=stored.backend, **stored.settings)
 
 
-def _warn_if_rebuilt_otherwise(tokenizer: Any, file: Path | None) -> None:
+def _refuse_if_rebuilt_otherwise(tokenizer: Any, stored: tokenizer_files.StoredTokenizer, file: Path) -> None:
     """Most classes keep only the vocabulary of tokenizer.json, and bring their own rules for splitting text."""
-    if file is None or not hasattr(tokenizer, "backend_tokenizer"):
+    if stored.overridden or not hasattr(tokenizer, "backend_tokenizer"):  # a config may ask for other rules
         return
-    stored = tokenizer_files.read(file).backend
-    for backend in (stored, tokenizer.backend_tokenizer):
+    backends = (stored.backend, tokenizer.backend_tokenizer)
+    for backend in backends:
         switch_off_training_settings(backend)
-    if stored.encode(_ORDINARY_TEXT).ids != tokenizer(_ORDINARY_TEXT)["input_ids"]:
-        warn(
-            f"transformers' {type(tokenizer).__name__} splits ordinary text otherwise than {file} says, and is "
-            "followed here. To use that file as it is, copy it under another name and pass it as --tokenizer."
+    as_stored, rebuilt = (backend.encode(_ORDINARY_TEXT, add_special_tokens=False).ids for backend in backends)
+    if as_stored != rebuilt:
+        refuse_unless_allowed(
+            "guessed-tokenizer",
+            f"transformers' {type(tokenizer).__name__} splits ordinary text otherwise than {file} says, and the model "
+            "may have been trained with either.",
+            "To use that file as it is, copy it under another name in its folder, and pass that as --tokenizer.",
         )
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from onnxloss.errors import OnnxLossError, check_choice
 from onnxloss.store import checkpoints, hub
-from onnxloss.store.checkpoints import Checkpoint, Location
+from onnxloss.store.checkpoints import Checkpoint
+from onnxloss.store.location import Location
 from onnxloss.store.manifest import TASKS
 
 
@@ -56,7 +57,7 @@ class Origin:
         name = getattr(self.model, "name_or_path", None) if self.is_live else self.model
         return Location(str(name)).recorded_name if name else None
 
-    @property
+    @functools.cached_property
     def location(self) -> Location:
         """A live model has no `location`, `path` or `checkpoint`."""
         return Location(str(self.model), self.revision, self.subfolder)

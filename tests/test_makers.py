@@ -1,6 +1,7 @@
 """The real output of other exporters and quantisers: `make test-makers`."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def test_the_int8_quantiser(from_optimum, tmp_path):
     source, folder = from_optimum
     quantization.quantize_dynamic(folder / "model.onnx", file := tmp_path / "int8.onnx")
     tiny.tokenizer().save_pretrained(tmp_path)
+    shutil.copy(from_optimum[1] / "config.json", tmp_path)
     assert_keeps_its_arithmetic(file, tmp_path, "int8")
     assert 0 < onnxloss.compare(source, file, TEXTS).kl_mean < 0.05
 
@@ -87,6 +89,7 @@ def test_the_4_bit_quantiser(from_optimum, tmp_path):
     quantiser.process()
     quantiser.model.save_model_to_file(str(file := tmp_path / "int4.onnx"), use_external_data_format=True)
     tiny.tokenizer().save_pretrained(tmp_path)
+    shutil.copy(from_optimum[1] / "config.json", tmp_path)
     assert_keeps_its_arithmetic(file, tmp_path, "int4")
 
 

@@ -1,9 +1,12 @@
 """Labels and a loss for somebody else's ONNX model. Needs no torch."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import onnx_ir as ir
 
 from onnxloss import notices
 from onnxloss.checks import cases, parity, reference
@@ -12,27 +15,31 @@ from onnxloss.checks.tolerances import Tolerance
 from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.graph import foreign, onnx_io
 from onnxloss.jobs import attached_tokenizer, folders
-from onnxloss.notices import warn
-from onnxloss.runtime.providers import RunOptions, option_pairs
+from onnxloss.runtime.providers import CUDA, RunOptions, option_pairs
 from onnxloss.store import cache, layouts, model_config, staging
 from onnxloss.store.manifest import (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
+    MANIFEST_FILE,
+    MODEL_FILE,
     Capabilities,
     ExportOptions,
     Manifest,
     ModelFacts,
     Source,
+    read_manifest,
     write_manifest,
 )
 
-# The graph is compared with itself here. Quantised kernels round differently with the shape of a batch.
-_TOLERANCES = {
-    "fp32": Tolerance(0.02, "max"),
+# The graph is compared with itself here. Kernels that round activations do so differently with the shape of a batch.
+_LOSSY_TOLERANCES = {
+    "fp32": Tolerance(0.02, "max"),  # of the weights alone
     "fp16": Tolerance(0.02, "mean"),
     "int8": Tolerance(0.05, "mean"),
     "int4": Tolerance(0.05, "mean"),
 }
+_SMALLEST_TOLERANCE = 5e-5
+_LONGEST_CONTEXT = 10**9  # transformers writes 1e30 as the length of a tokenizer that has none
 
 
 @notices.gathers
@@ -63,8 +70,15 @@ def attach(
 
 def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remote_code: bool) -> None:
     """Fill the empty `folder`."""
+    with notices.apart() as told:
+        manifest = _write_graphs(file, folder, tokenizer, run, trust_remote_code)
+    write_manifest(folder, dataclasses.replace(manifest, notices=notices.about_figures(told)))
+
+
+def _write_graphs(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remote_code: bool) -> Manifest:
     run.ensure_usable()
     model = onnx_io.load(file)
+    limits = _recorded_limits(model, file)
     config = model_config.read(layouts.folders_beside(file))
     source_files = sorted(path.absolute() for path in {file, *onnx_io.weight_files(model)})
     source = Source(
@@ -77,29 +91,29 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remot
     precision = foreign.precision(model)
     scales_by_batch, has_fixed_batch = foreign.scales_by_batch(model), foreign.has_fixed_batch(model)
     core = foreign.to_core(model, model_config.attention_sizes(config))
-    with notices.apart() as told:
-        tokenizer_facts = attached_tokenizer.write(file, tokenizer, folder, trust_remote_code)
+    tokenizer_facts = attached_tokenizer.write(file, tokenizer, folder, trust_remote_code)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
     if generation := model_config.generation_settings(layouts.folders_beside(file)):
         (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2) + "\n")
 
     original = OriginalGraph(core, file, run)
     vocab_size = original.vocab_size(tokenizer_facts.size)
-    if scales_by_batch and has_fixed_batch:
-        warn(
-            f"{file} quantises activations with one scale for the whole row, which hides whether it is causal. "
-            "Make sure that it is."
-        )
-    else:
-        original.refuse_seeing_ahead(precision, in_one_batch=scales_by_batch)
+    original.refuse_seeing_ahead(precision, scales_by_batch, has_fixed_batch)
     bos_id, eos_id = model_config.special_ids(tokenizer_facts.special_ids, config, vocab_size)
+    limits = limits or {
+        "context": model_config.context_length(config) or _context_length(original, file, config, tokenizer_facts),
+        "length_switch": model_config.length_switch(config),
+    }
     facts = ModelFacts(
         vocab_size=vocab_size,
-        context=model_config.context_length(config) or original.estimate_context_length(),
+        context=limits["context"],
         bos_token_id=bos_id,
         eos_token_id=eos_id,
-        length_switch=model_config.length_switch(config),
+        length_switch=limits["length_switch"],
     )
+    tolerance = _LOSSY_TOLERANCES[precision]
+    if precision == "fp32" and _computes_in_fp32(core, run):
+        tolerance = Tolerance(min(max(original.fp32_tolerance(facts), _SMALLEST_TOLERANCE), tolerance.value))
     expected = reference.compute(cases.for_self_check(facts), original.answer_row)
     del original  # its copy of the weights goes before the next is loaded
 
@@ -112,14 +126,53 @@ def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remot
             whole_rows=True,
             one_row=scales_by_batch or has_fixed_batch,
         ),
-        notices=notices.about_figures(told),
     )
     folders.write_graphs(folder, core, manifest)
     try:
-        results = parity.check_folder(folder, manifest, run, expected, _TOLERANCES[precision])
+        results = parity.check_folder(folder, manifest, run, expected, tolerance)
         parity.raise_unless_passed(results)
     except MachineError:
         raise
     except OnnxLossError as error:
         raise OnnxLossError(f"{file} does not give the same losses once they are attached: {error}") from error
-    write_manifest(folder, folders.with_parity(manifest, results, against="the original graph"))
+    return folders.with_parity(manifest, results, against="the original graph")
+
+
+def _recorded_limits(model: ir.Model, file: Path) -> dict[str, Any]:
+    """The context length and the length switch of a graph that we exported, and that another tool has rewritten."""
+    if file.name == MODEL_FILE and file.with_name(MANIFEST_FILE).exists():
+        exported = read_manifest(file.parent)
+        # What that export was allowed is not refused again, so these notices do not keep their words.
+        notices.repeat(notices.Notice("export-warning", notice.message) for notice in exported.notices)
+        return {"context": exported.model.context, "length_switch": exported.model.length_switch}
+    return json.loads(model.metadata_props.get(folders.LIMITS_KEY, "{}"))
+
+
+def _context_length(
+    original: OriginalGraph, file: Path, config: model_config.Config, tokenizer: attached_tokenizer.TokenizerFacts
+) -> int | None:
+    """For a graph whose own config gives none. None if its architecture sets no limit."""
+    if longest := original.longest_row():
+        return longest
+    if "model_type" in config:
+        return None
+    if "model_type" in tokenizer.config:  # the tokenizer is the model's own, so the config beside it is too
+        return model_config.context_length(tokenizer.config)
+    if tokenizer.max_length is not None and tokenizer.max_length < _LONGEST_CONTEXT:
+        return tokenizer.max_length
+    notices.refuse_unless_allowed(
+        "guessed-context",
+        f"Nothing says how many tokens {file} was trained to read at once, and a longer window inflates its loss.",
+        f"Put the model's {CONFIG_FILE} beside it.",
+    )
+    return None
+
+
+def _computes_in_fp32(core: ir.Model, run: RunOptions) -> bool:
+    """Whether nothing rounds the activations of a graph whose weights are fp32: neither a node, nor its provider."""
+    halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    rounds = any(
+        "Quantize" in node.op_type or (node.op_type == "Cast" and node.attributes.get_int("to") in halves)
+        for node in core.graph.all_nodes()
+    )
+    return not rounds and (run.find_provider().is_cpu or run.name == CUDA.name)

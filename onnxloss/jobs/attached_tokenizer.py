@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.notices import warn
-from onnxloss.store import chat_files, hub, layouts, tokenizer_files
-from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
+from onnxloss.notices import refuse_unless_allowed
+from onnxloss.store import layouts, model_config, tokenizer_files
+from onnxloss.store.location import Location
+from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 
 
 @dataclass(frozen=True)
 class TokenizerFacts:
     size: int
     special_ids: dict[str, Any]  # `bos_token_id` and `eos_token_id`
+    max_length: int | None  # its `model_max_length`
+    config: model_config.Config  # of the model that it lies beside, if any
 
 
 def write(onnx_file: Path, chosen: Any, folder: Path, trust_remote_code: bool) -> TokenizerFacts:
@@ -41,24 +44,33 @@ def write(onnx_file: Path, chosen: Any, folder: Path, trust_remote_code: bool) -
         if not found.can_be_saved:
             raise OnnxLossError(found.problem)
         hf_tokenizer.save(found.tokenizer, folder)
-    return TokenizerFacts(len(found.tokenizer), hf_tokenizer.special_ids(found.tokenizer))
+    special_ids, max_length = hf_tokenizer.special_ids(found.tokenizer), found.tokenizer.model_max_length
+    return TokenizerFacts(len(found.tokenizer), special_ids, max_length, _config_beside(chosen))
+
+
+def _config_beside(chosen: Any) -> model_config.Config:
+    if not isinstance(chosen, str | Path):
+        return {}
+    file = Location(str(Path(chosen).parent if Path(chosen).is_file() else chosen)).fetch(CONFIG_FILE)
+    return model_config.read([] if file is None else [file.parent])
 
 
 def _copy(chosen: Any, folder: Path) -> TokenizerFacts:
     path = _fetch(chosen)
     stored = tokenizer_files.read(path)
-    if stored.rebuilt_by is not None:
-        warn(
-            f"{path} is used as it is. transformers would build it anew as a {stored.rebuilt_by}, which can split "
-            "some text otherwise. To get just its ids, run `pip install transformers` and attach again."
+    if stored.overridden:
+        refuse_unless_allowed(
+            "guessed-tokenizer",
+            f"{path} and its config disagree on {' and '.join(stored.overridden)}, and only the first can be followed "
+            "without transformers.",
+            "Run `pip install transformers`.",
         )
     shutil.copyfile(path, folder / TOKENIZER_FILE)
-    templates = [{"name": name, "template": source} for name, source in chat_files.read(path.parent).items()]
-    config = stored.settings | ({"chat_template": templates} if templates else {})
-    (folder / TOKENIZER_CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+    (folder / TOKENIZER_CONFIG_FILE).write_text(json.dumps(stored.settings, indent=2) + "\n")
     named = [name for name in ("bos_token", "eos_token") if name in stored.settings]
     special_ids = {f"{name}_id": stored.backend.token_to_id(stored.settings[name]) for name in named}
-    return TokenizerFacts(stored.backend.get_vocab_size(), special_ids)
+    max_length = model_config.read_json(path.with_name(TOKENIZER_CONFIG_FILE)).get("model_max_length")
+    return TokenizerFacts(stored.backend.get_vocab_size(), special_ids, max_length, model_config.read([path.parent]))
 
 
 def _fetch(chosen: Any) -> Path:
@@ -67,13 +79,10 @@ def _fetch(chosen: Any) -> Path:
         raise OnnxLossError("Without transformers, give the tokenizer as a Hub name, a folder or a tokenizer.json.")
     if Path(chosen).is_file():
         return Path(chosen)
-    path = hub.fetch(str(chosen), TOKENIZER_FILE)
+    path = Location(str(chosen)).with_tokenizer(with_code=False).fetch(TOKENIZER_FILE)
     if path is None:
         raise OnnxLossError(
             f"There is no {TOKENIZER_FILE} in {chosen}. Pass --tokenizer with one, or run `pip install transformers`, "
             "which reads other forms."
         )
-    for name in (TOKENIZER_CONFIG_FILE, tokenizer_files.SPECIAL_TOKENS_FILE):
-        hub.fetch(str(chosen), name)
-    hub.fetch(str(chosen), chat_files.TEMPLATE_FILE, optional=True)
     return path

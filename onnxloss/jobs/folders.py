@@ -1,6 +1,7 @@
 """Steps that every job which writes a folder shares."""
 
 import dataclasses
+import json
 from pathlib import Path
 
 import onnx_ir as ir
@@ -13,10 +14,14 @@ from onnxloss.graph import onnx_io, public
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.store.manifest import CORE_FILE, MODEL_FILE, Manifest
 
+LIMITS_KEY = "onnxloss.limits"  # in model.onnx's metadata, which quantisers keep, so that `attach` need not guess them
+
 
 def write_graphs(folder: Path, core: ir.Model, manifest: Manifest) -> None:
     """Write model.onnx, its weights and the core. This takes `core` apart."""
     model = public.build(core, manifest)
+    limits = {"context": manifest.model.context, "length_switch": manifest.model.length_switch}
+    model.metadata_props[LIMITS_KEY] = json.dumps(limits)
     onnx_io.save(model, folder / MODEL_FILE, manifest.options.single_file)
     onnx_io.save_core(core, model, folder / CORE_FILE)
 

@@ -1,7 +1,6 @@
 """From whatever a user calls a model to a folder that can be scored."""
 
 import dataclasses
-import functools
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -18,13 +17,11 @@ from onnxloss.progress import status
 from onnxloss.runtime.providers import CUDA, RunOptions, option_pairs
 from onnxloss.scoring.model import Model
 from onnxloss.store import cache, layouts, staging
-from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, read_manifest, wrong_task
+from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, Manifest, read_manifest, wrong_task
 
-# Part of each cached folder's name. Raise it only when earlier releases' exports of common models may be wrong: every
-# cached model is then exported again, and an unfinished `score` run on one loses its work.
-_CACHE_GENERATION = "0.1.1"
-_ATTACH_GENERATION = "0.3.0"  # the same, for ONNX files alone
-_RELEASES_WITH_FEWER_CHECKS = ("0.1.", "0.2.")
+# Part of each cached folder's name. Raise it when earlier releases' exports may be wrong: every cached model is then
+# exported again.
+_CACHE_GENERATION = "0.7.0"
 NO_TF32 = "--tf32 has no effect on a CPU, which multiplies in full fp32, or on any provider but CUDA."
 
 
@@ -168,12 +165,12 @@ def _attached(file: Path, options: LoadOptions) -> Path:
 
         attach.write(file, folder, options.tokenizer, _for_self_check(options.run), options.trust_remote_code)
 
-    tokenizer_name, tokenizer_state = source_state.of_tokenizer(options.tokenizer)
-    state = (source_state.of_onnx_file(file), tokenizer_state, options.trust_remote_code, _ATTACH_GENERATION)
-    is_stale = functools.partial(
-        source_state.has_another_template, sources=layouts.folders_beside(file), tokenizer=options.tokenizer
-    )
-    return _cached(file.stem, (file.absolute(), tokenizer_name), state, write, is_stale)
+    def is_stale(stored: Manifest) -> bool:
+        return source_state.has_changed(stored.source)
+
+    tokenizer_name, tokenizer_state = source_state.of_tokenizer(options.tokenizer, options.trust_remote_code)
+    state = (source_state.of_onnx_file(file), tokenizer_state, options.trust_remote_code)
+    return _Entry(file.stem, (file.absolute(), tokenizer_name), state, is_stale).find_or_make(write)
 
 
 def _exported(origin: Origin, options: LoadOptions) -> Path:
@@ -185,17 +182,19 @@ def _exported(origin: Origin, options: LoadOptions) -> Path:
         job = export.ExportJob(origin, ExportOptions(precision), _for_self_check(options.run), tokenizer)
         export.write(job, folder)
 
+    def is_stale(stored: Manifest) -> bool:
+        return source_state.has_tokenizer_now(stored, origin)
+
     if origin.is_live:
         name, model_state = source_state.of_live_model(origin.model, with_own_tokenizer=tokenizer is None)
     else:
         name, model_state = source_state.of_named_model(origin)
-    tokenizer_name, tokenizer_state = source_state.of_tokenizer(tokenizer)
-    loaded_from = [Path(origin.name)] if origin.is_live and origin.name else []
-    folders = loaded_from if origin.is_live else [origin.path, Path(origin.model)]
-    is_stale = functools.partial(source_state.has_another_template, sources=folders, tokenizer=tokenizer)
-    label = f"{Path(name).name}-{precision}"
-    folder = _cached(label, (name, tokenizer_name), (model_state, tokenizer_state), write, is_stale)
-    return _checked(folder, options)
+    tokenizer_name, tokenizer_state = source_state.of_tokenizer(tokenizer, options.trust_remote_code)
+    entry = _Entry(f"{Path(name).name}-{precision}", (name, tokenizer_name), (model_state, tokenizer_state), is_stale)
+    # An export that was told its task cannot stand for one that must find it. The other way round, it can.
+    if origin.task is not None and not (entry.is_usable() and read_manifest(entry.folder).model.task == origin.task):
+        entry = dataclasses.replace(entry, identity=(entry.identity, origin.task))
+    return _checked(entry.find_or_make(write), options)
 
 
 def _for_self_check(run: RunOptions) -> RunOptions:
@@ -203,24 +202,44 @@ def _for_self_check(run: RunOptions) -> RunOptions:
     return dataclasses.replace(run, tf32=False) if run.name == CUDA.name else run.on_cpu()
 
 
-def _cached(
-    label: str, identity: object, state: object, write: Callable[[Path], None], is_stale: Callable[[Path], bool]
-) -> Path:
-    """One folder for each `identity`. When its source's `state` changes, a new folder replaces the old."""
-    safe_label = re.sub(r"[^A-Za-z0-9_-]", "_", label)[:60]
-    prefix = f"{safe_label}-{cache.digest(identity)[:8]}"
-    folder = cache.root() / "exports" / f"{prefix}-{cache.digest(state, _CACHE_GENERATION)[:8]}"
-    with staging.lock(folder.with_name(prefix)):
-        stored = read_manifest(folder) if (folder / MANIFEST_FILE).exists() else None
-        if stored is None or source_state.has_changed(stored.source) or is_stale(folder):
-            status.info("Preparing %s in the cache, once: %s", label, folder)
-            with stages.shown(status.isEnabledFor(logging.INFO)), staging.staged_folder(folder) as staged:
-                write(staged)
-            for stale in set(folder.parent.glob(f"{prefix}-*")) - {folder}:
-                cache.remove(stale)
-        elif str(stored.versions.get("onnxloss")).startswith(_RELEASES_WITH_FEWER_CHECKS):
-            warn(
-                f"An earlier release prepared {label}, with fewer checks of its checkpoint. Once no unfinished run "
-                "needs it, run `onnxloss cache clear` to have it prepared again."
-            )
-    return folder
+@dataclass(frozen=True)
+class _Entry:
+    """The cache has one folder for each `identity`. When its source's `state` changes, a new one replaces the old."""
+
+    label: str
+    identity: object
+    state: object
+    is_stale: Callable[[Manifest], bool]  # for what `state` cannot show
+
+    @property
+    def folder(self) -> Path:
+        return cache.root() / "exports" / f"{self._prefix}-{cache.digest(self.state, _CACHE_GENERATION)[:8]}"
+
+    def is_usable(self) -> bool:
+        """One that was allowed past a refusal needs the same word. Without it, the export runs, and refuses again."""
+        if not (self.folder / MANIFEST_FILE).exists():
+            return False
+        stored = read_manifest(self.folder)
+        words = {notice.kind for notice in stored.notices}.intersection(notices.WORDS)
+        return words <= notices.allowed() and not self.is_stale(stored)
+
+    def find_or_make(self, write: Callable[[Path], None]) -> Path:
+        folder = self.folder
+        if self.is_usable():  # with no lock, so the cache may be read-only
+            return folder
+        try:
+            with staging.lock(folder.with_name(self._prefix)):
+                if not self.is_usable():  # another process may have made it meanwhile
+                    status.info("Preparing %s in the cache, once: %s", self.label, folder)
+                    with stages.shown(status.isEnabledFor(logging.INFO)), staging.staged_folder(folder) as staged:
+                        write(staged)
+                    for stale in set(folder.parent.glob(f"{self._prefix}-*")) - {folder}:
+                        cache.remove(stale)
+        except OSError as error:
+            raise staging.cannot_write(folder, error) from error
+        return folder
+
+    @property
+    def _prefix(self) -> str:
+        safe_label = re.sub(r"[^A-Za-z0-9_-]", "_", self.label)[:60]
+        return f"{safe_label}-{cache.digest(self.identity)[:8]}"

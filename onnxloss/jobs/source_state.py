@@ -1,19 +1,15 @@
-"""What the cache of exports is keyed by. Each source has a name, and a state that changes when any result could.
-
-A source that an earlier release could key rightly keeps its key, so that its entry and its unfinished runs stay.
-"""
+"""What the cache of exports is keyed by. Each source has a name, and a state that changes when any result could."""
 
 import dataclasses
 import importlib.util
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import require_torch
 from onnxloss.exporters.origin import Origin
-from onnxloss.store import cache, chat_files, hub, layouts, model_config
-from onnxloss.store.checkpoints import Location
-from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, Source
+from onnxloss.store import cache, layouts, model_config, tokenizer_files
+from onnxloss.store.location import Location
+from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, Manifest, Source
 
 NameAndState = tuple[str, object]
 
@@ -26,19 +22,16 @@ def of_named_model(origin: Origin) -> NameAndState:
         base_name, base_state = _of_location(checkpoint.weights)
         name, state = f"{name}+{cache.digest(base_name)[:8]}", (state, base_state)
     # A repository's own code can compute otherwise than the class that transformers has for it.
-    if origin.trust_remote_code and any(map(_has_own_code, (given, checkpoint.weights))):
+    if origin.trust_remote_code and any(map(_has_own_code, (given, given.root, checkpoint.weights))):
         name += "+code"
     return name, state
 
 
 def _of_location(location: Location) -> NameAndState:
     name = str(dataclasses.replace(location, name=location.recorded_name))
-    if not location.is_local:
-        return name if location.revision is None else f"{name}@{location.revision}", location.commit()
-    state = _stamp_of_folders([location.folder])
-    if location.subfolder:  # the tokenizer may be the one above it
-        state = (state, cache.stamp(layouts.tokenizer_files(location.root.folder)))
-    return name, state
+    if location.revision is not None:
+        name += f"@{location.revision}"
+    return name, (location.state(), location.root.tokenizer_state())  # a subfolder may take the tokenizer above it
 
 
 def of_live_model(model: Any, with_own_tokenizer: bool) -> NameAndState:
@@ -51,14 +44,14 @@ def of_live_model(model: Any, with_own_tokenizer: bool) -> NameAndState:
     digests = (inspection.fingerprint, inspection.buffers_digest, inspection.settings_digest, behaviour.probe_digest)
     state: list[object] = [digest(module) for digest in digests]
     if with_own_tokenizer and origin.name is not None and Path(origin.name).is_dir():
-        state.append(cache.stamp(layouts.tokenizer_files(Path(origin.name))))
+        state.append(Location(origin.name).tokenizer_state())
     state.append(origin.name)
     return f"{type(module).__name__}-{cache.digest(state)[:8]}", state
 
 
 def of_onnx_file(file: Path) -> object:
     """Where transformers is installed, it builds the tokenizer."""
-    return _stamp_of_folders(layouts.folders_beside(file)), importlib.util.find_spec("transformers") is not None
+    return [Location(str(folder)).state() for folder in layouts.folders_beside(file)], _has_transformers()
 
 
 def has_changed(source: Source) -> bool:
@@ -67,20 +60,18 @@ def has_changed(source: Source) -> bool:
     return bool(files) and (not all(map(Path.exists, files)) or cache.stamp(files) != source.state)
 
 
-def has_another_template(cached: Path, sources: Sequence[Path], tokenizer: Any) -> bool:
-    """Whether a chat template's file has been edited. It is in no key, since earlier releases' keys lack it.
+def has_tokenizer_now(stored: Manifest, origin: Origin) -> bool:
+    """Whether a tokenizer that failed to load for this export loads now, as after `pip install sentencepiece`."""
+    if not str(stored.model.why_no_tokenizer).startswith(tokenizer_files.DOES_NOT_LOAD) or not _has_transformers():
+        return False
+    from onnxloss.exporters import hf_tokenizer
+    from onnxloss.exporters.quiet import quiet
 
-    `sources` are the local folders where the model's own tokenizer may be, the nearest first.
-    """
-    if tokenizer is not None:
-        chosen = Path(tokenizer) if isinstance(tokenizer, str | Path) else None
-        sources = [] if chosen is None else [chosen.parent if chosen.name == TOKENIZER_FILE else chosen]
-    source = next((folder for folder in sources if folder.is_dir() and layouts.tokenizer_files(folder)), None)
-    templates = chat_files.in_own_files(source) if source and (cached / TOKENIZER_FILE).exists() else {}
-    return bool(templates) and templates != chat_files.read(cached)
+    with quiet():
+        return hf_tokenizer.load(origin).tokenizer is not None
 
 
-def of_tokenizer(tokenizer: Any) -> NameAndState:
+def of_tokenizer(tokenizer: Any, trust_remote_code: bool) -> NameAndState:
     """The one that the user chose, if any."""
     if tokenizer is None:
         return str(None), None
@@ -90,23 +81,15 @@ def of_tokenizer(tokenizer: Any) -> NameAndState:
         own = hf_tokenizer.load(Origin(None), tokenizer).tokenizer
         return hf_tokenizer.digest(own), own.chat_template or None
     path = Path(tokenizer)
-    if path.is_dir():
-        return str(tokenizer), cache.stamp(layouts.model_files(path))
-    if path.is_file():
-        configs = [*layouts.tokenizer_files(path.parent), *path.parent.glob(CONFIG_FILE)]
-        return str(tokenizer), cache.stamp([path, *configs])
-    return str(tokenizer), hub.tokenizer_commit(str(tokenizer))
+    location = Location(str(path.parent if path.is_file() else tokenizer))
+    name = f"{tokenizer}+code" if trust_remote_code and _has_own_code(location) else str(tokenizer)
+    return name, (location.tokenizer_state(), cache.stamp([path] if path.is_file() else []))
 
 
-def _stamp_of_folders(folders: list[Path]) -> object:
-    """generation_config.json counts only for what it says beyond config.json."""
-    stamp = cache.stamp(file for folder in folders for file in layouts.model_files(folder))
-    config = model_config.read(folders)
-    settings = model_config.generation_settings(folders)
-    beyond_config = {name: value for name, value in settings.items() if value != config.get(name)}
-    return (stamp, beyond_config) if beyond_config else stamp
+def _has_transformers() -> bool:
+    return importlib.util.find_spec("transformers") is not None
 
 
 def _has_own_code(location: Location) -> bool:
-    configs = map(location.already_here, (CONFIG_FILE, TOKENIZER_CONFIG_FILE))
+    configs = map(location.fetch, (CONFIG_FILE, TOKENIZER_CONFIG_FILE))
     return any("auto_map" in model_config.read_json(config) for config in configs)

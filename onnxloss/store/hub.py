@@ -1,56 +1,93 @@
-"""Files from a local folder or the Hugging Face Hub, with errors that say which of the two failed."""
+"""The only code that talks to the Hugging Face Hub.
 
+transformers and peft take a failed request to mean that there is no such file. So they are never given a Hub name.
+A repository is listed here, its files are downloaded from that one commit, and those libraries read the local copy.
+"""
+
+import contextlib
+import glob
 import re
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
-from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.errors import MachineError, OnnxLossError, first_line
 from onnxloss.progress import is_verbose
-from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # gpt2, or owner/model
+_DENIALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+_SECONDS_BETWEEN_TRIES = (1, 4)  # the Hub's client retries a download, but not a listing
 
 
-def fetch(
-    name: str, file: str, revision: str | None = None, repo_type: str | None = None, optional: bool = False
-) -> Path | None:
-    """The local path of `file` in the folder or repository `name`, or None if it has no such file.
+class HubError(MachineError):
+    """The Hub gave no answer. That says nothing about what a repository holds."""
 
-    A mirror's 404 does not say whether the file or the repository is missing. It is an error unless `optional`.
-    """
-    if Path(name).is_dir():
-        path = Path(name) / file
-        return path if path.is_file() else None
+
+class NoRepositoryError(OnnxLossError):
+    """The name is of nothing that this user can read."""
+
+
+@dataclass(frozen=True)
+class Repository:
+    """One commit of a model on the Hub."""
+
+    name: str
+    snapshot: Path  # the folder in the Hub's cache, which is named after the commit
+    paths: frozenset[str]
+    is_listed: bool  # if not, the Hub is out of reach, and `paths` has only what some other program downloaded
+
+    @property
+    def commit(self) -> str:
+        return self.snapshot.name
+
+    def download(self, paths: Iterable[str]) -> None:
+        """Those that it has. Afterwards, one that is not in `snapshot` does not exist."""
+        import huggingface_hub
+
+        missing = [path for path in paths if path in self.paths and not (self.snapshot / path).exists()]
+        if missing:
+            with _asking(self.name, self.commit):
+                patterns = list(map(glob.escape, missing))
+                huggingface_hub.snapshot_download(self.name, revision=self.commit, allow_patterns=patterns)
+
+    def is_unsure_of(self, path: str) -> bool:
+        """Whether the file is not here, and the Hub has never said that there is none."""
+        import huggingface_hub
+
+        if self.is_listed:
+            return False
+        return huggingface_hub.try_to_load_from_cache(self.name, path, revision=self.commit) is None
+
+
+def repository(name: str, revision: str | None) -> Repository:
+    """The commit that `revision` stands for now, or the one that was last downloaded if the Hub does not answer."""
     if Path(name).exists():
-        raise OnnxLossError(f"{name} is a file. Give the model's folder, or its name on the Hub.")
+        raise NoRepositoryError(f"{name} is a file. Give the model's folder, or its name on the Hub.")
     if not _HUB_NAME.fullmatch(name) or name.endswith(".onnx"):
-        raise OnnxLossError(f"{name} does not exist, and is not a name on the Hub. Check the path.")
+        raise NoRepositoryError(f"{name} does not exist, and is not a name on the Hub. Check the path.")
 
     import huggingface_hub
-    from huggingface_hub import errors, utils
+    from huggingface_hub import errors
 
-    if not is_verbose():
-        utils.logging.set_verbosity_error()
+    snapshot = _list(name, revision)
     try:
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision, repo_type=repo_type))
-    except errors.LocalEntryNotFoundError as error:
-        answer = getattr(error.__cause__, "response", None)
-        is_not_found = getattr(answer, "status_code", None) == HTTPStatus.NOT_FOUND
-        if (optional and is_not_found) or is_known_to_lack(name, file, revision):
-            return None
-        raise OnnxLossError(
-            f"{name} is not a local folder and is not cached, and the Hub did not serve it "
-            f"({first_line(error.__cause__ or error)}). Check the name, the network and HF_HUB_OFFLINE."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise OnnxLossError(f"{name} has no branch, tag or commit {revision}. Check --revision.") from error
-    except errors.EntryNotFoundError:
-        return None
-    except Exception as error:  # HTTP errors, and those of whichever client huggingface_hub uses
-        raise OnnxLossError(
-            f"{name} is not a local folder, and the Hub did not serve it ({first_line(error)}). Check the "
-            "name; for a private or gated repository, run `hf auth login`."
-        ) from error
+        listed = huggingface_hub.get_cached_repo_tree(name, revision=snapshot.name)
+    except errors.CachedRepoTreeNotFoundError:
+        here = (file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file())
+        return Repository(name, snapshot, frozenset(here), is_listed=False)
+    return Repository(name, snapshot, frozenset(file.path for file in listed), is_listed=True)
+
+
+def fetch(name: str, file: str, repo_type: str) -> Path | None:
+    """The local path of one file on the Hub, or None if the repository has no such file."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    with _asking(name, None), contextlib.suppress(errors.RemoteEntryNotFoundError):
+        return Path(huggingface_hub.hf_hub_download(name, file, repo_type=repo_type))
+    return None
 
 
 def is_local(model: object) -> bool:
@@ -58,39 +95,45 @@ def is_local(model: object) -> bool:
     return not isinstance(model, str) or Path(model).exists()
 
 
-def already_here(name: str, file: str, revision: str | None = None) -> Path | None:
-    """`fetch` for a file that needs no download."""
-    if Path(name).exists():
-        return fetch(name, file)
-    import huggingface_hub
-
-    path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision) if _HUB_NAME.fullmatch(name) else None
-    return Path(path) if isinstance(path, str) else None
+def no_answer(name: str, reason: str) -> HubError:
+    return HubError(
+        f"{name} is not a local folder and is not cached in full, and the Hub did not serve it ({reason}). "
+        "Check the name, the network and HF_HUB_OFFLINE, or try again later."
+    )
 
 
-def out_of_reach(name: str) -> bool:
-    """Whether `name` is on a Hub that does not answer. transformers would retry each file for half a minute."""
-    if Path(name).exists():
-        return False
+def _list(name: str, revision: str | None, waits: tuple[int, ...] = _SECONDS_BETWEEN_TRIES) -> Path:
+    """Download no file, but store the list of them all in the Hub's cache. Returns the snapshot's folder."""
     import huggingface_hub
 
     try:
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, CONFIG_FILE))
-    except (huggingface_hub.errors.HfHubHTTPError, ValueError):  # an answer, or a name that its reader will refuse
-        return False
-    except Exception:  # those of whichever client huggingface_hub uses
-        return True
-    return False
+        with _asking(name, revision):
+            return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[]))
+    except HubError:
+        if not waits or huggingface_hub.is_offline_mode():
+            raise
+    time.sleep(waits[0])
+    return _list(name, revision, waits[1:])
 
 
-def tokenizer_commit(name: str) -> str | None:
-    """`commit` for a repository that may hold only a tokenizer. None if it has no config, or cannot be reached."""
-    path = already_here(name, TOKENIZER_CONFIG_FILE) if out_of_reach(name) else fetch(name, TOKENIZER_CONFIG_FILE)
-    return None if path is None else path.parent.name
+@contextlib.contextmanager
+def _asking(name: str, revision: str | None) -> Iterator[None]:
+    """Keep the Hub's client quiet, and tell its refusals from its failures."""
+    from huggingface_hub import errors, utils
 
-
-def is_known_to_lack(name: str, file: str, revision: str | None = None) -> bool:
-    """Whether the Hub has said before that this repository has no such file."""
-    import huggingface_hub
-
-    return huggingface_hub.try_to_load_from_cache(name, file, revision=revision) is huggingface_hub._CACHED_NO_EXIST
+    if not is_verbose():
+        utils.logging.set_verbosity_error()
+    try:
+        with contextlib.nullcontext() if is_verbose() else utils.disable_progress_bars():
+            yield
+    except errors.RevisionNotFoundError as error:
+        raise OnnxLossError(f"{name} has no branch, tag or commit {revision}. Check --revision.") from error
+    except Exception as error:  # HTTP errors, and those of whichever client huggingface_hub uses
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        is_denial = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in _DENIALS
+        if not is_denial and not isinstance(cause, errors.HFValidationError):
+            raise no_answer(name, first_line(cause)) from error
+        raise NoRepositoryError(
+            f"{name} is not a local folder, and the Hub did not serve it ({first_line(cause)}). Check the "
+            "name; for a private or gated repository, run `hf auth login`."
+        ) from error

@@ -1,12 +1,11 @@
 """Files and folders appear whole or not at all: each is written under a hidden name, then renamed."""
 
-import hashlib
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,10 +14,17 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.store.manifest import MANIFEST_FILE, read_manifest
 
 
-def lock(path: Path, timeout: float = -1) -> FileLock:
-    """A lock between processes on `path`, kept out of the user's folders."""
-    digest = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]
-    return FileLock(Path(tempfile.gettempdir()) / f"onnxloss-{digest}.lock", timeout=timeout)
+@contextmanager
+def lock(path: Path, timeout: float = -1) -> Iterator[None]:
+    """A lock between processes on `path`. Its file lies beside that, where every job that can write there sees it."""
+    target = path.resolve()
+    file = target.parent / f".{target.name}.lock"
+    with FileLock(file, timeout=timeout):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # a waiter notices that its file is gone. On Windows, filelock removes it.
+                file.unlink()
 
 
 def cannot_write(path: Path, error: Exception) -> OnnxLossError:

@@ -2,8 +2,14 @@
 
 import copy as copying
 import json
+import os
 import pickle
 import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
 
 import datasets
 import numpy as np
@@ -12,6 +18,7 @@ import pytest
 import torch
 
 import onnxloss
+from onnxloss.jobs import attach
 from onnxloss.runtime.runner import Runner
 from support import corpora, damage, signatures, tiny, truth
 from support import tokenizer_family as family
@@ -49,6 +56,55 @@ def test_forked_and_spawned_workers_give_pytorchs_losses(mistral, python):
     result = python(WORKERS, mistral.folder, json.dumps(texts))
     assert result.returncode == 0, result.stderr
     assert [nlls for line in result.stdout.splitlines() for nlls in json.loads(line)] == [expected] * 10
+
+
+def job_with_its_own_temporary_folder(folder, *arguments):
+    """As SLURM starts one."""
+    (temporary := folder / "another tmp").mkdir()
+    command = [sys.executable, "-m", "onnxloss", *map(str, arguments)]
+    return subprocess.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}, stdout=-1, stderr=-1, text=True)
+
+
+def test_a_job_with_another_temporary_folder_cannot_write_the_same_output(gpt2, cli, tmp_path, monkeypatch):
+    arguments = ("score", gpt2.folder, corpora.write(tmp_path / "in.jsonl", 5), "-o", tmp_path / "out.jsonl")
+    run, said = Runner.run, []
+
+    def run_after_the_other_job(*batch):
+        said.append(said or job_with_its_own_temporary_folder(tmp_path, *arguments).communicate()[1])
+        return run(*batch)
+
+    monkeypatch.setattr(Runner, "run", run_after_the_other_job)
+    cli(*arguments, "--threads", 1)
+    assert "Another run is writing" in said[0]
+    assert not list(tmp_path.glob("*.lock"))
+
+
+def test_a_job_with_another_temporary_folder_waits_for_the_same_export(tmp_path, monkeypatch):
+    file = signatures.write("plain", tmp_path / "theirs")
+    monkeypatch.setenv("ONNXLOSS_CACHE", str(tmp_path / "cache"))
+    write, other_is_waiting, found = attach.write, threading.Event(), []
+    monkeypatch.setattr(time, "sleep", lambda _: other_is_waiting.set())  # filelock sleeps between its tries
+
+    def other_job():
+        try:
+            found.append(onnxloss.load(file).folder)
+        finally:
+            other_is_waiting.set()
+
+    def write_while_the_other_job_starts(*arguments):
+        monkeypatch.setattr(attach, "write", lambda *_: pytest.fail("Both jobs export."))
+        monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
+        other.start()
+        other_is_waiting.wait()
+        write(*arguments)
+
+    other = threading.Thread(target=other_job)
+    monkeypatch.setattr(attach, "write", write_while_the_other_job_starts)
+    model = onnxloss.load(file)
+    other.join()
+    ids = tiny.tokenizer()(TEXT).input_ids
+    assert model.score(TEXT)[0].nll == pytest.approx(signatures.losses(ids).sum(), abs=1e-4)
+    assert found == [model.folder]
 
 
 def test_a_used_model_can_be_pickled_copied_and_hashed(gpt2, mistral, copy):

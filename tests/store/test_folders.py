@@ -9,9 +9,11 @@ import sys
 
 import onnx
 import pytest
+import transformers
 
 import onnxloss
-from support import damage, tiny, truth
+from support import damage, signatures, tiny, truth
+from support import tokenizer_family as family
 from support.stage_lines import without_stages
 
 TEXT = "the cat sat on the mat"
@@ -98,6 +100,47 @@ def test_the_cache_is_shared_follows_its_source_and_clears(gpt2, cli, tmp_path, 
     assert len(cli("cache", "list", "--json").json()["entries"]) == 1
     cli("cache", "clear")
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_what_an_earlier_release_cached_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXLOSS_CACHE", str(tmp_path / "cache"))
+    file = signatures.write("plain", tmp_path / "theirs")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("onnxloss.jobs.load._CACHE_GENERATION", "0.1.1")  # that of every release up to 0.6
+        old = onnxloss.load(file).folder
+    damage.scale_weight(old, "head", 2)
+    assert onnxloss.load(file).perplexity(TEXT).loss == pytest.approx(
+        signatures.losses(tiny.tokenizer()(TEXT).input_ids).mean(), abs=1e-5
+    )
+    assert not old.exists()
+
+
+def test_a_checkpoint_that_needs_its_task_needs_it_from_a_warm_cache_too(bert, tmp_path):
+    source = shutil.copytree(bert.source, tmp_path / "source")
+    damage.edit_json(source / "config.json", lambda config: config.update(architectures=["BertModel"]))
+    assert onnxloss.load(source, task="masked").task == "masked"
+    with pytest.raises(onnxloss.OnnxLossError, match="--task masked"):
+        onnxloss.load(source)
+
+
+def test_a_task_that_was_found_is_not_exported_again_when_it_is_named(gpt2):
+    assert onnxloss.load(gpt2.source).folder == onnxloss.load(gpt2.source, task="causal").folder
+
+
+def test_a_tokenizer_that_did_not_load_is_tried_again(tmp_path, monkeypatch):
+    def lacks_a_library(*_, **__):
+        raise ImportError("`sentencepiece` is required")
+
+    family.byte_level().model.save(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    words = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    model = family.Model(len(words))
+    model.name_or_path = str(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(transformers.AutoTokenizer, "from_pretrained", lacks_a_library)
+        with pytest.raises(onnxloss.OnnxLossError, match="pip install sentencepiece"):
+            onnxloss.load(model).score(TEXT)
+    assert onnxloss.load(model).score(TEXT)[0].nll == pytest.approx(model.losses(words(TEXT).input_ids).sum(), abs=1e-4)
 
 
 def test_with_no_network_a_downloaded_model_works_and_an_unknown_one_says_why(gpt2, python, tmp_path, monkeypatch):
