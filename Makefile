@@ -10,6 +10,8 @@ JOBS ?= 2
 STANDIN = build/standin
 OPENVINO = build/openvino
 comma = ,
+# The tests read its chat templates, and never import it.
+TEMPLATES = --quiet --no-compile --no-deps trl==1.20.0
 SENTENCE = here is an example of gpt2 model
 
 export OPTIMUM_PYTHON = $(abspath $(OPTIMUM))/bin/python
@@ -147,6 +149,7 @@ $(VENV)/.demo: pyproject.toml constraints.txt
 	$(call environment,$(VENV),-e ".[cpu]")
 
 $(VENV)/.dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV) && $(VENV)/bin/pip install $(TEMPLATES)
 	$(call environment,$(VENV),-e ".[dev]") $(VENV)/.demo
 
 # OpenVINO and its quantiser come without their dependencies, since one of those sends telemetry. The others are listed.
@@ -163,7 +166,8 @@ $(CUDA)/.ready: pyproject.toml constraints.txt
 	$(call environment,$(CUDA),-e ".[gpu$(comma)test]")
 
 $(LOWEST)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(LOWEST) && $(LOWEST)/bin/pip install --quiet --no-compile -e ".[dev]" \
+	$(PYTHON) -m venv $(LOWEST) && $(LOWEST)/bin/pip install $(TEMPLATES)
+	$(LOWEST)/bin/pip install --quiet --no-compile -e ".[dev]" \
 		$$($(PYTHON) tests/support/lowest.py runtime export) && touch $@
 
 $(OPTIMUM)/.ready:

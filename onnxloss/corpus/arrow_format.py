@@ -3,7 +3,9 @@
 So a Parquet output can take the other columns as they are, in types that Python lacks.
 """
 
+import dataclasses
 import itertools
+import json
 import shutil
 import tempfile
 from collections import Counter
@@ -27,21 +29,30 @@ class Columns:
         self.batch = batch  # a pyarrow.RecordBatch
         self.names = dict.fromkeys(batch.schema.names)
         self.bytes_per_row = batch.nbytes // batch.num_rows
-        self._values: dict[str, list[Any]] = {}
+        self._values: dict[tuple[str, bool], list[Any]] = {}
 
-    def values(self, name: str) -> list[Any]:
-        if name not in self._values:
-            self._values[name] = _to_python(name, self.batch.column(name))
-        return self._values[name]
+    def values(self, name: str, padded: bool = True) -> list[Any]:
+        if (name, padded) not in self._values:
+            column = self.batch.column(name)
+            values = _to_python(name, column)
+            if _holds_objects(column.type):
+                values = [_as_written(value, column.type, padded) for value in values]
+            self._values[name, padded] = values
+        return self._values[name, padded]
 
 
 @dataclass(frozen=True)
 class ArrowRow(Mapping[str, Any]):
     columns: Columns
     index: int
+    padded: bool = True
+
+    def without_padding(self) -> "ArrowRow":
+        """Every object of a column has all the keys that any has, with nulls. This row's have only their own."""
+        return dataclasses.replace(self, padded=False)
 
     def __getitem__(self, name: str) -> Any:
-        return self.columns.values(name)[self.index]
+        return self.columns.values(name, self.padded)[self.index]
 
     def __contains__(self, name: object) -> bool:
         return name in self.columns.names
@@ -103,6 +114,37 @@ def _arrow_batches(stream: Any) -> Iterator[Any]:
 
 def _rows_in_batch(row_count: int, byte_count: int) -> int:
     return min(max(_BATCH_BYTES * row_count // max(byte_count, 1), 1), _BATCH_ROWS)
+
+
+def _is_json(kind: Any) -> bool:
+    """`datasets` stores uneven objects so."""
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _holds_objects(kind: Any) -> bool:
+    import pyarrow
+
+    inner = (kind.field(index).type for index in range(kind.num_fields))
+    return _is_json(kind) or pyarrow.types.is_struct(kind) or any(map(_holds_objects, inner))
+
+
+def _as_written(value: Any, kind: Any, padded: bool) -> Any:
+    """With JSON parsed, and perhaps without the nulls of structs. Those inside JSON were meant, and stay."""
+    import pyarrow
+
+    if isinstance(value, str) and _is_json(kind):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    if isinstance(value, dict) and pyarrow.types.is_struct(kind):
+        present = (key for key in value if padded or value[key] is not None)
+        return {key: _as_written(value[key], kind.field(key).type, padded) for key in present}
+    if isinstance(value, list) and pyarrow.types.is_map(kind):
+        return value if padded else {key: _as_written(item, kind.item_type, padded) for key, item in value}
+    if isinstance(value, list) and kind.num_fields:
+        return [_as_written(item, kind.value_type, padded) for item in value]
+    return value
 
 
 def _to_python(name: str, column: Any) -> list[Any]:

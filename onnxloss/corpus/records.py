@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxloss.corpus import fields, formats
+from onnxloss.corpus.arrow_format import ArrowRow
 from onnxloss.corpus.fields import Fields
 from onnxloss.corpus.formats import Fault
 from onnxloss.corpus.read_options import ReadOptions
@@ -43,8 +44,9 @@ def read(value: Any, options: ReadOptions) -> Record | Fault:
     if not isinstance(row, Mapping):
         return Fault(f"it is {json.dumps(value)[:40]}, not an object or a text")
     try:
-        scored = _choices(row, options) if options.choices else [_main_field(row, options)]
-        items = [_item(name, own_value, row, options) for name, own_value in scored]
+        meant = row.without_padding() if isinstance(row, ArrowRow) else row
+        scored = _choices(meant, options) if options.choices else [_main_field(meant, options)]
+        items = [_item(name, own_value, meant, options) for name, own_value in scored]
         group = [_find(row, name, "--group-by") for name in options.group_by] or None
     except (_BadRecordError, BadConversationError) as error:
         return Fault(str(error))
@@ -61,7 +63,7 @@ def could_be_one(value: Any, options: ReadOptions) -> bool:
 
 
 def _main_field_name(row: Fields, options: ReadOptions) -> str:
-    is_sharegpt = conversations.FIELD not in row and conversations.SHAREGPT_FIELD in row
+    is_sharegpt = conversations.SHAREGPT_FIELD in row and row.get(conversations.FIELD) is None
     uses_default = options.chat and options.field is None and not options.choices
     return conversations.SHAREGPT_FIELD if uses_default and is_sharegpt else options.text_field
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shutil
 
 import numpy as np
 import pandas
@@ -20,16 +19,9 @@ TWO_TURNS = conversation("the cat?", "<think>hm</think>it sat", "and the dog?", 
 TOOL = {"type": "function", "function": {"name": "rain", "parameters": {"é": "<a>"}}}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def with_template(chat, tmp_path_factory):
-    """The chat model, after a user has put another template into its folder."""
-
-    def load(template):
-        folder = shutil.copytree(chat.folder, tmp_path_factory.mktemp("chat") / "model")
-        (folder / "chat_template.jinja").write_text(template)
-        return onnxloss.load(folder)
-
-    return load
+    return lambda template: chats.with_template(chat, template, tmp_path_factory.mktemp("chat"))
 
 
 def counted_losses(score):
@@ -60,21 +52,25 @@ def test_each_style_of_template_gives_transformers_tokens_and_turns(chat, with_t
 
 
 def test_generation_marks_decide_even_where_they_leave_out_the_end_marker(chat, with_template):
-    template = "{% for m in messages %}<s>{% if m.role == 'assistant' %}⟦{{ m.content }}⟧{% else %}a{% endif %}</s>"
-    template += "{% endfor %}"
+    template = "{% for m in messages %}<s>{% if m.role == 'assistant' %}⟦{{ m.content }}⟧{% else %}{{ m.content }}"
+    template += "{% endif %}</s>{% endfor %}"
     (score,) = with_template(chats.marked(template)).score(TWO_TURNS, chat=True, per_token=True)
     assert counted_losses(score) == pytest.approx(chats.losses(chat, TWO_TURNS, template), abs=1e-4)
 
 
-def test_a_turn_that_cannot_be_found_is_refused_and_the_advice_works(chat, with_template):
-    template = "{% for m in messages[-2:] %}<s>{{ m.role }}: {% if m.role == 'assistant' %}⟦{{ m.content }}</s>⟧"
-    template += "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
-    template += "{% if add_generation_prompt %}<s>assistant: {% endif %}"
-    model = with_template(chats.unmarked(template))
-    with pytest.raises(onnxloss.OnnxLossError, match=r"message 3 cannot be found.*--turns last"):
-        model.score(TWO_TURNS, chat=True)
-    (score,) = model.score(TWO_TURNS, chat=True, turns="last")
+def test_a_template_that_collects_its_text_first(chat, with_template):
+    def collecting(content):
+        loop = "{% for m in messages %}<s>{{ m.role }}: {{ CONTENT }}</s>{% endfor %}".replace("CONTENT", content)
+        return "{% set text %}" + loop + "{% endset %}{{ text }}{% if add_generation_prompt %}<s>assistant: {% endif %}"
+
+    template = chats.TEMPLATES["ends the last turn in its own way"].replace("<unk>", "</s>")
+    (score,) = with_template(collecting("m.content")).score(TWO_TURNS, chat=True)
     assert score.nll == pytest.approx(chats.losses(chat, TWO_TURNS, template).sum(), abs=1e-3)
+    rewriting = with_template(collecting("m.content if loop.last else m.content.split('</think>')[-1]"))
+    with pytest.raises(onnxloss.OnnxLossError, match=r"message 3 cannot be found.*--turns all"):
+        rewriting.score(TWO_TURNS, chat=True)
+    ids, _ = chats.ids_and_mask(chat.words, TWO_TURNS, chats.TEMPLATES["drops earlier reasoning"])
+    assert rewriting.score(TWO_TURNS, chat=True, turns="all")[0].tokens == len(ids) - 1
 
 
 def test_tools_and_their_calls(chat, cli):
@@ -128,7 +124,7 @@ def test_each_way_to_store_a_conversation(chat, cli, tmp_path, name):
 def test_a_long_conversation_counts_each_token_of_a_turn_once(chat):
     messages, window, stride = conversation(*corpora.texts(4)), 32, 16
     ids, mask = chats.ids_and_mask(chat.words, messages)
-    with pytest.warns(onnxloss.OnnxLossWarning, match="more than 32 tokens"):
+    with pytest.warns(onnxloss.OnnxLossWarning, match="does not fit in the window"):
         (score,) = chat.model.score(messages, chat=True, per_token=True, window=window, stride=stride)
     assert [token.loss is not None for token in score.per_token] == mask.tolist()
     # Each loss is that of some context between the stride and the window, behind the tokenizer's BOS.
@@ -166,6 +162,7 @@ LONGER = conversation("the dog?", "it ran", "the cat?", "it sat")
     ("row", "meant"),
     [
         ({"prompt": json.dumps(ASKED), "reply": json.dumps(WHOLE)}, WHOLE),
+        ({"prompt": str(ASKED), "reply": "it sat"}, WHOLE),
         ({"prompt": ASKED, "reply": WHOLE[1:]}, WHOLE),
         ({"prompt": "the cat?\n", "reply": WHOLE}, WHOLE),
         ({"system": "be", "prompt": "the cat?", "reply": "it sat"}, WHOLE),
@@ -180,7 +177,10 @@ def test_each_way_to_store_a_prompt_and_its_reply(chat, row, meant):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [({"prompt": str(ASKED), "reply": "it sat"}, "not as JSON"), ({"prompt": ASKED, "reply": LONGER[:2]}, "repeat")],
+    [
+        ({"prompt": str(ASKED)[:-9], "reply": "it sat"}, "as Python prints"),
+        ({"prompt": ASKED, "reply": LONGER[:2]}, "repeat"),
+    ],
 )
 def test_a_prompt_and_reply_that_could_be_misread_are_refused(chat, row, message):
     with pytest.raises(onnxloss.OnnxLossError, match=message):
@@ -198,14 +198,6 @@ def test_a_frame_from_parquet_keeps_its_index_its_lists_and_its_gaps(chat, tmp_p
     assert chat.model.score(["it sat"], contexts=frame["prompt"], turns="last")[0].nll == expected
 
 
-@pytest.mark.parametrize(
-    ("change", "message"), [({"role": "Assistant"}, "'Assistant'"), ({"reasoning_content": "hm"}, "reasoning")]
-)
-def test_a_part_that_goes_unscored_gets_a_warning(chat, change, message):
-    with pytest.warns(onnxloss.OnnxLossWarning, match=message):
-        chat.model.score([[LONGER[0], LONGER[1] | change, *LONGER[2:]]], chat=True)
-
-
 def test_compare_counts_the_same_turns(chat, mistral, cli):
     ids, mask = chats.ids_and_mask(chat.words, TWO_TURNS)
     p, q = (truth.logits(made.torch, ids)[:-1][mask[1:]].log_softmax(-1) for made in (chat, mistral))
@@ -213,7 +205,7 @@ def test_compare_counts_the_same_turns(chat, mistral, cli):
     row = json.dumps({"messages": TWO_TURNS})
     found = cli("compare", chat.folder, mistral.folder, "-", "--chat", "--json", input=row).json()
     assert (found["kl_mean"], found["tokens"]) == (pytest.approx(kl, rel=1e-4), mask.sum())
-    assert found["passed"] and "no chat template" in found["notes"][0]
+    assert found["passed"] and any("no chat template" in note for note in found["notes"])
 
 
 def test_it_needs_neither_torch_nor_transformers(chat, python):
@@ -246,8 +238,9 @@ def test_nothing_to_score_and_no_template_say_so(chat, gpt2, cli):
     ("messages", "cause"),
     [
         ([{"role": "user", "content": [{"type": "image"}]}], "only text can be scored"),
-        ([{"from": "bing", "value": "a"}], "is from 'bing'"),
-        ([{"role": "user"}], "needs a role and a content"),
+        ([{"from": "bing", "value": "a"}], "--allow unknown-role"),
+        ([{"role": "user", "text": "a"}], "needs a role and a content"),
+        ([{"role": "assistant", "content": "a", "weight": 0.5}], "Use 0 or 1"),
         ("hello", "not a list"),
         (conversation("a", "b", system="refuse"), "no system prompts"),
     ],

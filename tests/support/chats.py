@@ -4,8 +4,11 @@ In each, ⟦ and ⟧ stand around what the assistant writes. transformers gets t
 mask is the truth for the same template without marks.
 """
 
+import shutil
+
 import numpy as np
 
+import onnxloss
 from support import truth
 
 _PROMPT = "{% if add_generation_prompt %}<s>assistant: {% endif %}"
@@ -40,6 +43,13 @@ def conversation(*contents, system=None):
     """The user speaks first, and the two take turns."""
     turns = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
     return turns if system is None else [{"role": "system", "content": system}, *turns]
+
+
+def with_template(made, template, parent, **options):
+    """The model, after a user has put another template into a copy of its folder."""
+    folder = shutil.copytree(made.folder, parent / "model")
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    return onnxloss.load(folder, **options)
 
 
 def unmarked(template):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxloss.notices import warn
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.tokenizer import Tokenizer
@@ -25,8 +24,6 @@ class ChatTokens:
 
     def requests(self, windowing: Windowing, repeated_bos_id: int | None) -> Iterator[Request]:
         """The windows of the `sliding` protocol, with only the targets that count."""
-        if len(self.tokens) > windowing.window:
-            warn(f"A conversation has more than {windowing.window:,} tokens, so its end is read without its beginning.")
         for window in sliding(self.tokens.ids, windowing.window, windowing.stride, repeated_bos_id):
             is_target = self.is_target[window.start + window.positions + 1]
             if is_target.any():
@@ -48,14 +45,9 @@ def encode(tokenizer: Tokenizer, conversation: Conversation, turns: str) -> Chat
         raise BadConversationError(f"In the conversation that begins {opening!r:.50}, {error}.") from error
     tokens = tokenizer.split(rendered.text)
     starts, ends = tokens.offsets.T
-    is_target = np.zeros(len(tokens), bool)
-    for start, stop in rendered.spans:
-        is_target |= (ends > start) & (starts < stop)
+    span_starts, span_stops = np.array([*rendered.spans, (len(rendered.text), len(rendered.text) + 1)]).T
+    is_target = ends > span_starts[np.searchsorted(span_stops, starts, side="right")]  # the first span that ends later
     if rendered.spans == [(0, len(rendered.text))]:  # some tokenizers give a space at either end no characters
         is_target[:] = True
     is_target[:1] = False  # nothing comes before it
-    if not is_target.any():
-        warn(
-            "A conversation has no turn of the assistant's, so it has 0 tokens to score. --turns all counts every role."
-        )
     return ChatTokens(rendered.text, tokens, is_target)

@@ -1,36 +1,53 @@
 """Conversations as data sets store them, checked and brought into the form that chat templates take."""
 
 import dataclasses
+import datetime
 import json
-import re
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from onnxloss import notices
 from onnxloss.errors import OnnxLossError, check_choice
-from onnxloss.notices import warn
+from onnxloss.scoring.chat import stored
 
 Message = dict[str, Any]
 
 ASSISTANT = "assistant"
 TURNS = (ASSISTANT, "last", "all")  # which of a conversation count
 FIELD, SHAREGPT_FIELD = "messages", "conversations"
-NO_TURNS = 'no conversation has a message with the role "assistant". Check the roles, or pass --turns all.'
-_SHAREGPT_ROLES = {
-    **{role: role for role in ("system", "user", ASSISTANT, "tool")},
-    **dict.fromkeys(("gpt", "chatgpt", "model", "function_call"), ASSISTANT),
-    "human": "user",
-    "observation": "tool",
+NO_TURNS = (
+    'no conversation has a message with the role "assistant", other than of weight 0. '
+    "Check the roles, or pass --turns all."
+)
+DATE_VARIABLE = "today"  # in chat_template_kwargs
+# Each of these stays if the template writes it, and otherwise becomes the role that it is a kind of.
+NEAREST_ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
+USUAL_ROLES = ("system", "user", ASSISTANT, "tool", *NEAREST_ROLES)
+_ROLE_BY_SPELLING = {
+    **{role: role for role in USUAL_ROLES},
+    **dict.fromkeys(("gpt", "chatgpt", "model", "ai", "bot", "chatbot", "function_call"), ASSISTANT),
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
 }
-_USUAL_ROLES = ("system", "developer", "user", ASSISTANT, "tool", "function", "ipython")
-_PYTHON_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': ")  # as pandas writes them into a CSV
+_KEYS_WITHOUT_TEXT = {"role", "name", "weight", "tool_call_id"}
+_OTHER_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _FORM = 'A conversation is a list such as [{"role": "user", "content": "Hello"}]'
 
 
 class BadConversationError(OnnxLossError):
     """One conversation cannot be scored, though others may be. The caller adds which one it is."""
+
+
+def refuse_row_unless_allowed(word: str, cause: str, fix: str) -> None:
+    """As `notices.refuse_unless_allowed`, for one conversation. `cause` begins in lower case."""
+    try:
+        notices.refuse_unless_allowed(word, f"In a conversation, {cause}", fix)
+    except OnnxLossError as error:
+        raise BadConversationError(str(error).removeprefix("In a conversation, ").removesuffix(".")) from None
 
 
 @dataclass(frozen=True)
@@ -67,19 +84,25 @@ def looks_like_messages(value: Any) -> bool:
     return isinstance(first, Mapping) and ("role" in first or "from" in first)
 
 
+def is_parts(content: Any) -> bool:
+    """As against a text, or a tool's result that is a list of something else."""
+    return isinstance(content, list) and bool(content) and all(map(_is_text_part, content))
+
+
 def from_cell(value: Any) -> Any:
-    """A table's cell holds messages as JSON. Any other value comes back as it is."""
+    """A table's cell holds messages as text. Any other value comes back as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith("["):
         return value
-    if _PYTHON_MESSAGES.match(value):
-        raise BadConversationError(
-            "its messages are written as Python prints them, and not as JSON. Save the table as JSON Lines or Parquet"
-        )
     try:
-        stored = json.loads(value)
-    except (ValueError, RecursionError):
+        parsed = stored.parse(value)
+    except ValueError:
+        if stored.PRINTED_MESSAGES.match(value):
+            raise BadConversationError(
+                "its messages are written as Python prints them, and cannot be read back. "
+                "Save the table as JSON Lines or Parquet"
+            ) from None
         return value
-    return stored if looks_like_messages(stored) else value
+    return parsed if looks_like_messages(parsed) else value
 
 
 def read(messages: Any, row: Mapping[str, Any] | None = None) -> Conversation:
@@ -88,20 +111,35 @@ def read(messages: Any, row: Mapping[str, Any] | None = None) -> Conversation:
     given = _plain(from_cell(messages), "the conversation")
     if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
         raise BadConversationError(f"{given!r:.60} is not a list of messages. {_FORM}")
-    checked = [_read_message(message, number) for number, message in enumerate(given, start=1)]
+    is_padded = stored.has_padded_messages(given)
+    messages = stored.without_nulls(given) if is_padded else given
+    checked = [_read_message(message, number) for number, message in enumerate(messages, start=1)]
     system = row.get("system")
     if checked and checked[0]["role"] != "system" and isinstance(system, str) and system:
         checked.insert(0, {"role": "system", "content": system})
 
-    variables = _plain(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    if not isinstance(variables, dict):
-        raise BadConversationError('chat_template_kwargs must be an object, such as {"enable_thinking": false}')
-    variables = {name: value for name, value in variables.items() if value is not None}
+    variables = _read_variables(row.get("chat_template_kwargs"))
     if tools := _plain(row.get("tools"), "tools"):
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise BadConversationError("tools must be a list of objects, each with the JSON schema of a function")
-        variables["tools"] = tools
+        unpadded = stored.without_nulls(tools) if is_padded or stored.has_padded_schema(tools) else tools
+        variables["tools"] = stored.with_parsed_schemas(unpadded)
     return Conversation(checked, variables)
+
+
+def _read_variables(given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping) and isinstance(given.get(DATE_VARIABLE), datetime.date):  # as Arrow reads one
+        given = {**given, DATE_VARIABLE: given[DATE_VARIABLE].isoformat()}
+    variables = _plain(given, "chat_template_kwargs") or {}
+    if not isinstance(variables, dict):
+        raise BadConversationError('chat_template_kwargs must be an object, such as {"enable_thinking": false}')
+    variables = {name: value for name, value in variables.items() if value is not None}
+    if DATE_VARIABLE in variables:
+        try:
+            datetime.datetime.fromisoformat(variables[DATE_VARIABLE])
+        except (TypeError, ValueError):
+            raise BadConversationError(f'{DATE_VARIABLE} must be a date, such as "2025-03-01"') from None
+    return variables
 
 
 def reply_to(prompt: Any, reply: Any, row: Mapping[str, Any] | None = None) -> Conversation:
@@ -152,17 +190,19 @@ def _as_messages(value: Any, role: str) -> Any:
 
 
 def _plain(value: Any, name: str) -> Any:
-    """Only JSON's types, so that a template can call no method of a user's object. A text is read as JSON."""
+    """Only JSON's types, so that a template can call no method of a user's object. A text is parsed."""
+    if isinstance(value, float):  # pandas has NaN for a missing value
+        return None
+    if isinstance(value, str):
+        try:
+            value = stored.parse(value) if value.strip() else None
+        except ValueError:
+            raise BadConversationError(f"{name} is the text {value!r:.60}, and not a list. {_FORM}") from None
     try:
-        if isinstance(value, str):
-            value = json.loads(value) if value.strip() else None
-        elif isinstance(value, float):  # pandas has NaN for a missing value
-            return None
-        return json.loads(json.dumps(value, ensure_ascii=False, default=_to_json_type).encode())
-    except json.JSONDecodeError:
-        raise BadConversationError(f"{name} is the text {value!r:.60}, and not a list. {_FORM}") from None
+        value = json.loads(json.dumps(value, ensure_ascii=False, default=_to_json_type).encode())
     except (TypeError, ValueError, RecursionError) as error:
         raise BadConversationError(f"{name} holds something that JSON cannot ({error})") from None
+    return stored.with_objects(value)
 
 
 def _to_json_type(value: Any) -> Any:
@@ -175,38 +215,66 @@ def _to_json_type(value: Any) -> Any:
 
 def _read_message(given: Message, number: int) -> Message:
     """As in transformers, keys that hold null are dropped, and reasoning gets the names that templates look for."""
-    message = {key: value for key, value in given.items() if value is not None}
+    message = {key: value for key, value in given.items() if not _is_missing(value)}
     if "role" not in message and "from" in message:
-        message = _from_sharegpt(message, number)
-    if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
+        message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
+    if not isinstance(message.get("role"), str):
         raise BadConversationError(f"message {number} needs a role and a content, or ShareGPT's from and value")
-    if message["role"] not in _USUAL_ROLES:
-        warn(f'Messages with the role {message["role"]!r:.40} are not scored as turns. Only "assistant" is.')
-    content = message.get("content", "")
-    if isinstance(content, list):
-        message["content"] = [_read_part(part, number) for part in content]
-    elif not isinstance(content, str) and message["role"] != "tool":  # many templates write a tool's result as JSON
-        raise BadConversationError(f"the content of message {number} is {content!r:.40}, not text")
-    reasoning = next((message[key] for key in _REASONING_KEYS if key in message), None)
-    return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    spelling = message["role"].strip().lower()
+    message["role"] = _ROLE_BY_SPELLING.get(spelling, message["role"])
+    if spelling == "function_call" and "content" in message:
+        message["function_call"], message["content"] = message["content"], ""
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if calls := _plain(calls, f"the tool call in message {number}"):
+        message["tool_calls"] = [_read_call(call, number) for call in (calls if isinstance(calls, list) else [calls])]
+    if (reasoning := next((message[key] for key in REASONING_KEYS if key in message), None)) is not None:
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+
+    if "content" in message:
+        message["content"] = _read_content(message["content"], message["role"], number)
+    elif not calls and not reasoning and any(message[key] for key in message.keys() - _KEYS_WITHOUT_TEXT):
+        raise BadConversationError(f"message {number} needs a role and a content, and has {', '.join(message):.80}")
+    if message["role"] == ASSISTANT and message.get("weight", 1) not in (0, 1):
+        raise BadConversationError(f"the weight of message {number} is {message['weight']!r:.40}. Use 0 or 1")
+    return message
 
 
-def _from_sharegpt(message: Message, number: int) -> Message:
-    speaker, content = message["from"], message.get("value")
-    if not isinstance(speaker, str) or speaker not in _SHAREGPT_ROLES:
-        raise BadConversationError(f"message {number} is from {speaker!r}. Use one of: {', '.join(_SHAREGPT_ROLES)}")
-    if speaker == "function_call":
-        calls = _plain(content, f"the function call in message {number}")
-        functions = calls if isinstance(calls, list) else [calls]
-        tool_calls = [{"type": "function", "function": function} for function in functions]
-        return {"role": ASSISTANT, "content": "", "tool_calls": tool_calls}
-    return {"role": _SHAREGPT_ROLES[speaker]} | ({} if content is None else {"content": content})
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _read_call(given: Any, number: int) -> dict[str, Any]:
+    """In OpenAI's layout, which every template takes."""
+    call = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+    if "function" not in call:
+        call = {"type": "function", "function": call} | ({"id": call.pop("id")} if "id" in call else {})
+    function = call["function"]
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadConversationError(f"a tool call in message {number} needs a function, with a name and arguments")
+    arguments = {} if function.get("arguments") is None else function["arguments"]
+    return call | {"type": call.get("type", "function"), "function": function | {"arguments": arguments}}
+
+
+def _read_content(content: Any, role: str, number: int) -> Any:
+    is_result = NEAREST_ROLES.get(role, role) == "tool"  # which may be any JSON
+    if not isinstance(content, list):
+        if not isinstance(content, str) and not is_result:
+            raise BadConversationError(f"the content of message {number} is {content!r:.40}, not text")
+        return content
+    has_parts = any(isinstance(part, dict) and part.get("type") in _TEXT_PARTS + _OTHER_PARTS for part in content)
+    if is_result and not has_parts:
+        return content
+    return [_read_part(part, number) for part in content] or ""
 
 
 def _read_part(part: Any, number: int) -> dict[str, str]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS and isinstance(part.get("text"), str):
+    if isinstance(part, dict) and _is_text_part({"type": "text"} | part):
         return {"type": "text", "text": part["text"]}
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
     raise BadConversationError(f"message {number} has a part of type {kind!r:.40}, and only text can be scored")
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)

@@ -7,6 +7,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,16 +17,42 @@ import jinja2.sandbox
 from jinja2 import nodes
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.notices import warn
-from onnxloss.scoring.chat.conversations import ASSISTANT, BadConversationError, Message
+from onnxloss.scoring.chat import passes
+from onnxloss.scoring.chat.conversations import (
+    DATE_VARIABLE,
+    USUAL_ROLES,
+    BadConversationError,
+    Message,
+    refuse_row_unless_allowed,
+)
+from onnxloss.scoring.chat.forms import MARK, Forms
 from onnxloss.store import chat_files, model_config
 from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE
 
-# Put into a rendering to find a place in it, and taken out again. No filter of a template changes its characters.
-MARK = "9071562384093817265"
+_DATE = "2024-07-26"  # scores must not change by the day. Llama 3's templates have this one where they have no clock.
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "a", "parameters": {"type": "object", "properties": {}, "required": []}},
+}
 _FOR_TOOLS = "tool_use"
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _SHOWS_MARKS = "onnxloss_shows_marks"
+
+
+@dataclass(frozen=True)
+class Rendering:
+    text: str
+    messages: list[Message]  # as the template was given them
+    passes: list[passes.Pass]  # those that wrote more than white space
+
+    @property
+    def loop_end(self) -> int:
+        return max((one.stop for one in self.passes), default=len(self.text))
+
+    @property
+    def ending(self) -> str:
+        """What follows the last message."""
+        return self.text[self.loop_end :]
 
 
 class ChatTemplate:
@@ -42,16 +69,24 @@ class ChatTemplate:
         tokens = {name: value for name, value in config.items() if name.endswith("_token")}
         names = {name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()}
         self._special_tokens = {name: value for name, value in names.items() if isinstance(value, str)}
-        self._forms: dict[tuple[str, str], tuple[bool, bool]] = {}
+        self._forms: dict[str, Forms] = {}  # by the template's source
         _compile(self.sources[chat_files.DEFAULT])  # a broken template is no fault of any one conversation
 
     def has_generation_marks(self, variables: Mapping[str, Any]) -> bool:
         return _GENERATION_TAG.search(self._source(variables)) is not None
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], generation_prompt: bool = False) -> str:
-        """`variables` may override the names of special tokens."""
-        fitted = [self._with_content_that_fits(message, variables) for message in messages]
-        return self._run(fitted, variables, generation_prompt)
+        return self.follow(messages, variables, generation_prompt).text
+
+    def follow(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], generation_prompt: bool = False
+    ) -> Rendering:
+        """Render, and note what is written for each message. `variables` may override the names of special tokens."""
+        source = self._source(variables)
+        if source not in self._forms:
+            tools = {} if source == self.sources[chat_files.DEFAULT] else {"tools": [_SAMPLE_TOOL]}
+            self._forms[source] = Forms(lambda sample: self._run(sample, tools, generation_prompt=False).text)
+        return self._run(list(map(self._forms[source].fit, messages)), variables, generation_prompt)
 
     def render_with_marks(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """With MARK at both ends of each `{% generation %}` block."""
@@ -67,60 +102,29 @@ class ChatTemplate:
         trims_messages = not rest.startswith(" ")
         return start.rstrip() if trims_messages else start
 
-    def warn_of_dropped_parts(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
-        source = self._source(variables)
-        if variables.get("tools") and "tools" not in source:
-            warn("The chat template has no place for tools, so the model does not see them.")
-        if "tool_calls" not in source and any(message.get("tool_calls") for message in messages):
-            warn("The chat template has no place for tool calls, so they are not scored.")
-        has_reasoning = any(message.get("reasoning_content") for message in messages)
-        if has_reasoning and "reasoning" not in source and "thinking" not in source:
-            warn("The chat template has no place for reasoning, so it is not scored.")
+    def refuse_unknown_roles(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
+        """A role that neither we nor the template know could be the assistant's."""
+        for role in dict.fromkeys(message["role"] for message in messages):
+            if role not in USUAL_ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", self._source(variables)):
+                cause = f"the role {role!r:.40} is unknown, so its messages are not scored as turns."
+                refuse_row_unless_allowed("unknown-role", cause, "Rename it to system, user, assistant or tool.")
 
     def _source(self, variables: Mapping[str, Any]) -> str:
         return self.sources[_FOR_TOOLS if variables.get("tools") and _FOR_TOOLS in self.sources else chat_files.DEFAULT]
 
-    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any], generation_prompt: bool) -> str:
-        template = _compile(self._source(variables))
+    def _run(self, messages: list[Message], variables: Mapping[str, Any], generation_prompt: bool) -> Rendering:
+        template, recorder, pieces = _compile(self._source(variables)), passes.Recorder(), []
+        today = datetime.datetime.fromisoformat(variables.get(DATE_VARIABLE, _DATE))
         given = {"tools": None, "documents": None, **self._special_tokens, **variables}
+        given |= {"strftime_now": lambda format: today.strftime(format), passes.RECORDER: recorder}
         try:
-            return template.render(given, messages=list(messages), add_generation_prompt=generation_prompt)
+            for piece in template.generate(given, messages=messages, add_generation_prompt=generation_prompt):
+                pieces.append(piece)
+                recorder.length += len(piece)
         except Exception as error:  # a template can raise anything
             raise BadConversationError(f"the chat template refuses it: {first_line(error).rstrip('.')}") from error
-
-    def _with_content_that_fits(self, message: Message, variables: Mapping[str, Any]) -> Message:
-        """Given the form that it does not expect, many a template writes nothing, or the Python source of a list."""
-        content = message.get("content")
-        if isinstance(content, str | list):
-            takes_text, takes_parts = self._content_forms(message["role"], variables)
-            if isinstance(content, list) and not takes_parts:
-                return {**message, "content": "".join(part["text"] for part in content)}
-            if isinstance(content, str) and takes_parts and not takes_text:
-                return {**message, "content": [{"type": "text", "text": content}]}
-        return message
-
-    def _content_forms(self, role: str, variables: Mapping[str, Any]) -> tuple[bool, bool]:
-        """Whether the template writes out this role's content when that is a text, and when it is a list of parts."""
-
-        def is_written(as_parts: bool, others_as_parts: bool) -> bool:
-            def message(own_role: str) -> Message:
-                texts = [f"{MARK}1", f"{MARK}2"] if own_role == role else ["a"]
-                parts = [{"type": "text", "text": text} for text in texts]
-                in_parts = as_parts if own_role == role else others_as_parts
-                return {"role": own_role, "content": parts if in_parts else "".join(texts)}
-
-            roles = ["system", "user"] if role == "system" else dict.fromkeys(["user", ASSISTANT, role])
-            try:
-                rendered = self._run([message(own_role) for own_role in roles], variables, generation_prompt=False)
-            except BadConversationError:
-                return False
-            return f"{MARK}1" in rendered and f"{MARK}2" in rendered and f"'{MARK}1'" not in rendered
-
-        key = (self._source(variables), role)
-        if key not in self._forms:
-            takes_text = is_written(as_parts=False, others_as_parts=False)
-            self._forms[key] = (takes_text, is_written(as_parts=True, others_as_parts=not takes_text))
-        return self._forms[key]
+        text = "".join(pieces)
+        return Rendering(text, messages, [one for one in recorder.passes if text[one.start : one.stop].strip()])
 
 
 class _GenerationBlocks(jinja2.ext.Extension):
@@ -169,13 +173,14 @@ def _compile(source: str) -> jinja2.Template:
     sandbox.filters["tojson"] = tojson
     sandbox.globals.update(
         raise_exception=raise_exception,
-        strftime_now=lambda pattern: datetime.datetime.now().strftime(pattern),
         # Functions, and not the classes: `dict.update(messages[0], ...)` would get past the ban on changes.
         dict=lambda *arguments, **keywords: dict(*arguments, **keywords),
         namespace=lambda *arguments, **keywords: _Namespace(*arguments, **keywords),
     )
     try:
-        return sandbox.from_string(source)
+        parsed = sandbox.parse(source)
+        passes.add_calls(parsed)
+        return sandbox.from_string(parsed.set_environment(sandbox))
     except jinja2.TemplateSyntaxError as error:
         raise OnnxLossError(
             f"The model's chat template is not valid Jinja, at its line {error.lineno}: {error.message} "

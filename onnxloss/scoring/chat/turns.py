@@ -1,27 +1,29 @@
 """Find the assistant's turns in the rendering of a whole conversation. The first rule that applies decides.
 
 1. If the template has `{% generation %}` blocks, they are the turns.
-2. A turn is what the template adds for it after the generation prompt. So the conversation is rendered twice more:
-   up to the turn, with a generation prompt, and through the turn. If the whole rendering begins with both, the turn
-   lies between their ends.
-3. Otherwise the template rewrites a conversation as it grows: it drops earlier reasoning, moves the system prompt, or
-   ends the last turn in another way. The turn is then looked for in the gap between the messages on its two sides.
-   It starts after as much of the generation prompt as stands there, and ends after the last end marker in the gap.
-4. If that gap or that marker cannot be found, the conversation is refused.
+2. A turn is what the template writes while its loop is at that message (see passes.py), less as much of the generation
+   prompt as stands at its start. The last message also has what follows the loop.
+3. A template may collect its text before it writes any. The conversation is then rendered up to the turn, with a
+   generation prompt, and through the turn. If the whole rendering begins with both, the turn lies between their ends.
+4. Otherwise the conversation is refused.
+
+Only the third rule renders the conversation again for each turn.
 """
 
+import bisect
 import functools
 import itertools
 import re
 from dataclasses import dataclass
 
 from onnxloss.scoring.chat.conversations import ASSISTANT, BadConversationError, Conversation, Message
-from onnxloss.scoring.chat.template import MARK, ChatTemplate
+from onnxloss.scoring.chat.dropped import refuse_dropped_parts
+from onnxloss.scoring.chat.forms import MARK, QUESTION
+from onnxloss.scoring.chat.template import ChatTemplate
 
 Span = tuple[int, int]  # a start and a stop, in characters
 
-_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # such as <|end|> or [/INST]
-_PIECE = re.compile(rf"{_MARKER.pattern}|\w+|.", re.DOTALL)
+_PIECE = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)  # a marker such as <|end|> or [/INST] is one
 
 
 @dataclass(frozen=True)
@@ -35,160 +37,171 @@ def render(template: ChatTemplate, conversation: Conversation, turns: str) -> Re
     messages, prompt_length = conversation.messages, conversation.prompt_length
     if not messages:
         return Rendered("", [])
-    template.warn_of_dropped_parts(messages, conversation.variables)
+    template.refuse_unknown_roles(messages, conversation.variables)
     finder = _Finder(template, conversation)
-    if turns == "all" and not prompt_length:
-        return Rendered(finder.text, [(0, len(finder.text))])
-    counted = [index for index in range(prompt_length, len(messages)) if messages[index]["role"] == ASSISTANT]
-    if not counted:
-        return Rendered(finder.text, [])
-    if turns == "last":
-        counted = counted[-1:]
-    if template.has_generation_marks(conversation.variables):
-        spans = finder.generation_blocks(from_message=counted[0])
-    else:
-        spans = [finder.turn(index) for index in counted]
-    return Rendered(finder.text, [(spans[0][0], len(finder.text))] if turns == "all" and spans else spans)
+    replies = [index for index in range(prompt_length, len(messages)) if messages[index]["role"] == ASSISTANT]
+    counted = [index for index in replies if messages[index].get("weight") != 0]
+    refuse_dropped_parts(template, conversation, counted)
+    if turns != "all":
+        return Rendered(finder.text, finder.spans(finder.last_turn(counted) if turns == "last" else counted))
+    start = min(finder.spans(replies), default=(len(finder.text),))[0] if prompt_length else 0
+    left_out = finder.spans(sorted({*replies} - {*counted}))
+    return Rendered(finder.text, _without((start, len(finder.text)), left_out))
 
 
 class _Finder:
     def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
         self._template, self._messages, self._variables = template, conversation.messages, conversation.variables
-        self.text = self._render(self._messages)
+        self._replies = [index for index, message in enumerate(self._messages) if message["role"] == ASSISTANT]
+        self._prompts: dict[tuple[str, bool], list[str]] = {}  # by the kind of message that they follow
+        self._rendering = template.follow(self._messages, self._variables)
+        self.text = self._rendering.text
+        self._own_passes = [one for one in self._rendering.passes if one.message["role"] == ASSISTANT]
+        self._stops = {one.stop for one in self._own_passes}
+        self._index_by_id = {id(message): index for index, message in enumerate(self._rendering.messages)}
 
-    def generation_blocks(self, from_message: int) -> list[Span]:
-        """Rule 1."""
-        places = _places_of_marks(self._template.render_with_marks(self._messages, self._variables), self.text)
-        if places is None:
+    def last_turn(self, indices: list[int]) -> list[int]:
+        """The last of these messages, with those that the template joins to it."""
+        joined = next((run for run in self._joined_runs if indices and indices[-1] in run), indices[-1:])
+        return [index for index in indices if index in joined]
+
+    def spans(self, indices: list[int]) -> list[Span]:
+        """Of these messages of the assistant's."""
+        if not indices:
+            return []
+        wanted = set(indices)
+        for run in self._joined_runs:
+            if 0 < len(wanted.intersection(run)) < len(run):
+                raise BadConversationError(
+                    f"the chat template joins messages {run[0] + 1} to {run[-1] + 1} into one turn, and only some "
+                    "of them count. Join them in the row"
+                )
+        if self._template.has_generation_marks(self._variables):
+            return self._generation_blocks(indices)
+        return sorted(span for index in indices for span in self._turn(index))
+
+    def _generation_blocks(self, indices: list[int]) -> list[Span]:
+        """Rule 1. A block belongs to the last turn that starts before it."""
+        parts = self._template.render_with_marks(self._messages, self._variables).split(MARK)
+        if "".join(parts) != self.text:
             raise BadConversationError("the chat template changes the text of its own generation blocks")
+        places = list(itertools.accumulate(map(len, parts[:-1])))
         blocks = list(zip(places[::2], places[1::2], strict=False))
-        if not any(message["role"] == ASSISTANT for message in self._messages[:from_message]):
+        if indices == self._replies:
             return blocks
-        earlier = self._render(self._messages[:from_message])
-        start = len(earlier) if self.text.startswith(earlier) else self._gap(from_message)[0]
-        return [block for block in blocks if block[1] > start]
+        if len(blocks) == len(self._replies) and not self._written:
+            return [blocks[bisect.bisect_left(self._replies, index)] for index in indices]
+        wanted = set(indices)
+        starts = sorted((spans[0][0], index) for index, spans in self._written.items())
+        if not starts:
+            raise self._cannot_find(indices[0])
+        owners = (starts[max(bisect.bisect_left(starts, (start + 1,)) - 1, 0)][1] for start, _ in blocks)
+        return [block for block, owner in zip(blocks, owners, strict=True) if owner in wanted]
 
-    def turn(self, index: int) -> Span:
+    def _turn(self, index: int) -> list[Span]:
         """Rules 2 and 3."""
-        through = self._render(self._messages[: index + 1]).removesuffix(self._unasked_prompt)
-        if not any(message["role"] != "system" for message in self._messages[:index]):
-            return self._opening_turn(through)
-        before = self._render(self._messages[:index], generation_prompt=True)
-        if self.text.startswith(through) and through.startswith(before):
-            return len(before), len(through)
-        return self._rewritten_turn(index)
+        if not self._written:
+            return [self._between_renderings(index)]
+        if index not in self._written:  # it is empty, or the user has allowed that it is dropped
+            return []
+        (start, stop), *others = self._written[index]
+        spans = [(start + self._prompt_length(index, start, stop), stop), *others]
+        if stop not in self._stops:  # a tool's result breaks in, and the model may stop at its first marker
+            marker = _PIECE.findall(self._template.render([QUESTION, self._messages[index]], self._variables))[-1]
+            spans[0] = (spans[0][0], stop + _common_length(marker, self.text[stop : stop + len(marker)]))
+        if self._messages[-1]["role"] == ASSISTANT and spans[-1][1] == self._rendering.loop_end:
+            # Some templates end every rendering with the header of a next turn. That is no part of this one.
+            ending = self._rendering.ending.removesuffix(self._usual_prompts[0])
+            spans[-1] = (spans[-1][0], spans[-1][1] + len(ending))
+        return [(start, stop) for start, stop in spans if start < stop]
 
     @functools.cached_property
-    def _ending(self) -> str:
-        """What the template writes after the text of a last turn."""
-        exchange = [{"role": "user", "content": "a"}, {"role": ASSISTANT, "content": MARK}]
-        return self._render(exchange).partition(MARK)[2]
+    def _written(self) -> dict[int, list[Span]]:
+        """What the template's loop writes for each message of the assistant's. Empty if that cannot be told."""
+        passes, own = self._rendering.passes, self._own_passes
+        if all(id(one.message) in self._index_by_id for one in own):
+            indices = [self._index_by_id[id(one.message)] for one in own]
+        else:  # the template has made messages of its own, from each of ours or from each run of them
+            indices = [run[0] for run in self._joined_runs] or self._replies
+            if len(own) != len(indices):
+                return {}
+        # A tool's result may be written in the middle of the turn that asked for it.
+        others = sorted((one.start, one.stop) for one in passes if one.message["role"] != ASSISTANT)
+        written: dict[int, list[Span]] = {}
+        for index, one in zip(indices, own, strict=True):
+            inside = others[bisect.bisect_left(others, (one.start,)) : bisect.bisect_left(others, (one.stop,))]
+            if spans := _without((one.start, one.stop), inside):
+                written.setdefault(index, []).extend(spans)
+        return written
 
     @functools.cached_property
-    def _unasked_prompt(self) -> str:
-        """Some templates end every rendering with the header of a next turn. That is no part of the last one."""
-        end_marker = _MARKER.search(self._ending)
-        rest = self._ending[end_marker.end() :].lstrip() if end_marker else ""
-        return rest if ASSISTANT in rest.lower() else ""
+    def _joined_runs(self) -> list[list[int]]:
+        """The assistant's messages, if the template makes one turn of those that have no other between them."""
+        groups = itertools.groupby(range(len(self._messages)), lambda index: self._messages[index]["role"])
+        runs = [list(run) for role, run in groups if role == ASSISTANT]
+        makes_its_own = any(id(one.message) not in self._index_by_id for one in self._own_passes)
+        return runs if makes_its_own and len(self._own_passes) == len(runs) else []
 
-    def _opening_turn(self, through: str) -> Span:
-        """The assistant speaks first. Few templates can render what comes before, so look for the prompt's text."""
-        question = [{"role": "user", "content": "a"}]
-        unanswered, prompted = self._render(question), self._render(question, generation_prompt=True)
-        prompt = prompted[_common_length(prompted, unanswered) :]
-        if not prompt or through.count(prompt) != 1 or not self.text.startswith(through):
-            raise BadConversationError(
-                "the assistant speaks first, and the chat template does not show where that turn starts. "
-                "Put a message of the user's before it"
-            )
-        return through.index(prompt) + len(prompt), len(through)
-
-    def _rewritten_turn(self, index: int) -> Span:
-        """Rule 3. With Qwen 3, the gap for a turn "Yes" between two messages of the user's is
-
-            <|im_end|> <|im_start|>assistant Yes<|im_end|> <|im_start|>user
-                                            ^start       ^stop
-
-        The start comes from what a generation prompt would write after the message before. For the stop we try, in
-        order: the turn as it is written when it is the last; the end of its text, if the template has no end marker;
-        the last end marker in the gap.
-        """
-        gap_start, gap_stop = self._gap(index)
-        gap = self.text[gap_start:gap_stop]
-        earlier = [*self._messages[: index - 1], _with_mark(self._messages[index - 1], at_end=True)]
-        start = _common_length(self._after_mark(earlier, index, generation_prompt=True), gap)
-
-        as_last_turn = self._after_mark([*earlier, self._messages[index]], index).removesuffix(self._unasked_prompt)
-        if gap.startswith(as_last_turn):  # only other turns were rewritten
-            return gap_start + start, gap_start + len(as_last_turn)
-        if not self._ending and not self._messages[index].get("tool_calls"):  # the next header is its only end marker
-            return gap_start + start, self._places({index: "end"}, index)[0]
-        # A turn in the middle may end as the last one does, or as the message before it does.
-        for ending in (self._ending, self._after_mark(earlier, index)):
-            marker = _MARKER.search(ending)
-            if marker and (place := gap.rfind(marker[0], start)) >= 0:
-                from_marker = ending[marker.start() :].removesuffix(self._unasked_prompt)
-                return gap_start + start, gap_start + place + _common_length(from_marker, gap[place:])
-        raise self._cannot_find(index)
-
-    def _gap(self, index: int) -> Span:
-        """From the end of the text of the message before this one to the start of the text of the next."""
-        is_last = index + 1 == len(self._messages)
-        neighbours = {index - 1: "end"} if is_last else {index - 1: "end", index + 1: "start"}
-        if any(self._messages[neighbour]["role"] == ASSISTANT for neighbour in neighbours):
-            raise self._cannot_find(index)
-        places = self._places(neighbours, index)
-        return places[0], len(self.text) if is_last else places[1]
-
-    def _places(self, edge_by_message: dict[int, str], wanted_turn: int) -> list[int]:
-        """Where in the rendering the text of each of these messages has its "start" or its "end"."""
-        marked = list(self._messages)
-        for index, edge in edge_by_message.items():
-            marked[index] = _with_mark(marked[index], at_end=edge == "end")
-        places = _places_of_marks(self._render(marked), self.text)
-        if places is None or len(places) != len(edge_by_message):
-            raise self._cannot_find(wanted_turn)
-        return places
-
-    def _after_mark(self, messages: list[Message], wanted_turn: int, generation_prompt: bool = False) -> str:
-        _, found, rest = self._render(messages, generation_prompt).partition(MARK)
-        if not found:
-            raise self._cannot_find(wanted_turn)
-        return rest
-
-    def _cannot_find(self, index: int) -> BadConversationError:
-        flags = "--turns all" if index + 1 == len(self._messages) else "--turns last or --turns all"
-        return BadConversationError(
-            f"the chat template rewrites earlier turns, and message {index + 1} cannot be found in the result. "
-            f"Pass {flags}, or put {{% generation %}} marks into the template"
+    def _prompt_length(self, index: int, start: int, stop: int) -> int:
+        """How much of this text of a message stands before its turn."""
+        if all(self._messages[earlier]["role"] == "system" for earlier in range(index)):
+            return self._opening_length(start, stop)
+        previous = self._messages[index - 1]
+        kind = (previous["role"], bool(previous.get("tool_calls")))
+        if kind not in self._prompts:
+            try:
+                self._prompts[kind] = self._generation_prompts(self._messages[:index], self.text[:start])
+            except BadConversationError:  # it will not prompt after such a message
+                self._prompts[kind] = []
+        return max(
+            _common_length(prompt, self.text[start:stop]) for prompt in self._prompts[kind] + self._usual_prompts
         )
 
-    def _render(self, messages: list[Message], generation_prompt: bool = False) -> str:
-        return self._template.render(messages, self._variables, generation_prompt)
+    def _opening_length(self, start: int, stop: int) -> int:
+        """The assistant speaks first. The template may put BOS or a system prompt of its own before the header."""
+        written = self.text[start:stop]
+        beginnings = [part for prompt in self._usual_prompts for part in itertools.accumulate(_PIECE.findall(prompt))]
+        longest = max((beginning for beginning in beginnings if beginning in written), key=len, default="")
+        preamble = _common_length(self.text[:stop], self._template.render([QUESTION], self._variables)) - start
+        return max(written.index(longest) + len(longest), preamble)
+
+    @functools.cached_property
+    def _usual_prompts(self) -> list[str]:
+        return self._generation_prompts([QUESTION])
+
+    def _generation_prompts(self, earlier: list[Message], text_before: str | None = None) -> list[str]:
+        """The ways to read off what follows these messages, as a template may write it inside its loop or after it."""
+        prompted = self._template.follow(earlier, self._variables, generation_prompt=True)
+        if text_before is not None and prompted.text.startswith(text_before):
+            return [prompted.text[len(text_before) :]]
+        unprompted = self._template.render(earlier, self._variables)
+        return [prompted.ending, prompted.text[_common_length(prompted.text, unprompted) :]]
+
+    def _between_renderings(self, index: int) -> Span:
+        """Rule 3."""
+        through = self._template.render(self._messages[: index + 1], self._variables)
+        if self.text.startswith(through):
+            if not index:
+                return self._opening_length(0, len(through)), len(through)
+            before = self._template.render(self._messages[:index], self._variables, generation_prompt=True)
+            if through.startswith(before):
+                return len(before), len(through)
+        raise self._cannot_find(index)
+
+    def _cannot_find(self, index: int) -> BadConversationError:
+        return BadConversationError(
+            f"message {index + 1} cannot be found in what the chat template writes. "
+            "Pass --turns all, or put {% generation %} marks into the template"
+        )
 
 
-def _with_mark(message: Message, at_end: bool) -> Message:
-    """The mark goes inside any whitespace, which the template may trim."""
-
-    def marked(text: str) -> str:
-        place = len(text.rstrip()) if at_end else len(text) - len(text.lstrip())
-        return text[:place] + MARK + text[place:]
-
-    content = message.get("content")
-    if isinstance(content, list) and content:
-        parts, end = list(content), -1 if at_end else 0
-        parts[end] = {**parts[end], "text": marked(parts[end]["text"])}
-        return {**message, "content": parts}
-    return {**message, "content": marked(content)} if isinstance(content, str) else message
-
-
-def _places_of_marks(marked: str, text: str) -> list[int] | None:
-    """Where in `text` each mark of `marked` stands. None if the two differ in more than the marks."""
-    parts = marked.split(MARK)
-    return list(itertools.accumulate(map(len, parts[:-1]))) if "".join(parts) == text else None
+def _without(whole: Span, holes: list[Span]) -> list[Span]:
+    """`holes` are in order."""
+    edges = [whole[0], *itertools.chain.from_iterable(holes), whole[1]]
+    return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
 
 def _common_length(one: str, other: str) -> int:
     """Of the beginning that both have, in whole pieces: <|end|> and <|user|> have nothing in common."""
-    pieces = zip(_PIECE.findall(one), _PIECE.findall(other), strict=False)
-    return sum(len(piece) for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pieces))
+    pieces = zip(_PIECE.finditer(one), _PIECE.finditer(other), strict=False)
+    return sum(len(piece[0]) for piece, _ in itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pieces))
