@@ -12,6 +12,7 @@ import transformers
 from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.exporters import kinds, memory
 from onnxloss.exporters.adapter import Adapter
+from onnxloss.exporters.inspection import valid_ids
 
 # Two rows that agree in their first three ids.
 _PROBE = [[3, 4, 5, 6, 7, 2]]
@@ -45,7 +46,7 @@ def observe(model: torch.nn.Module) -> Behaviour:
     sizes = vocab_sizes(model, logits)
     if sees_ahead(logits, adapter):
         raise kinds.sees_ahead_error(type(model).__name__)
-    return Behaviour(*sizes, _observe_position_ids(adapter, torch.tensor(_PROBE), logits))
+    return Behaviour(*sizes, _observe_position_ids(adapter, valid_ids(model, _PROBE), logits))
 
 
 def vocab_sizes(model: Any, logits: torch.Tensor) -> tuple[int, int]:
@@ -61,7 +62,7 @@ def vocab_sizes(model: Any, logits: torch.Tensor) -> tuple[int, int]:
 
 def sees_ahead(probed: torch.Tensor, adapter: Adapter) -> bool:
     """Whether a later id changes an earlier position's logits. `probed` is what `probe` gave."""
-    with_other_ending = adapter.logits(torch.tensor(_OTHER_ENDING))
+    with_other_ending = adapter.logits(valid_ids(adapter.model, _OTHER_ENDING))
     return not _same_predictions(probed[:, :_SHARED_LENGTH], with_other_ending[:, :_SHARED_LENGTH])
 
 
@@ -73,7 +74,7 @@ def probe_digest(model: torch.nn.Module) -> str:
 
 def probe(adapter: Adapter) -> torch.Tensor:
     """The logits of one short row. Refuses a model that gives none."""
-    class_name, ids = type(adapter.model).__name__, torch.tensor(_PROBE)
+    class_name, ids = type(adapter.model).__name__, valid_ids(adapter.model, _PROBE)
     try:
         logits = adapter.logits(ids)
     except Exception as error:  # the model's own code

@@ -16,47 +16,64 @@ from typing import Any
 import sympy
 import torch
 
-from onnxloss.notices import warn
+from onnxloss.notices import refuse_unless_allowed
 
 Trace = Callable[[int], torch.export.ExportedProgram]  # on an example of that length
 
 _LONGEST = 2**17  # examined where the model sets no limit
 _LONGEST_TRACED = 2049  # a model that branches past this is refused anyway
 _MOST_TRACES = 4
+_NO_BOUND = 2**31
 
 
 def doubtful_lengths(program: torch.export.ExportedProgram, context_length: int | None, trace: Trace) -> list[int]:
     """The lengths at which the model may leave the path of `program`, or take yet another."""
     limit = context_length or _LONGEST
     doubtful = set(_failing_lengths(program, limit))
-    traced: set[int] = set()
+    paths, traced = {_conditions(program)}, set[int]()
     while doubtful > traced and max(doubtful) <= _LONGEST_TRACED:
         length = min(doubtful - traced)
         if len(traced) == _MOST_TRACES:
-            warn(f"This model's code has many branches on the length. Those past {length:,} tokens were not all tried.")
+            refuse_unless_allowed(
+                "untried-branches",
+                f"The model has many branches on the length, and those past {length:,} tokens were not all tried.",
+                f"To stay below them, export with --context {length - 1}.",
+            )
             break
         traced.add(length)
         with contextlib.suppress(ValueError):  # torch.export refuses a path that only this one length takes
-            doubtful.update(_failing_lengths(trace(length), limit))
+            other = trace(length)
+            if _conditions(other) not in paths:  # a test such as `length % 128 == 0` leads back to a known path
+                paths.add(_conditions(other))
+                doubtful.update(_failing_lengths(other, limit))
     return sorted(doubtful)
 
 
-def _failing_lengths(program: torch.export.ExportedProgram, limit: int) -> Iterator[int]:
-    """For each guard that fails past the traced length, the first length at which it was seen to."""
+def _shapes(program: torch.export.ExportedProgram) -> list[list[Any]]:
+    """Of the ids. Each size has `expr`, its symbol, and `hint`, the value that it had in the example."""
     inputs = [node for node in program.graph.nodes if node.name in ("input_ids", "decoder_input_ids")]
-    # Each size has `expr`, its symbol, and `hint`, the value that it had in the example.
-    shapes = [[size.node for size in node.meta["val"].shape] for node in inputs]
-    in_example = {size.expr: sympy.Integer(size.hint) for shape in shapes for size in shape}
+    return [[size.node for size in node.meta["val"].shape] for node in inputs]
+
+
+def _conditions(program: torch.export.ExportedProgram) -> frozenset[Any]:
+    """All that holds on its path."""
+    shapes = _shapes(program)
     shape_env = shapes[0][1].shape_env
     conditions = [guard.expr for guard in shape_env.guards]
     for assertions in shape_env.deferred_runtime_asserts.values():
         conditions += [assertion.expr for assertion in assertions]
     for _, length in shapes:
         allowed = shape_env.var_to_range.get(length.expr)  # a plain comparison is kept only here, as a narrower range
-        if allowed is not None and allowed.upper < limit:
-            conditions.append(length.expr <= allowed.upper)
+        if allowed is not None:
+            conditions += [length.expr >= allowed.lower, length.expr <= min(allowed.upper, _NO_BOUND)]
+    return frozenset(map(shape_env.replace, conditions))
 
-    for condition, (_, length) in itertools.product({shape_env.replace(one) for one in conditions}, shapes):
+
+def _failing_lengths(program: torch.export.ExportedProgram, limit: int) -> Iterator[int]:
+    """For each guard that fails past the traced length, the first length at which it was seen to."""
+    shapes = _shapes(program)
+    in_example = {size.expr: sympy.Integer(size.hint) for shape in shapes for size in shape}
+    for condition, (_, length) in itertools.product(_conditions(program), shapes):
         if length.expr in condition.free_symbols:
             other_sizes = {symbol: value for symbol, value in in_example.items() if symbol != length.expr}
             failing = _first_failure(condition.xreplace(other_sizes), length.expr, length.hint, limit)

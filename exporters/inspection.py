@@ -2,15 +2,19 @@
 
 import hashlib
 import itertools
+import re
 from typing import Any
 
 import torch
 import transformers
 
 from onnxloss.exporters import lazy_weights
+from onnxloss.graph.contract import IGNORE
 from onnxloss.store import cache, model_config
 
+OTHER_MODALITIES = "vision|visual|audio|image|multi_modal|mm_projector|speech"  # a pattern for their weights' names
 _NUMBERS_AT_A_TIME = 2**20
+_POSITION_TABLE = re.compile(r"(wpe|embed_positions|positions?_embed\w*|pos_encoding)(\.weight)?$")
 
 
 def text_config(model: torch.nn.Module) -> Any:
@@ -31,6 +35,20 @@ def context_length(model: torch.nn.Module) -> int | None:
     if not isinstance(length, int) or length < 0:
         return None
     return min(length, positions_after_padding(model) or length)
+
+
+def has_position_table(model: torch.nn.Module) -> bool:
+    """Whether positions are looked up in a table, so that the model cannot go on past it as a rotary one can."""
+    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
+    return any(_POSITION_TABLE.search(name) and not re.search(OTHER_MODALITIES, name) for name, _ in tensors)
+
+
+def valid_ids(model: torch.nn.Module, rows: list[list[int]]) -> torch.Tensor:
+    """Ids or labels for a trial run, brought within a vocabulary that may be as small as DNA's."""
+    ids = torch.tensor(rows)
+    table = next((module for module in model.modules() if isinstance(module, torch.nn.Embedding)), None)
+    size = getattr(text_config(model), "vocab_size", None) or getattr(table, "num_embeddings", None)
+    return ids.where(ids == IGNORE, ids % size) if size else ids
 
 
 def positions_after_padding(model: torch.nn.Module) -> int | None:

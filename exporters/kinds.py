@@ -8,7 +8,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.notices import warn
+from onnxloss.notices import refuse_unless_allowed
+from onnxloss.store.location import Location
 from onnxloss.store.manifest import CAUSAL, MASKED, SEQ2SEQ, wrong_task
 
 _CAUSAL_CLASSES = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
@@ -32,13 +33,27 @@ def task_of_checkpoint(config: Any, wanted: str | None) -> str:
     if not classes:
         return _chosen(config, config.model_type, _tasks_of_config(config), wanted)
     # Some checkpoints that hold a head list only the bare model. The loader refuses one that lacks weights.
-    is_bare = classes[0] == modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type)
-    if is_bare and (possible := [task for task in _tasks_of_config(config) if task != CAUSAL]):
+    if _is_bare(config) and (possible := [task for task in _tasks_of_config(config) if task != CAUSAL]):
         if wanted not in possible:
             raise _no_head(classes[0], f" If its files do hold a trained head, pass --task {possible[0]}.")
-        warn(f"{classes[0]} names no head. With --task {wanted}, make sure that it was trained with one.")
         return _chosen(config, classes[0], possible, wanted)
     return _chosen(config, classes[0], _tasks_of_classes(config, classes), wanted)
+
+
+def refuse_doubtful_head(location: Location, config: Any, model: Any) -> None:
+    """A head that is just the embedding table loads from any checkpoint, even from one that never predicted text."""
+    in_body = {id(weight) for weight in model.base_model.parameters()}
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    if any(id(weight) not in in_body for weight in model.parameters()):
+        return
+    is_embedder = "modules.json" in location.files
+    if (_is_bare(config) or is_embedder) and head is model.get_input_embeddings().weight:
+        saved = "by sentence-transformers" if is_embedder else f"as {config.architectures[0]}"
+        refuse_unless_allowed(
+            "untrained-head",
+            f"{location} was saved {saved}, with no head, so its embeddings stand in for one that may be untrained.",
+            "Use the language model that it was made from.",
+        )
 
 
 def check_live_model(model: torch.nn.Module, wanted: str | None) -> None:
@@ -55,12 +70,13 @@ def task_of_model(model: torch.nn.Module) -> str:
     return possible[0] if possible else CAUSAL
 
 
-def auto_class(config: Any, task: str) -> Any:
-    """The one that loads this config's text model."""
+def auto_class(config: Any, task: str, with_other_modalities: bool = False) -> Any:
+    """The one that loads this config's text model, alone if it can."""
     if task != CAUSAL:
         return transformers.AutoModelForMaskedLM if task == MASKED else transformers.AutoModelForSeq2SeqLM
     is_multimodal = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    if is_multimodal and config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    has_text_class = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if is_multimodal and (with_other_modalities or not has_text_class):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -71,6 +87,10 @@ def sees_ahead_error(title: str) -> OnnxLossError:
         "be no perplexity. Use a causal model (for BERT and its kin, one trained with is_decoder=True). If it is "
         "a masked model's checkpoint, pass --task masked."
     )
+
+
+def _is_bare(config: Any) -> bool:
+    return (config.architectures or [])[:1] == [modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type)]
 
 
 def _chosen(config: Any, title: str, possible: Sequence[str], wanted: str | None) -> str:

@@ -1,65 +1,60 @@
-"""Pass on what transformers says while it loads. We silence its log, and each warning there can change the loss."""
+"""Hear what transformers says while it loads. We silence its log, and a warning there can change the loss."""
 
 import contextlib
 import logging
 import logging.handlers
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterator
 
 from onnxloss import patching
-from onnxloss.notices import warn
+from onnxloss.exporters.quiet import one_at_a_time
+from onnxloss.notices import tell
 
-OTHER_MODALITIES = "vision|visual|audio|image|multi_modal|mm_projector|speech"  # a pattern for their weights' names
 _HARMLESS_MESSAGE = re.compile(
-    "LOAD REPORT"  # exporters/loading.py reads the same facts, and leaves out the harmless ones
+    "LOAD REPORT"  # exporters/stored_weights.py reads the same facts
     "|deprecated"
-    "|generation flags|[Gg]eneration config"  # a loss does not generate
+    "|generation flags|[Gg]eneration config|generative capabilities"  # a loss does not generate
     "|fast path is not available|[Ff]alling back to .*implementation"  # slower kernels with the same results
     "|_token_id must be `None` or an integer within"  # we take special ids from the tokenizer
     r"|tie shared\.weight to lm_head\.weight, but both"  # transformers sets that for every T5, and then leaves them be
-    "|unauthenticated requests"
-)
-_HARMLESS_WEIGHT = re.compile(
-    r"(attn|attention)\.(bias|masked_bias|causal_mask|mask)$|inv_freq$|position_ids$|_extra_state$"  # old buffers
-    r"|(^|\.)(v_head|value_head|multiple_choice_head|pooler|seq_relationship|mtp|nextn)[._]"  # other heads
-    f"|{OTHER_MODALITIES}"
+    "|Please set the `factor` field|explicitly set RoPE scaling factor"  # Phi-3 and YaRN, as their makers set them
+    "|field must be less than max_position_embeddings"  # a Llama 3 whose context was cut
+    "|`loss_type=|`num_labels=|add `is_decoder=True"  # exporters/behaviour.py tests whether it sees ahead
+    "|is ByteLevel; loading"  # it has put a tokenizer's class right
+    "|unauthenticated requests|A new version of the following files|The module name"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_LISTED_NAMES = 3
+
+
+@contextlib.contextmanager
+def heard() -> Iterator[list[str]]:
+    """At the end, the list gets this thread's warnings from transformers, but for those known to be harmless."""
+    logger, handler = logging.getLogger("transformers"), logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    messages: list[str] = []
+    with one_at_a_time, patching.replaced(logger, "handlers", [handler]), patching.replaced(logger, "propagate", False):
+        level, disabled_level = logger.level, logging.root.manager.disable
+        logging.Logger.warning_once.cache_clear()  # type: ignore[attr-defined]  # it may have spoken while silenced
+        logger.setLevel(logging.WARNING)
+        logging.disable(logging.NOTSET)
+        try:
+            yield messages
+        finally:
+            logger.setLevel(level)
+            logging.disable(disabled_level)
+    own = (record.getMessage() for record in handler.buffer if record.thread == threading.get_ident())
+    for message in dict.fromkeys(" ".join(_COLOUR.sub("", message).split()) for message in own):
+        if _HARMLESS_MESSAGE.search(message):
+            logging.getLogger("onnxloss").info(message)
+        else:
+            messages.append(message[:600])
 
 
 @contextlib.contextmanager
 def relayed(name: str) -> Iterator[None]:
-    """Each warning of transformers becomes one of ours, unless it is known to be harmless."""
-    logger, heard = logging.getLogger("transformers"), logging.handlers.BufferingHandler(capacity=sys.maxsize)
-    level, disabled_level = logger.level, logging.root.manager.disable
-    logging.Logger.warning_once.cache_clear()  # type: ignore[attr-defined]  # it may have spoken while silenced
-    logger.setLevel(logging.WARNING)
-    logging.disable(logging.NOTSET)
-    try:
-        with patching.replaced(logger, "handlers", [heard]), patching.replaced(logger, "propagate", False):
-            yield
-    finally:
-        logger.setLevel(level)
-        logging.disable(disabled_level)
-    for message in dict.fromkeys(" ".join(_COLOUR.sub("", record.getMessage()).split()) for record in heard.buffer):
-        if _HARMLESS_MESSAGE.search(message):
-            logging.getLogger("onnxloss").info(message)
-        else:
-            warn(f"While loading {name}, transformers warned: {message[:600]}")
-
-
-def warn_of_unused_weights(name: str, weight_names: Iterable[str]) -> None:
-    unused = [weight for weight in weight_names if not _HARMLESS_WEIGHT.search(weight)]
-    if unused:
-        warn(
-            f"{name} holds {len(unused)} weight(s) that its config has no place for, so they are left out: "
-            f"{list_some(unused)}. If it was trained with them, the loss is not that model's. Correct config.json, "
-            "or merge an adapter before you save."
-        )
-
-
-def list_some(names: Iterable[str]) -> str:
-    in_order = sorted(names)
-    return ", ".join(in_order[:_LISTED_NAMES]) + (" and more" if len(in_order) > _LISTED_NAMES else "")
+    """For a tokenizer, whose ids are transformers' by definition. Each warning becomes a notice."""
+    with heard() as messages:
+        yield
+    for message in messages:
+        tell("tokenizer-warning", f"While loading {name}, transformers warned: {message}")

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +11,13 @@ from transformers.integrations import peft as peft_integration
 from transformers.models.auto import auto_factory
 
 from onnxloss import patching
-from onnxloss.errors import OnnxLossError, first_line, require
-from onnxloss.exporters import kinds, lazy_weights, load_warnings, lora, memory, rwkv
+from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.exporters import adapter_files, kinds, lazy_weights, load_warnings, lora, memory, rwkv, stored_weights
 from onnxloss.exporters.copying import private_copy
 from onnxloss.exporters.origin import Origin
 from onnxloss.exporters.outline import Outline
-from onnxloss.notices import warn
-from onnxloss.store import hub
-from onnxloss.store.checkpoints import ADAPTER_CONFIG_FILE, Checkpoint
+from onnxloss.notices import refuse_unless_allowed
+from onnxloss.store.location import Location
 
 _WRAPPER_PREFIXES = {r"_orig_mod\.": "", r"^module\.": ""}  # torch.compile and DataParallel put these in weights' names
 
@@ -55,12 +53,10 @@ def read_outline(origin: Origin) -> Outline:
     """In a second or so, and with no weight read. Refuses a model of another kind."""
     if origin.is_live:
         return Outline.of(load(origin))
-    _check_adapter(origin.checkpoint)
-    with _translated_errors(str(origin.checkpoint.weights)), torch.device("meta"):
-        config, auto_class, _ = _read_config(origin)
+    with _translated_errors(str(origin.checkpoint.weights)):
+        config, auto_class = _read_config(origin)
         stored_type = config.dtype if isinstance(config.dtype, torch.dtype) else None
-        model = auto_class.from_config(config, attn_implementation="eager", trust_remote_code=origin.trust_remote_code)
-    return Outline.of(model, stored_type)
+        return Outline.of(_without_weights(config, auto_class, origin), stored_type)
 
 
 def set_implementation(model: torch.nn.Module, attention: str | None = None, experts: str | None = None) -> None:
@@ -79,7 +75,7 @@ def _unwrapped(module: Any) -> torch.nn.Module:
     if "_orig_mod" in module._modules:
         return _unwrapped(module._orig_mod)
     if hasattr(type(module), "get_base_model"):  # a PeftModel, whose adapters are modules inside that
-        lora.refuse_unless_mergeable(module.active_peft_config)
+        adapter_files.refuse_unless_mergeable(module.active_peft_config)
         return _unwrapped(module.get_base_model())
     module._compiled_call_impl = None  # what `module.compile()` sets
     compiled_forward = getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None)
@@ -98,34 +94,29 @@ def _configs(model: torch.nn.Module) -> list[Any]:
 
 
 def _from_pretrained(origin: Origin) -> torch.nn.Module:
-    checkpoint = origin.checkpoint
-    name = str(checkpoint.weights)
-    _check_adapter(checkpoint)
-    _warn_of_stale_weights(checkpoint.weights.folder)
-    with _translated_errors(name), load_warnings.relayed(name), lazy_weights.while_loading():
-        model, report = _read_checkpoint(origin)
+    location, adapter = origin.checkpoint.weights, origin.checkpoint.adapter
+    with _translated_errors(str(location)), load_warnings.heard() as complaints:
+        config, auto_class = _read_config(origin)
+        here = location.with_weights(origin.trust_remote_code)
+        empty = _without_weights(config, auto_class, origin)
+        stored = stored_weights.read(location, here.folder, empty)
+        if quantised := stored_weights.quantised(stored, empty):
+            raise _quantised_error(origin, f"it stores {stored_weights.list_some(quantised)}")
+        model, report = _read_checkpoint(auto_class, here, origin)
         if report["missing_keys"] and any(map(_has_wrapper_prefix, report["unexpected_keys"])):
             del model
-            model, report = _read_checkpoint(origin, key_mapping=_WRAPPER_PREFIXES)
-    _refuse_random_weights(f"{name} ({model.config.model_type})", report)
-    load_warnings.warn_of_unused_weights(name, report["unexpected_keys"])
+            model, report = _read_checkpoint(auto_class, here, origin, key_mapping=_WRAPPER_PREFIXES)
+    stored_weights.refuse_unless_all_used(f"{location} ({config.model_type})", report, stored, model)
+    kinds.refuse_doubtful_head(location, config, model)
+    for complaint in complaints:
+        cause = f"While loading {location}, transformers warned: {complaint.rstrip('.')}."
+        refuse_unless_allowed("loading-warning", cause, "Correct its config.json, or upgrade transformers.")
     for module in model.modules():  # only parameters stay lazy
         for key, buffer in module._buffers.items():
             module._buffers[key] = lazy_weights.values(buffer)
-    if checkpoint.adapter == checkpoint.weights:
-        warn(
-            f"{name} holds both a whole model and an adapter. As in transformers, the adapter is applied to it. "
-            f"If the adapter has been merged already, the scores are wrong: remove {ADAPTER_CONFIG_FILE}."
-        )
-    if checkpoint.adapter is not None:
-        model = lora.apply(model.requires_grad_(False), checkpoint.adapter)
+    if adapter is not None:
+        lora.apply(model.requires_grad_(False), adapter)
     return model.requires_grad_(False)
-
-
-def _check_adapter(checkpoint: Checkpoint) -> None:
-    if checkpoint.adapter is not None:
-        require("lora", f"The adapter in {checkpoint.adapter}", "peft")
-        lora.read_config(checkpoint.adapter)
 
 
 @contextlib.contextmanager
@@ -143,34 +134,42 @@ def _translated_errors(name: str) -> Iterator[None]:
         raise OnnxLossError(f"Cannot load {name} as a language model: {first_line(error)}") from error
 
 
-def _read_config(origin: Origin) -> tuple[Any, Any, dict[str, Any]]:
-    """The config, the class that loads the model, and the keywords that find its files. Refuses another kind."""
-    location = origin.checkpoint.weights
-    keywords = {
-        "revision": location.revision,
-        "subfolder": location.subfolder or "",
-        "trust_remote_code": origin.trust_remote_code,
-        "local_files_only": hub.out_of_reach(location.name),
-    }
-    config = transformers.AutoConfig.from_pretrained(location.name, **keywords)
+def _read_config(origin: Origin) -> tuple[Any, Any]:
+    """The config, and the class that loads the model. Refuses another kind, and an adapter that cannot serve."""
+    adapter = origin.checkpoint.adapter
+    needs_whole_model = adapter is not None and adapter_files.read(adapter).is_of_multimodal_model
+    here = origin.checkpoint.weights.with_config(origin.trust_remote_code)
+    config = transformers.AutoConfig.from_pretrained(here.name, **_keywords(here, origin))
     task = kinds.task_of_checkpoint(config, origin.task)
-    if getattr(config, "quantization_config", None):
-        fix = "Pass the floating-point one as --base" if origin.checkpoint.adapter else "Export the floating-point one"
-        raise OnnxLossError(f"{location} is a quantised checkpoint. {fix} instead.")
-    return config, kinds.auto_class(config, task), keywords
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True))):
+        raise _quantised_error(origin, "its config has a quantization_config")
+    return config, kinds.auto_class(config, task, needs_whole_model)
 
 
-def _read_checkpoint(origin: Origin, **options: Any) -> tuple[Any, dict[str, Any]]:
+def _keywords(here: Location, origin: Origin) -> dict[str, Any]:
+    return {"subfolder": here.subfolder or "", "trust_remote_code": origin.trust_remote_code}
+
+
+def _quantised_error(origin: Origin, sign: str) -> OnnxLossError:
+    fix = "Pass the floating-point one as --base" if origin.checkpoint.adapter else "Export the floating-point one"
+    return OnnxLossError(f"{origin.checkpoint.weights} is a quantised checkpoint: {sign}. {fix} instead.")
+
+
+def _without_weights(config: Any, auto_class: Any, origin: Origin) -> torch.nn.Module:
+    with torch.device("meta"):
+        return auto_class.from_config(config, attn_implementation="eager", trust_remote_code=origin.trust_remote_code)
+
+
+def _read_checkpoint(auto_class: Any, here: Location, origin: Origin, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' report of the weights that were missing, unexpected or of another shape."""
-    _, auto_class, keywords = _read_config(origin)
-    with _adapters_hidden():
+    with _adapters_hidden(), lazy_weights.while_loading():
         return auto_class.from_pretrained(
-            origin.checkpoint.weights.name,
+            here.name,
             dtype=torch.float32,
             attn_implementation="eager",
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them
-            **keywords,
+            **_keywords(here, origin),
             **options,
         )
 
@@ -186,26 +185,3 @@ def _adapters_hidden() -> Iterator[None]:
 
 def _has_wrapper_prefix(weight_name: str) -> bool:
     return any(re.search(prefix, weight_name) for prefix in _WRAPPER_PREFIXES)
-
-
-def _refuse_random_weights(title: str, report: dict[str, Any]) -> None:
-    if report["mismatched_keys"]:
-        name, stored_shape, wanted_shape = min(report["mismatched_keys"])
-        raise OnnxLossError(
-            f"{title} stores {name} as {list(stored_shape)}, and its config.json asks for {list(wanted_shape)}. "
-            "Correct the config: after tokens were added, that is its vocab_size."
-        )
-    if report["missing_keys"]:
-        fix = "Use a checkpoint that was trained with a language-model head."
-        if report["unexpected_keys"]:
-            fix = (
-                f"It has others that do not fit, such as {min(report['unexpected_keys'])}. If it was saved inside a "
-                "wrapper or with an adapter, save the plain model with save_pretrained."
-            )
-        missing = load_warnings.list_some(report["missing_keys"])
-        raise OnnxLossError(f"{title} has no weights for {missing}, which would be random. {fix}")
-
-
-def _warn_of_stale_weights(folder: Path) -> None:
-    if (folder / "model.safetensors").exists() and (folder / "model.safetensors.index.json").exists():
-        warn(f"{folder} holds both model.safetensors and shards. Only the first is read: remove whichever is stale.")

@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import MergeModulelist
 
 from onnxloss.exporters import inspection, kinds
-from onnxloss.exporters.load_warnings import OTHER_MODALITIES
+from onnxloss.exporters.inspection import OTHER_MODALITIES
 
 _STATEFUL_KINDS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "rwkv", "xlstm"}  # of layer, or of model
 

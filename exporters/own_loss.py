@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.exporters import torch_losses
+from onnxloss.exporters import inspection, torch_losses
 from onnxloss.graph.contract import IGNORE
 from onnxloss.row_answer import RowAnswer
 
@@ -27,8 +27,8 @@ def answer_row(model: torch.nn.Module, precisions: Sequence[str], row: Row, shor
 
 def refuse_unless_cross_entropy(model: torch.nn.Module) -> None:
     """The self-check takes each label's loss from the logits. So the model's own loss must be the mean of those."""
-    labels = np.array([[5, IGNORE, 7, 4, 6]])
-    token_losses, loss = _losses(model, {"input_ids": np.array([[3, 4, 5, 6, 7]]), "labels": labels})
+    ids, labels = (inspection.valid_ids(model, [row]).numpy() for row in ([3, 4, 5, 6, 7], [5, IGNORE, 7, 4, 6]))
+    token_losses, loss = _losses(model, {"input_ids": ids, "labels": labels})
     if loss is None or not np.isclose(float(loss), token_losses[labels[0] != IGNORE].mean(), rtol=1e-4):
         raise OnnxLossError(
             f"The loss of {type(model).__name__} is not the mean cross-entropy of its labels, so no graph of ours "

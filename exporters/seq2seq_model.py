@@ -14,8 +14,7 @@ from onnxloss.graph.contract import IGNORE
 AXES = [["sources", "sequence"], ["sources", "sequence"], ["batch", "target"], ["batch"]]
 # T5 has none of these. Its n_positions is only the length that it was trained on.
 _LENGTH_KEYS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_decoder_position_embeddings")
-_LABELS = [[5, 6, 7, IGNORE, IGNORE], [8, 9, 6, 5, 4]]
-_LAST_LABELS = [7, 4]
+_LABELS = [[5, 6, 7, IGNORE, IGNORE], [8, 9, 6, 7, 5]]
 
 
 class Seq2SeqAdapter(torch.nn.Module):
@@ -83,15 +82,18 @@ def _how_labels_are_shifted(model: Any) -> dict[str, Any]:
     def note(_: torch.nn.Module, args: Any, kwargs: Any) -> None:
         seen.append(args[0] if args else kwargs.get("input_ids"))
 
-    labels = torch.tensor(_LABELS)
+    labels = inspection.valid_ids(model, _LABELS)
+    padding = getattr(model.config, "pad_token_id", None) or 0
+    labels[labels == padding] = abs(padding - 1)  # mBART would take such a label for padding
+    last_labels = [int(row[row != IGNORE][-1]) for row in labels]
     with model.get_decoder().register_forward_pre_hook(note, with_kwargs=True):
-        model(input_ids=labels.abs() % 10 + 3, labels=labels)
+        model(input_ids=labels.clamp(min=0), labels=labels)
     ids = seen[0] if seen else None
     if ids is not None and ids.shape == labels.shape:
         starts, pad_id = ids[:, 0].tolist(), int(ids[0, -1])
         is_shifted = torch.equal(ids[:, 1:], labels.masked_fill(labels == IGNORE, pad_id)[:, :-1])
-        if is_shifted and (starts[0] == starts[1] or starts == _LAST_LABELS):
-            return {"decoder_start_id": None if starts == _LAST_LABELS else starts[0], "pad_token_id": pad_id}
+        if is_shifted and (starts[0] == starts[1] or starts == last_labels):
+            return {"decoder_start_id": starts[0] if starts[0] == starts[1] else None, "pad_token_id": pad_id}
     raise OnnxLossError(
         f"{type(model).__name__} does not make its decoder's ids by shifting the labels, so `labels` alone do not "
         "define its loss. Use another model."

@@ -8,7 +8,7 @@ import tokenizers
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.hf_tokenizer import Found
-from onnxloss.notices import warn
+from onnxloss.notices import refuse_unless_allowed
 from onnxloss.store.manifest import SENTENCEPIECE_FILES, TARGET_TOKENIZER_FILE, TOKENIZER_FILE
 
 _CUT_BY_SENTENCEPIECE = ("MarianTokenizer", "M2M100Tokenizer")  # scoring/seq2seq/pieces.py runs these
@@ -34,9 +34,11 @@ def prepare(found: Found, source_language: str | None, target_language: str | No
             tokenizer, "Its tokenizer marks each text with its language. Export with --src-lang and --tgt-lang."
         )
     if not all(chosen.values()):
-        warn(
-            f"Sources are marked as {tokenizer.src_lang} and targets as {tokenizer.tgt_lang}, as the tokenizer is set. "
-            "For other languages, export with --src-lang and --tgt-lang."
+        refuse_unless_allowed(
+            "guessed-language",
+            f"Sources are marked as {tokenizer.src_lang} and targets as {tokenizer.tgt_lang}, as the tokenizer was "
+            "last set, whichever languages your texts are in.",
+            "Name both with `onnxloss export --src-lang ... --tgt-lang ...`, and use that folder.",
         )
     return found
 

@@ -88,8 +88,8 @@ def load_core(folder: Path) -> ir.Model:
         name = str(value.name)
         if name.startswith(_CORE_INPUT_PREFIXES):
             continue
-        if name not in stored or stored[name].shape != value.shape:
-            raise damaged(folder / MODEL_FILE, f"its weight {name} is gone or reshaped")
+        if name not in stored or (stored[name].shape, stored[name].dtype) != (value.shape, value.dtype):
+            raise damaged(folder / MODEL_FILE, f"its weight {name} is gone or reshaped, or has another type")
         core.graph.inputs.remove(value)
         value.const_value = stored[name].const_value
         core.graph.register_initializer(value)

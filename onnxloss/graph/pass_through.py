@@ -24,6 +24,7 @@ def feed_masked(op: Ops, core_inputs: Mapping[str, ir.Value], manifest: Manifest
     ids, labels = _feed_ids_and_mask(op, core_inputs, manifest, BATCH_SEQUENCE)
     if manifest.options.token_type_ids:
         token_types = integer_input(op, "token_type_ids", manifest.options, BATCH_SEQUENCE)
+        token_types, labels = _within(op, token_types, manifest.model.token_types, labels)
         core_inputs["token_type_ids"].replace_all_uses_with(token_types)
     elif "token_type_ids" in core_inputs:
         core_inputs["token_type_ids"].replace_all_uses_with(op.full(op.Shape(ids), np.int64(0)))
@@ -41,15 +42,21 @@ def feed_seq2seq(op: Ops, core_inputs: Mapping[str, ir.Value], manifest: Manifes
 def _feed_ids_and_mask(
     op: Ops, core_inputs: Mapping[str, ir.Value], manifest: Manifest, label_axes: list[str]
 ) -> tuple[ir.Value, ir.Value]:
-    """Returns the ids and the labels. An id outside the vocabulary makes its row's labels invalid, and so NaN."""
+    """Returns the ids and the labels."""
     ids = integer_input(op, "input_ids", manifest.options, BATCH_SEQUENCE)
     mask = integer_input(op, "attention_mask", manifest.options, BATCH_SEQUENCE)
     labels = integer_input(op, "labels", manifest.options, label_axes)
-    is_invalid = outside(op, ids, op.constant(manifest.model.input_vocab_size))
-    core_inputs["input_ids"].replace_all_uses_with(op.Where(is_invalid, 0, ids))
+    ids, labels = _within(op, ids, manifest.model.input_vocab_size, labels)
+    core_inputs["input_ids"].replace_all_uses_with(ids)
     core_inputs["attention_mask"].replace_all_uses_with(mask)
+    return ids, labels
+
+
+def _within(op: Ops, ids: ir.Value, table_size: int, labels: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Returns the ids and the labels. An id outside its table becomes 0, and makes its row's losses NaN."""
+    is_invalid = outside(op, ids, op.constant(table_size))
     invalid_in_row = op.reduce("ReduceSum", op.cast(is_invalid, FLOAT), axis=1, keepdims=True)
-    return ids, op.Where(op.Greater(invalid_in_row, 0.0), -1, labels)
+    return op.Where(is_invalid, 0, ids), op.Where(op.Greater(invalid_in_row, 0.0), -1, labels)
 
 
 def _decoder_ids(op: Ops, labels: ir.Value, facts: ModelFacts) -> ir.Value:

@@ -65,6 +65,9 @@ def build(core: ir.Model, manifest: Manifest, for_gradients: bool = False) -> ir
             is_real = inputs.is_real
             logits = _feed_without_past(op, core_inputs, inputs, logits, manifest)
         labels, fed = inputs.labels, FedTokens(inputs.ids, is_real)
+        if inputs.position_ids is not None and "position_ids" in core_inputs:
+            # Gather would count a negative position from the end of its table. An invalid label makes the loss NaN.
+            labels = op.Where(op.And(is_real, op.Less(inputs.position_ids, 0)), -1, labels)
     marks.lower_to_standard_operators(op)
     add_loss(op, logits, labels, loss_options, fed)
     if options.logits:

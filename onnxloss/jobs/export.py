@@ -99,12 +99,17 @@ def _fewer_collections() -> Iterator[None]:
 def write(job: ExportJob, folder: Path) -> None:
     """Fill the empty `folder`."""
     _refuse_early(job)
+    with notices.apart() as told:
+        manifest = _write_all_but_manifest(job, folder)
+    write_manifest(folder, dataclasses.replace(manifest, notices=notices.about_figures(told)))
+
+
+def _write_all_but_manifest(job: ExportJob, folder: Path) -> Manifest:
     stages.begin("Starting PyTorch, and reading the model's config")
     from onnxloss.exporters.quiet import quiet
 
-    with quiet():  # a block of its own, since warnings show when it ends, and these must come before the slow work
-        _refuse_from_config(job, folder)
     with quiet():
+        _refuse_from_config(job, folder)
         manifest, reference = _write_proved_fp32(job, folder)
         gc.collect()  # PyTorch's model goes before ONNX Runtime loads weights of its own
         if job.options.precision != "fp32" or job.options.single_file:
@@ -116,7 +121,7 @@ def write(job: ExportJob, folder: Path) -> None:
         stages.begin("Writing the files for training")
         trained = artifacts.write(folder, manifest, manifest.trainable, AdamW(), accumulating=False)
         manifest = dataclasses.replace(manifest, trainable=trained)
-    write_manifest(folder, manifest)
+    return manifest
 
 
 def _short_name(origin: Origin) -> str:

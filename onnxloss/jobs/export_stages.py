@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from onnxloss import notices, stages
+from onnxloss import stages
 from onnxloss.checks import cases, parity, reference, task_cases, tolerances
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import MachineError, OnnxLossError
@@ -89,10 +89,9 @@ def load(job: ExportJob) -> LoadedSource:
 
     stages.begin("Loading the model, and trying it on a few short rows")
     origin = job.origin
-    with notices.apart() as told:
-        reference_model = loading.load(origin)
-        task = kinds.task_of_model(reference_model)
-        found, tokenizer_facts = _load_tokenizer(job, task)
+    reference_model = loading.load(origin)
+    task = kinds.task_of_model(reference_model)
+    found, tokenizer_facts = _load_tokenizer(job, task)
     if found.problem is not None:
         warn(f"The folder will score token ids, but no text. {found.problem}")
     recipe = recipes.BY_TASK[task]
@@ -104,6 +103,14 @@ def load(job: ExportJob) -> LoadedSource:
         warn("This model makes no use of position ids, so that input is ignored, as it is in PyTorch.")
     if job.options.token_type_ids and not behaviour.task_facts["token_types"]:
         raise OnnxLossError("This model has no token types. Leave out --token-type-ids.")
+    own_length = recipe.context_length(model)
+    if own_length and (job.context_length or 0) > own_length and inspection.has_position_table(model):
+        raise OnnxLossError(f"This model's table of positions ends at {own_length:,} tokens. Lower --context.")
+    if (mask_id := tokenizer_facts.get("mask_token_id") or 0) >= behaviour.input_vocab_size:
+        raise OnnxLossError(
+            f"The tokenizer's mask token has id {mask_id}, and the model's vocabulary has {behaviour.input_vocab_size} "
+            "entries. Pass the model's own tokenizer as --tokenizer."
+        )
 
     in_config = hf_tokenizer.special_ids(inspection.text_config(model))
     bos_id, eos_id = model_config.special_ids(
@@ -111,7 +118,7 @@ def load(job: ExportJob) -> LoadedSource:
     )
     facts = ModelFacts(
         vocab_size=behaviour.vocab_size,
-        context=job.context_length or recipe.context_length(model),
+        context=job.context_length or own_length,
         bos_token_id=bos_id,
         eos_token_id=eos_id,
         embedded_ids=behaviour.input_vocab_size if behaviour.input_vocab_size < behaviour.vocab_size else None,
@@ -134,7 +141,6 @@ def load(job: ExportJob) -> LoadedSource:
         options=dataclasses.replace(job.options, precision="fp32", single_file=False),
         model=facts,
         capabilities=Capabilities(positions=behaviour.takes_position_ids),
-        notices=notices.about_figures(told),
         trainable=trainable_parameters(model, job.trainable) if job.options.for_training else [],
     )
     tokenizer = found.tokenizer if found.can_be_saved else None
@@ -158,7 +164,7 @@ def _with_its_place(source: Source, origin: Origin) -> Source:
     """All that `check` needs to find the same files again, whatever has been pushed since."""
     source = dataclasses.replace(source, revision=origin.location.commit(), subfolder=origin.subfolder)
     base = origin.checkpoint.weights
-    if base == origin.location:
+    if origin.checkpoint.adapter is None:
         return source
     return dataclasses.replace(source, base=base.recorded_name, base_revision=base.commit())
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss import stages
+from onnxloss import notices, stages
 from onnxloss.checks import cases, reference, task_cases
 from onnxloss.checks.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
 from onnxloss.exporters.origin import Origin
 from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.store.checkpoints import Location
+from onnxloss.store.location import Location
 from onnxloss.store.manifest import SEQ2SEQ, Manifest, ModelFacts, Source
 
 LayerOutputs = Callable[[np.ndarray], list[np.ndarray]]  # from one row's ids to its hidden states after each layer
@@ -41,7 +41,9 @@ def ask_pytorch(
     origin = options.origin or _recorded_origin(folder, manifest, options.trust_remote_code)
     task = manifest.model.task
     origin, recipe = dataclasses.replace(origin, task=task), recipes.BY_TASK[task]
-    with quiet():
+    # What was allowed when the folder was made holds for the same source now.
+    words = [notice.kind for notice in manifest.notices if notice.kind in notices.WORDS and options.origin is None]
+    with quiet(), notices.gathering(words):
         model = loading.load(origin)
         fingerprint = inspection.fingerprint(model)
         if options.origin is None:
@@ -110,7 +112,8 @@ def _facts_of_both(model: Any, manifest: Manifest) -> ModelFacts:
     from onnxloss.exporters import inspection, recipes
 
     facts = manifest.model
-    vocab_size = recipes.BY_TASK[facts.task].observe(model).vocab_size
+    observed = recipes.BY_TASK[facts.task].observe(model)
+    vocab_size, embedded_ids = observed.vocab_size, min(observed.input_vocab_size, facts.input_vocab_size)
     if vocab_size > facts.vocab_size:
         raise OnnxLossError(
             f"The reference has {vocab_size:,} token ids, and this model {facts.vocab_size:,}. "
@@ -119,7 +122,7 @@ def _facts_of_both(model: Any, manifest: Manifest) -> ModelFacts:
     context_length = facts.context_length
     if manifest.source.attached:  # its own may be unknown, or only an estimate
         context_length = min(filter(None, (context_length, inspection.context_length(model))), default=None)
-    return dataclasses.replace(facts, vocab_size=vocab_size, context=context_length)
+    return dataclasses.replace(facts, vocab_size=vocab_size, embedded_ids=embedded_ids, context=context_length)
 
 
 def _encoder(source_tokenizer: Any, folder_tokenizer: Tokenizer | None) -> cases.Encode | None:

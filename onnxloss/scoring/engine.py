@@ -15,8 +15,10 @@ from onnxloss.runtime.question import LOSS, Question
 from onnxloss.runtime.runner import Runner, TargetValues
 from onnxloss.scoring import batching
 from onnxloss.scoring.masked import masked_batches
+from onnxloss.scoring.masked.masked_requests import MaskedRow
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.seq2seq import seq2seq_batches
+from onnxloss.scoring.seq2seq.seq2seq_requests import Seq2SeqRequest
 from onnxloss.store.manifest import CAUSAL, MASKED, SEQ2SEQ
 
 RunBatches = Callable[[Sequence[AnyBatch], Question], list[TargetValues]]
@@ -76,7 +78,10 @@ class Engine:
         """
         waiting = [number for number, request in enumerate(requests) if request.target_count]
         for request in (requests[number] for number in waiting):
-            check_ids(request.ids, self.facts.input_vocab_size)
+            if isinstance(request, Seq2SeqRequest):
+                check_ids(request.source, self.facts.input_vocab_size)
+            fed = request.inputs()[0] if isinstance(request, MaskedRow) else request.ids
+            check_ids(fed, self.facts.input_vocab_size)
             check_ids(request.targets, self.facts.vocab_size, first_index=len(request.lead_in))
         while waiting:
             layout = self.layout
@@ -133,9 +138,11 @@ def joined(parts: Sequence[TargetValues]) -> TargetValues:
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, first_index: int = 0) -> None:
-    if len(ids) and ids.max() >= vocab_size:
+    """The runner reads embeddings from a file by their offset, so nothing later would notice an id past the table."""
+    if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
+        index = ids.argmin() if ids.min() < 0 else ids.argmax()
         raise OnnxLossError(
-            f"The tokenizer gave id {ids.max()} at token {first_index + ids.argmax()}, and the model's "
+            f"The tokenizer gave id {ids[index]} at token {first_index + index}, and the model's "
             f"vocabulary has {vocab_size} entries. Use the model's own tokenizer."
         )
 

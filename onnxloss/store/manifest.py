@@ -1,7 +1,6 @@
 """onnxloss.json: what a folder holds, and what its graph was proved to do.
 
-The field names of these dataclasses are the keys of the stored file, so they cannot change. Unfinished runs store a
-digest of their `repr` (store/identity.py), so a field that is added has `repr=False`.
+The field names of these dataclasses are the keys of the stored file, so they cannot change.
 """
 
 import dataclasses

@@ -9,11 +9,10 @@ import torch
 import transformers
 
 import onnxloss
-from onnxloss.exporters import lora
-from onnxloss.store.checkpoints import Location
 from support import damage, tiny, truth
 
 TEXT = "the cat sat on the mat"
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 
 def adapt(base, words=None, config=peft.LoraConfig, **settings):
@@ -21,7 +20,10 @@ def adapt(base, words=None, config=peft.LoraConfig, **settings):
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
     if words is not None:
         model.resize_token_embeddings(tiny.VOCABULARY + 2)
-    adapted = peft.get_peft_model(model, config(task_type="CAUSAL_LM", **settings))
+    return as_if_trained(peft.get_peft_model(model, config(task_type="CAUSAL_LM", **settings)))
+
+
+def as_if_trained(adapted):
     generator = torch.Generator().manual_seed(2)
     for weight in adapted.parameters():
         if weight.requires_grad:
@@ -45,7 +47,6 @@ def with_added_tokens():
     ],
     ids=["saved modules", "an adapter on one of a tied pair", "DoRA and trainable tokens"],
 )
-@pytest.mark.filterwarnings("ignore:::peft")
 def test_an_adapter_with_added_tokens_on_a_bf16_base_equals_peft(tied, settings, cli, tmp_path):
     base = tiny.model("llama", tie_word_embeddings=tied, num_hidden_layers=1)
     base.bfloat16().save_pretrained(tmp_path / "base")
@@ -102,7 +103,6 @@ def test_an_adapter_never_loads_in_part(gpt2, adapter, cli, tmp_path):
     assert "lacks weights for" in cli(*export, status=2).err
 
 
-@pytest.mark.filterwarnings("ignore:::peft")
 def test_added_tokens_never_get_random_embeddings(mistral, cli, tmp_path):
     adapted = adapt(mistral.source, with_added_tokens(), target_modules=["q_proj"], modules_to_save=["embed_tokens"])
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
@@ -118,20 +118,74 @@ def test_an_adapter_that_rewrites_a_bf16_base_and_lies_beside_it(cli, tmp_path):
     place = tmp_path / "run" / "last"
     tiny.model("llama", num_hidden_layers=1).bfloat16().save_pretrained(place)
     (adapted := adapt(place, target_modules=["q_proj"], init_lora_weights="olora")).save_pretrained(place)
-    said = cli("export", tmp_path / "run", "--subfolder", "last", "-o", tmp_path / "out").err
-    assert "both a whole model and an adapter" in said
-    with pytest.warns(onnxloss.OnnxLossWarning, match="both a whole model and an adapter"):
-        assert truth.worst_error(adapted, onnxloss.load(tmp_path / "out")) < 1e-4
+    export = ("export", tmp_path / "run", "--subfolder", "last", "-o", tmp_path / "out")
+    assert "pass the same folder as --base" in cli(*export, status=2).err
+    cli(*export, "--base", place)
+    assert truth.worst_error(adapted, onnxloss.load(tmp_path / "out")) < 1e-4
+    assert onnxloss.check(tmp_path / "out", max_length=8).passed
 
 
-@pytest.mark.filterwarnings("ignore:::peft")
-def test_an_adapter_that_peft_cannot_merge_is_exported_from_memory(mistral, cli, tmp_path):
-    (adapted := adapt(mistral.source, target_modules=["q_proj"], lora_bias=True)).save_pretrained(tmp_path / "adapter")
-    assert "pass that model to" in cli("export", tmp_path / "adapter", "-o", tmp_path / "out", status=2).err
-    assert truth.worst_error(adapted, onnxloss.load(onnxloss.export(adapted, tmp_path / "out"))) < 1e-4
+def test_merged_weights_beside_their_adapter_are_not_adapted_twice(mistral, adapter, tmp_path):
+    peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(adapter)
+    with pytest.raises(onnxloss.OnnxLossError, match=r"move adapter_config.json out.* --base"):
+        onnxloss.export(adapter, tmp_path / "out")
 
 
-def test_a_setting_that_peft_does_not_know_draws_a_warning(adapter):
-    damage.edit_json(adapter / "adapter_config.json", lambda config: config.update(use_new_scaling=True))
-    with pytest.warns(onnxloss.OnnxLossWarning, match="peft ignores 'use_new_scaling'"):
-        lora.read_config(Location(str(adapter)))
+@pytest.mark.parametrize(
+    "settings",
+    [{"target_modules": ["q_proj"], "lora_bias": True}, {"config": peft.LNTuningConfig, "target_modules": ["norm"]}],
+    ids=["a bias that cannot be merged", "tuned norms"],
+)
+def test_an_adapter_that_is_no_sum_of_matrices_equals_peft(settings, mistral, tmp_path):
+    (adapted := adapt(mistral.source, **settings)).save_pretrained(tmp_path / "adapter")
+    assert truth.worst_error(adapted, onnxloss.load(onnxloss.export(tmp_path / "adapter", tmp_path / "out"))) < 1e-4
+
+
+def test_an_adapter_of_a_multimodal_class_equals_peft(tmp_path):
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    tiny.model("qwen3_5", transformers.AutoModelForImageTextToText, vision_config=vision).save_pretrained(
+        tmp_path / "b"
+    )
+    base = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(tmp_path / "b", attn_implementation="eager")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj", "qkv"])
+    (adapted := as_if_trained(peft.get_peft_model(base, config))).save_pretrained(tmp_path / "adapter")
+    assert truth.worst_error(adapted, onnxloss.load(onnxloss.export(tmp_path / "adapter", tmp_path / "out"))) < 2e-4
+
+
+def test_a_masked_models_adapter_is_judged_by_its_weights_and_not_its_label(bert, tmp_path):
+    def saved(loader, label):
+        adapted = peft.get_peft_model(loader.from_pretrained(bert.source), peft.LoraConfig(task_type=label))
+        as_if_trained(adapted).save_pretrained(tmp_path / "adapter")
+        return adapted.get_base_model()
+
+    adapted = saved(transformers.BertForMaskedLM, "FEATURE_EXTRACTION")
+    assert truth.worst_error(adapted, onnxloss.load(onnxloss.export(tmp_path / "adapter", tmp_path / "out"))) < 1e-4
+    saved(transformers.BertModel, "FEATURE_EXTRACTION")
+    with pytest.raises(onnxloss.OnnxLossError, match=r"trained on BertModel.*--allow untrained-head"):
+        onnxloss.export(tmp_path / "adapter", tmp_path / "out")
+    saved(transformers.BertForSequenceClassification, "SEQ_CLS")
+    with pytest.raises(onnxloss.OnnxLossError, match="trained for SEQ_CLS"):
+        onnxloss.export(tmp_path / "adapter", tmp_path / "out")
+
+
+@pytest.mark.parametrize("start", ["pissa_niter_4", "corda", "lora_ga"])
+def test_a_start_that_cannot_be_repeated_is_refused(start, adapter, tmp_path):
+    damage.edit_json(adapter / "adapter_config.json", lambda config: config.update(init_lora_weights=start))
+    with pytest.raises(onnxloss.OnnxLossError, match="path_initial_model_for_weight_conversion"):
+        onnxloss.export(adapter, tmp_path / "out")
+
+
+def test_pefts_conversion_of_a_random_start_is_a_fix(mistral, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa_niter_4")
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(mistral.source), config)
+    adapted.peft_config["default"].init_lora_weights = True
+    adapted.save_pretrained(start := str(tmp_path / "start"))
+    as_if_trained(adapted).save_pretrained(tmp_path / "adapter", path_initial_model_for_weight_conversion=start)
+    assert truth.worst_error(adapted, onnxloss.load(onnxloss.export(tmp_path / "adapter", tmp_path / "out"))) < 1e-4
+
+
+def test_a_setting_that_peft_does_not_know_is_refused_if_it_is_in_use(adapter, tmp_path):
+    settings = {"use_new_scaling": True, "use_other_scaling": False, "new_config": None}
+    damage.edit_json(adapter / "adapter_config.json", lambda config: config.update(settings))
+    with pytest.raises(onnxloss.OnnxLossError, match=r"peft ignores use_new_scaling in .*--allow adapter-settings"):
+        onnxloss.export(adapter, tmp_path / "out")

@@ -191,7 +191,7 @@ def test_a_checkpoint_without_a_trained_head_is_refused(tmp_path):
     transformers.ElectraForPreTraining(tiny.config("electra", is_decoder=False)).save_pretrained(tmp_path / "judge")
     with pytest.raises(OnnxLossError, match=r"no head.*--task masked"):
         onnxloss.export(tmp_path / "bare", tmp_path / "out")
-    with pytest.raises(OnnxLossError, match="would be random"), pytest.warns(OnnxLossWarning, match="names no head"):
+    with pytest.raises(OnnxLossError, match="would be random"):
         onnxloss.export(tmp_path / "bare", tmp_path / "out", task="masked")
     with pytest.raises(OnnxLossError, match="no head"):
         onnxloss.export(tmp_path / "classifier", tmp_path / "out", task="masked")

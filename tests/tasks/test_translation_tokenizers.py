@@ -88,5 +88,8 @@ def test_languages_are_never_guessed(tmp_path, t5):
     assert "--src-lang and --tgt-lang" in seq2seq_tokenizer.prepare(found, None, None).problem
     with pytest.raises(OnnxLossError, match=r"no language 'de'.*ar_AR"):
         seq2seq_tokenizer.prepare(found, "en_XX", "de")
+    found.tokenizer.tgt_lang = "ro_RO"
+    with pytest.raises(OnnxLossError, match=r"as en_XX and targets as ro_RO.*--allow guessed-language"):
+        seq2seq_tokenizer.prepare(found, None, None)
     with pytest.raises(OnnxLossError, match="marks no text with a language"):
         onnxloss.export(t5.source, tmp_path / "out", tgt_lang="de")
