@@ -75,6 +75,11 @@ class Tally:
         summary.written += self._keeping.keeps(figures, summary.rows)
         summary.rows += 1
 
+    @property
+    def has_notices(self) -> bool:
+        """Whether some record so far has any."""
+        return bool(self._row_counts.rows)
+
     def finish_and_cut(self, has_perplexities: bool) -> Rank:
         """Returns the last rank that --keep-fraction admits."""
         summary, cut = self.summary, NO_CUT

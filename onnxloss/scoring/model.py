@@ -165,7 +165,7 @@ class Model:
                     f"The tokenizer gives no token to score for the continuation at index {index}, "
                     f"{continuation.text!r:.60}. Leave that pair out, or use `.score`, which gives None for it."
                 )
-        return [scores.to_loglikelihood(continuation, self.task, of_the_call) for continuation in answered]
+        return [scores.to_loglikelihood(text.values, self.task, [*text.notices, *of_the_call]) for text in answered]
 
     def loss(self, input_ids: Any = None, **batch: Any) -> tensors.Loss:
         """The loss of `input_ids`, `attention_mask` and `labels`, as model.onnx defines it.

@@ -65,7 +65,7 @@ class Protocol:
     name: str
     make_requests: Callable[[Iterable[Any], Tokenizer, Windowing], Iterator[WindowedText]]  # takes the documents
     aggregation: type[TokenMean] = TokenMean
-    stderr_units: tuple[str, ...] = (DOCUMENT, WINDOW, TOKEN)  # the first of which there are two is taken
+    stderr_units: tuple[str, ...] = (DOCUMENT, WINDOW, TOKEN)  # see `Totals`
     sizes_as_lm_eval: bool = False  # it counts a document's bytes and words as that does, whatever the tokens are
     default_window: int = 2048  # or the model's context length, if that is less
     takes_stride: bool = False
@@ -145,7 +145,7 @@ def _gptq(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) 
 
 def _llama_cpp(documents: Iterable[str], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
     text = "\n".join(documents).removesuffix("\n")  # it drops a file's last line end
-    tokens, second_half = tokenizer.encode(text), windowing.window // 2 + 1
+    tokens, second_half = tokenizer.with_special_tokens_as_text.encode(text), windowing.window // 2 + 1
     yield WindowedText(text, tokens, list(disjoint(tokens.ids, windowing.window, second_half, tokenizer.added_bos_id)))
 
 

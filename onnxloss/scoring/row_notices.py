@@ -21,7 +21,7 @@ _MESSAGES = {
         "predict them, so the loss is too low."
     ),
     UNREADABLE_CONTEXT: "The context holds characters that the tokenizer lacks, so the model does not read all of it.",
-    CUT_CONTEXT: "The context does not fit in the window, and loses {amount:,} token(s) at its beginning.",
+    CUT_CONTEXT: "The context does not fit in the window, so it loses its beginning: {amount:,} token(s).",
     BLANK_SOURCE: "The source is blank, so the target is scored with nothing to go on.",
     TOKENISED_APART: "The continuation changes the end of its context, as an accent does. It is tokenised apart.",
     HOLDS_MASK: "The text holds {amount:,} mask token(s), which are not scored. Give whole texts, with no mask.",

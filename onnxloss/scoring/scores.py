@@ -88,13 +88,10 @@ class LogLikelihood:
     notices: list[Notice] = field(default_factory=list, compare=False)
 
 
-def to_loglikelihood(text: AnsweredText, task: str, of_the_call: Sequence[Notice]) -> LogLikelihood:
-    values = text.values
+def to_loglikelihood(values: TargetValues, task: str, notices: Sequence[Notice] = ()) -> LogLikelihood:
     nll = float(values["loss"].sum(dtype=np.float64))
     logprob = 0.0 - nll  # -nll would give -0.0 for an empty continuation
-    return LogLikelihood(
-        logprob, bool(values["greedy"].all()), len(values["loss"]), task, [*text.notices, *of_the_call]
-    )
+    return LogLikelihood(logprob, bool(values["greedy"].all()), len(values["loss"]), task, list(notices))
 
 
 def to_choices(choices: Sequence[AnsweredText], task: str, of_the_call: Sequence[Notice] = ()) -> Choices:

@@ -1,5 +1,6 @@
 """Text to ids as `tokenizer(text)` does in transformers, without the settings that are meant for training."""
 
+import copy
 import functools
 import json
 import re
@@ -70,6 +71,14 @@ class Tokenizer:
     @for_sources.setter
     def for_sources(self, tokenizer: "Tokenizer") -> None:
         self._for_sources = tokenizer
+
+    @functools.cached_property
+    def with_special_tokens_as_text(self) -> "Tokenizer":
+        """The same, but "</s>" in a text is four characters like any others."""
+        twin = copy.copy(self)
+        twin._backend = copy.deepcopy(self._backend)
+        twin._backend.encode_special_tokens = True
+        return twin
 
     @property
     def size(self) -> int:

@@ -10,6 +10,7 @@ from onnxloss.notices import tell
 DOCUMENT, WINDOW, TOKEN = "document", "window", "token"  # what a standard error can take as independent
 
 _LARGEST_EXPONENT = 709  # past this, exp overflows a float64
+_ENOUGH_CLUSTERS = 10
 _FEWEST_TOKENS_TO_JUDGE = 8
 _NEAR_UNIFORM = 0.9
 
@@ -55,7 +56,8 @@ class Totals:
     """Count, mean and standard error of a stream of values, in float64.
 
     The tokens of one document are alike, so they are not independent draws. The standard error takes as independent
-    the first of `units` of which there are at least two.
+    the first of `units` that there are several of. A handful may agree by chance, so then the next is tried too, and
+    the larger error holds.
     """
 
     def __init__(self, units: Sequence[str] = (TOKEN,)) -> None:
@@ -84,12 +86,22 @@ class Totals:
 
     @property
     def stderr_unit(self) -> str | None:
-        return next((unit for unit in self._units if self._clusters[unit].count > 1), None)
+        errors = self._errors()
+        return max(errors, key=errors.__getitem__, default=None)
 
     @property
     def stderr(self) -> float | None:
-        unit = self.stderr_unit
-        return None if unit is None else self._clusters[unit].stderr(self.mean, self.count)
+        return max(self._errors().values(), default=None)
+
+    def _errors(self) -> dict[str, float]:
+        errors = {}
+        for unit in self._units:
+            clusters = self._clusters[unit]
+            if clusters.count > 1:
+                errors[unit] = clusters.stderr(self.mean, self.count)
+            if clusters.count >= _ENOUGH_CLUSTERS:
+                break
+        return errors
 
 
 def warn_if_guessing(nll: float, tokens: int, vocab_size: int) -> None:

@@ -19,12 +19,12 @@ def test_every_figure_matches_pytorch(gpt2, exported):
     p, q = (torch.cat([truth.logits(m.torch, row)[:-1] for row in rows]).log_softmax(-1) for m in (gpt2, mistral))
     a, b = (np.concatenate([truth.losses(m.torch, row) for row in rows]) for m in (gpt2, mistral))
     kl = torch.nn.functional.kl_div(q, p, log_target=True, reduction="none").sum(-1).numpy()
-    ratio = np.exp((b - a).mean())
+    ratio, ends = np.exp((b - a).mean()), np.cumsum([len(row) - 1 for row in rows])
     expected = {
         "base_perplexity": np.exp(a.mean()),
         "other_perplexity": np.exp(b.mean()),
         "perplexity_ratio": ratio,
-        "perplexity_ratio_stderr": ratio * (b - a).std(ddof=1) / len(a) ** 0.5,
+        "perplexity_ratio_stderr": ratio * truth.clustered_stderr(np.split(b - a, ends[:-1])),
         "kl_mean": kl.mean(),
         "kl_median": np.median(kl),
         "kl_p99": np.quantile(kl, 0.99),
@@ -51,17 +51,19 @@ def test_a_fine_tune_that_adds_a_pad_token_still_compares_by_the_token(gpt2, tmp
     words, wider = tiny.tokenizer(), tiny.model("gpt2", vocab_size=tiny.VOCABULARY + 1)
     words.add_special_tokens({"pad_token": "[PAD]"})
     folder, ids = onnxloss.export(wider, tmp_path / "wider", tokenizer=words), gpt2.words(TEXTS[0]).input_ids
-    p, q = (truth.logits(model, ids)[:-1].log_softmax(-1)[:, : tiny.VOCABULARY] for model in (gpt2.torch, wider))
+    p, q = (truth.logits(model, ids)[:-1, : tiny.VOCABULARY].log_softmax(-1) for model in (gpt2.torch, wider))
     expected = (p.exp() * (p - q)).sum(-1).mean().item()
     assert onnxloss.compare(gpt2.folder, folder, TEXTS[0]).kl_mean == pytest.approx(expected, rel=1e-4)
-    assert "1 id(s) that the other lacks" in onnxloss.compare(folder, gpt2.folder, TEXTS[0]).notes[0]
+    assert "1 id(s) that it lacks" in onnxloss.compare(folder, gpt2.folder, TEXTS[0]).notes[0]
 
 
 def test_different_tokenizers_compare_by_the_byte(gpt2, copy):
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
     letters.save(str(copy / "tokenizer.json"))
     result = onnxloss.compare(gpt2.folder, copy, "the cat sat")
-    expected = truth.losses(gpt2.torch, list(b"the cat sat")).sum() / np.log(2) / 11
+    expected = (
+        truth.losses(gpt2.torch, list(b"the cat sat"))[2:].sum() / np.log(2) / 8
+    )  # "the" is one token of the base
     assert (result.other_bits_per_byte, result.kl_mean) == (pytest.approx(expected, abs=1e-4), None)
     assert "tokenizers differ" in result.notes[0]
     with pytest.raises(onnxloss.OnnxLossError, match="--max-kl"):

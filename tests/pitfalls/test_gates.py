@@ -214,9 +214,9 @@ def knowing(**damage):
     """As in a trained model, ids that text does not hold are unlikely, and four bits cost more on those."""
     toy, in_text = Toy(**damage), {token_id for text in cases.PROSE for token_id in WORDS(text).input_ids}
     rare = sorted(set(range(tiny.VOCABULARY)) - in_text)
-    toy.head.data *= 5
-    toy.head.data[:, rare] *= 2.5
-    toy.bias.data[rare] = -60
+    toy.head.data *= 5.5
+    toy.head.data[:, rare] *= 4
+    toy.bias.data[rare] = -150
     return toy
 
 

@@ -119,11 +119,11 @@ def test_unknown_tokens_and_dropped_characters_are_counted(command, copy, cli):
         return cli(command, copy, *[copy] * (command == "compare"), "-", input=text).err
 
     family.word_piece().save(str(copy / "tokenizer.json"))
-    assert "3 token(s), 75% of those scored, are the unknown token" in said("the 下雨了 cat")
-    assert "unknown" not in said("the cat")
+    assert "9 byte(s) of the scored text" in said("the 下雨了 cat")
+    assert "lacks" not in said("the cat")
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
     letters.save(str(copy / "tokenizer.json"))
-    assert "dropped 3 character(s)" in said("the 下雨了 cat")
+    assert "9 byte(s) of the scored text" in said("the 下雨了 cat")
 
 
 @pytest.mark.parametrize("flags", [[], ["--window", 4, "--stride", 4], ["--protocol", "hf", "--window", 4]])

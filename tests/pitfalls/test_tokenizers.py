@@ -103,8 +103,12 @@ def test_tokens_join_to_the_text_and_words_share_out_their_losses(made, text):
 def test_the_scored_tokens_spell_the_whole_continuation(made, context, continuation):
     assume(continuation.strip())
     (score,) = made.model.score([continuation], contexts=[context], per_token=True)
-    scored, context_ids = [token.id for token in score.per_token], own_ids(made, context.rstrip())
-    assert made.words.decode(context_ids + scored) == made.words.decode(own_ids(made, context + continuation))
+    scored, whole = [token.id for token in score.per_token], own_ids(made, context + continuation)
+    # A line break stays context, unless a token spans its end.
+    kept = [own_ids(made, context.rstrip(" ")), own_ids(made, context.rstrip())]
+    kept = [whole[: -len(scored)]] * (whole[-len(scored) :] == scored) + kept
+    context_ids = next(ids for ids in kept if made.words.decode(ids + scored) == made.words.decode(whole))
+    assert made.words.decode(context_ids).rstrip() == made.words.decode(kept[-1]).rstrip()
     assert "".join(token.token for token in score.per_token) == continuation
     lead_in = made.front + context_ids or prefix_ids(made)
     (result,) = made.model.loglikelihood([(context, continuation)])
@@ -135,9 +139,10 @@ def test_bytes_are_those_of_the_scored_tokens(made, text, window):
     text = "The" + text + "."
     ids = made.words(text).input_ids
     assume(len(ids) > 2 * window)
+    scored = text[0 if made.front else made.words(text, return_offsets_mapping=True).offset_mapping[0][1] :]
     by_windows = [made.model.perplexity(text, window=window, stride=window, max_windows=count) for count in (1, 2, 99)]
-    assert by_windows[0].bytes <= by_windows[1].bytes <= by_windows[2].bytes == len(text.encode())
-    assert by_windows[0].words <= by_windows[1].words <= by_windows[2].words == len(text.split())
+    assert by_windows[0].bytes <= by_windows[1].bytes <= by_windows[2].bytes == len(scored.encode())
+    assert by_windows[0].words <= by_windows[1].words <= by_windows[2].words == len(scored.split())
     if made.name not in ("bytes", "fallback", "gpt2", "FacebookAI/roberta-base"):
         return
     counts = np.where(np.isin(ids, made.words.all_special_ids), 0, byte_counts(made, ids))

@@ -42,9 +42,9 @@ def final_estimate(*flags):
 def test_the_figure_and_its_error_equal_the_programs(exported, cli, tmp_path, add_bos, last_chunk):
     made = exported("gpt2", add_bos=True) if add_bos else exported("gpt2")
     write_gguf(made, tmp_path / "model.gguf", add_bos)
-    text = "\n\n".join(corpora.texts(6)) + " é"
+    text = "\n\n".join(corpora.texts(6)) + " é</s>"
     wanted = {"short": 9, "whole": 0, "ends with the file's newline": 31}[last_chunk]
-    text += "x" * ((wanted - len(made.words(text).input_ids)) % 32)
+    text += "x" * ((wanted - len(made.words(text, split_special_tokens=True).input_ids)) % 32)
     (file := tmp_path / "text.txt").write_text(text + "\n", encoding="utf-8")
 
     theirs = final_estimate("-m", tmp_path / "model.gguf", "-f", file, "-c", "32", "-b", "32")

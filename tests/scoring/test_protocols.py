@@ -20,10 +20,11 @@ def made(request):
     return request.getfixturevalue(request.param)
 
 
-def check(result, losses):
-    losses = np.concatenate(losses)
+def check(result, groups):
+    """`groups` has the losses of each document, window or token: whatever the standard error takes as independent."""
+    losses = np.concatenate(groups)
     assert (result.loss, result.tokens) == (pytest.approx(losses.mean(), abs=1e-5), len(losses))
-    assert result.perplexity_stderr == pytest.approx(result.perplexity * losses.std(ddof=1) / len(losses) ** 0.5, 1e-3)
+    assert result.perplexity_stderr == pytest.approx(result.perplexity * truth.clustered_stderr(groups), 1e-3)
 
 
 @given(st.integers(0, 40), st.integers(2, 12), st.integers(1, 12))
@@ -47,6 +48,7 @@ def test_sliding(made, window, stride):
     result = made.model.perplexity(text, window=window, stride=stride)
     check(result, losses)
     nll = np.concatenate(losses).sum()
+    text = made.words.decode(ids[1:])  # a first token that has no BOS before it is not scored
     assert result.bits_per_byte == pytest.approx(nll / math.log(2) / len(text.encode()), 1e-5)
     assert result.word_perplexity == pytest.approx(math.exp(nll / len(text.split())), 1e-3)
 
@@ -84,10 +86,10 @@ def test_gptq(made):
 
 
 def test_llama_cpp(made):
-    ids = made.words(text := "\n".join(ROWS)).input_ids
+    ids = made.words(text := "</s>\n".join(ROWS), split_special_tokens=True).input_ids
     pieces = [[1, *chunk[1:]] if ids[0] == 1 else chunk for chunk in chunks(ids)][:5]
     result = made.model.perplexity(text, protocol="llama.cpp", window=16, max_windows=5)
-    check(result, [truth.losses(made.torch, piece)[8:] for piece in pieces])
+    check(result, np.concatenate([truth.losses(made.torch, piece)[8:] for piece in pieces])[:, None])
 
 
 def test_run_clm(made):

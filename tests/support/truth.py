@@ -92,3 +92,12 @@ def _worst_error_of_task(model, loaded):
         for found in (run(bare, **batch), vars(loaded.loss(**batch))):
             worst = np.max([worst, np.abs(found["token_loss"] - expected).max(), abs(found["loss"] - loss)])
     return float(worst)
+
+
+def clustered_stderr(groups):
+    """Of the mean of all values, where whole groups are independent. Under ten, at least that of single values."""
+    values = np.concatenate(groups)
+    of_values = values.std(ddof=1) / len(values) ** 0.5
+    deviations = np.array([(group - values.mean()).sum() for group in groups])
+    of_groups = (np.square(deviations).sum() * len(groups) / max(len(groups) - 1, 1)) ** 0.5 / len(values)
+    return of_groups if len(groups) >= 10 else max(of_groups, of_values)
