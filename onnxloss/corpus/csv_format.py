@@ -3,13 +3,14 @@
 import csv
 import dataclasses
 import re
-from collections import Counter
+from collections import Counter, deque
 from typing import IO
 
 from onnxloss.corpus.formats import BAD_CHARACTER, NOT_TEXT, ROW_LIMIT, TOO_LONG, Doubt, Entries, Fault
 
 PLAIN_TSV = "plain-tsv"  # each line is a row, and a quote is just text
 _IF_PLAIN = f"If quotes are just text in this file, pass --format {PLAIN_TSV}"
+_MOST_LINES_ABOVE_HEADER = 20
 _EXCEL_HINT = re.compile(r"sep=.\n")
 _QUOTED_CELL = re.compile('(^|\t)"')  # of a TSV
 _BLANK_CHARACTERS = ' ,;\t|"\n'
@@ -33,6 +34,9 @@ def read(stream: IO[str], text_field: str, file_format: str) -> Entries:
     repeated = [name for name, count in Counter(names).items() if name and count > 1]
     if repeated:
         yield lines.number, Fault(f"two columns are called {repeated[0]!r}. Rename one", fatal=True)
+    if text_field not in names and (number := _late_header(lines, text_field)):
+        fix = f"If line {number} is the header, delete the lines above it. If not, pick a column with --field"
+        yield lines.number, Fault(f"there is no field {text_field!r} in {header.strip()!r:.200}. {fix}", fatal=True)
 
     # A space after each separator of the header is the file's style. Elsewhere it may be part of the text.
     spaced = separator in header and header.count(separator) == header.count(f"{separator} ")
@@ -62,6 +66,14 @@ def _choose_separator(header: str, text_field: str, candidates: str) -> str:
 def _column_names(header: str, separator: str) -> list[str]:
     cells = next(csv.reader([header], delimiter=separator, skipinitialspace=True))
     return [cell.strip() for cell in cells]
+
+
+def _late_header(lines: "_Lines", text_field: str) -> int | None:
+    """The number of a line that names the text's column, as one does below a title or some comments."""
+    for number, line in enumerate(lines.peek(_MOST_LINES_ABOVE_HEADER), start=lines.number + 1):
+        if text_field in (cell.strip(' "\n') for cell in re.split("[,;\t|]", line)):
+            return number
+    return None
 
 
 def _cells_by_row(lines: "_Lines", separator: str, spaced: bool) -> Entries:
@@ -137,6 +149,7 @@ class _Lines:
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
+        self._peeked: deque[str] = deque()
         self.number = 0
         self.of_row: list[str] = []
         self.fault: Fault | None = None
@@ -144,11 +157,15 @@ class _Lines:
     def start_row(self) -> None:
         self.of_row, self.fault = [], None
 
+    def peek(self, count: int) -> list[str]:
+        self._peeked += (self._stream.readline(ROW_LIMIT + 1) for _ in range(count))
+        return list(self._peeked)
+
     def __iter__(self) -> "_Lines":
         return self
 
     def __next__(self) -> str:
-        line = self._stream.readline(ROW_LIMIT + 1)
+        line = self._peeked.popleft() if self._peeked else self._stream.readline(ROW_LIMIT + 1)
         if not line:
             raise StopIteration
         self.number += 1

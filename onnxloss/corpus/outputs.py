@@ -83,10 +83,6 @@ class Destination:
         return list(shards.values())
 
 
-def warn_of_outputs_among(inputs: Sequence[InputFile]) -> None:
-    """Outdated: `sources.expand` refuses them."""
-
-
 def _writable_name(name: Path) -> Path:
     """Plain text has no place for figures, and Arrow is not written. Parquet does its own compression."""
     input_format = sources.format_of(name)

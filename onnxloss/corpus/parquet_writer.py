@@ -50,10 +50,10 @@ def input_schema(records: Iterable[Fields]) -> Any:
         ) from error
 
 
-def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], theirs: Any, task: Task) -> None:
+def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], has_notices: bool, theirs: Any, task: Task) -> None:
     """`theirs` is the `input_schema` of all the records, those that were filtered out included."""
-    ours = _our_schema(task)
-    names = fields.output_names(theirs.names, ours.names)
+    ours = pyarrow.schema(field for field in _our_schema(task) if has_notices or field.name != NOTICES)
+    names = fields.output_names(theirs.names, task.added_fields)
     renamed = [field.with_name(name) for field, name in zip(theirs, names, strict=True)]
     # pandas and `datasets` keep notes on the columns there, by name.
     schema = pyarrow.schema([*renamed, *ours], theirs.metadata if names == theirs.names else None)
@@ -71,7 +71,7 @@ def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], theirs: Any,
 
 def try_schema(theirs: Any, task: Task) -> None:
     """Parquet lacks a few of Arrow's types, and pyarrow writes fields that are nested deeper than it will read."""
-    write(file := io.BytesIO(), [], theirs, task)
+    write(file := io.BytesIO(), [], True, theirs, task)
     try:
         pyarrow.parquet.read_schema(file)
     except (pyarrow.ArrowException, OSError) as error:

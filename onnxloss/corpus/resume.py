@@ -36,7 +36,7 @@ from onnxloss.corpus.summary import Summary, Tally
 from onnxloss.errors import OnnxLossError
 from onnxloss.store import cache, staging
 
-Write = Callable[[Path, writers.ReadRecords], None]
+Write = Callable[[Path, writers.ReadRecords, bool], None]  # the last says whether any row of the run has notices
 
 _ROWS_WRITTEN_TOGETHER = 1000  # small shards share one entry in the journal, since each entry waits for the disk
 
@@ -62,7 +62,7 @@ def to_files(run: CorpusRun, destination: Destination, overwrite: bool) -> Summa
         if not overwrite and not saved.has_chunk(0):
             _take_scores_of_a_neighbour(saved, identity, destination)
         cut = _score_and_count(run, saved, tally)
-        _write_outputs(run, saved, writes, identity, cut)
+        _write_outputs(run, saved, writes, identity, cut, tally.has_notices)
         summary = tally.stop_the_clock()
         saved.save_facts({"finished": {"filter": _as_fact(run.filter), "summary": dataclasses.asdict(summary)}})
         if run.task.lists and not run.filter.is_active:  # they would take as much room as the output again
@@ -164,12 +164,14 @@ def _choose_writer(run: CorpusRun, output: OutputFile) -> Write:
         compression = sources.compression_of(output.path)
         first_fields = next((record.fields for record in _records(run, output.inputs)), {})
         header = list(fields.merge(first_fields, dict.fromkeys(run.task.added_fields)))
-        return lambda path, read_records: writers.write_text(path, output.format, compression, read_records, header)
+        return functools.partial(
+            writers.write_text, output_format=output.format, empty_header=header, compression=compression
+        )
     from onnxloss.corpus import parquet_writer
 
     schema = parquet_writer.input_schema(record.fields for record in _records(run, output.inputs))
     parquet_writer.try_schema(schema, run.task)
-    return lambda path, read_records: parquet_writer.write(path, read_records(), schema, run.task)
+    return lambda path, read, has_notices: parquet_writer.write(path, read(), has_notices, schema, run.task)
 
 
 def _score_and_count(run: CorpusRun, saved: Journal, tally: Tally) -> Rank:
@@ -195,7 +197,7 @@ def _unscored(all_chunks: Iterable[Chunk], saved: Journal, advance: progress.Adv
 
 
 def _write_outputs(
-    run: CorpusRun, saved: Journal, writes: dict[OutputFile, Write], identity: Identity, cut: Rank
+    run: CorpusRun, saved: Journal, writes: dict[OutputFile, Write], identity: Identity, cut: Rank, has_notices: bool
 ) -> None:
     """The journal knows a file's digest before the file takes its place."""
 
@@ -207,7 +209,7 @@ def _write_outputs(
             digests = {}
             for output in together:
                 path = staged.enter_context(staging.staged_file(output.path, exclusive=True))
-                writes[output](path, functools.partial(_read_back, run, saved, output.inputs, cut))
+                writes[output](path, functools.partial(_read_back, run, saved, output.inputs, cut), has_notices)
                 own = slice(output.inputs.start, output.inputs.stop)
                 if run_identity.input_digests(run.reader.inputs[own]) != identity["input"][own]:
                     raise _input_changed(saved)

@@ -106,13 +106,10 @@ def _matching_files(name: str, leave_out: Path | None) -> tuple[list[Path], list
     is_readable: dict[Path, bool] = {}  # a pattern can match both a folder and the files in it
     for match in matches:
         if match.is_dir():
-            for file in _data_in(match):
+            for file in _data_in(match, leave_out):
                 is_readable.setdefault(file, format_of(file) is not None and file.exists())
-        else:
+        elif not _lies_in(match, leave_out):
             is_readable[match] = True
-    if leave_out is not None:
-        output = leave_out.resolve()
-        is_readable = {file: can for file, can in is_readable.items() if not file.resolve().is_relative_to(output)}
     if not any(is_readable.values()):
         message = f"{name} matches no file that can be read. Check the path."
         if is_readable:
@@ -123,10 +120,14 @@ def _matching_files(name: str, leave_out: Path | None) -> tuple[list[Path], list
     return [file for file, can in is_readable.items() if can], [file for file, can in is_readable.items() if not can]
 
 
-def _data_in(folder: Path) -> list[Path]:
+def _lies_in(file: Path, output: Path | None) -> bool:
+    return output is not None and file.resolve().is_relative_to(output.resolve())
+
+
+def _data_in(folder: Path, leave_out: Path | None) -> list[Path]:
     """Its files at any depth, without those that are known to be no part of a corpus."""
     try:
-        found = sorted(_visible_files(folder, read=[folder.resolve()]))
+        found = sorted(file for file in _visible_files(folder, [folder.resolve()]) if not _lies_in(file, leave_out))
     except OSError as error:
         raise OnnxLossError(f"Cannot read {error.filename}: {error.strerror}.") from error
     files = [file for file in found if not _NEVER_DATA.fullmatch(file.name) and not _is_kept_by_datasets(file)]

@@ -38,9 +38,14 @@ def write_json_line(file: IO[bytes], record: ScoredRecord) -> None:
 
 
 def write_text(
-    path: Path, output_format: str, compression: Any, read_records: ReadRecords, empty_header: Sequence[str]
+    path: Path,
+    read_records: ReadRecords,
+    has_notices: bool,
+    output_format: str,
+    empty_header: Sequence[str],
+    compression: Any,
 ) -> None:
-    """`empty_header` serves a table that has no row."""
+    """`has_notices` gives a table that column. `empty_header` serves a table that has no row."""
     from xopen import xopen
 
     with contextlib.ExitStack() as stack:
@@ -57,17 +62,19 @@ def write_text(
             file.write(b"\n]\n")
         else:
             text = stack.enter_context(io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""))
-            _write_table(text, read_records, empty_header, separator="," if output_format == "csv" else "\t")
+            _write_table(text, read_records, has_notices, empty_header, "," if output_format == "csv" else "\t")
 
 
-def _write_table(file: IO[str], read_records: ReadRecords, empty_header: Sequence[str], separator: str) -> None:
-    """The columns are every name that some record has, in the order of first appearance, and then the notices."""
+def _write_table(
+    file: IO[str], read_records: ReadRecords, has_notices: bool, empty_header: Sequence[str], separator: str
+) -> None:
+    """The columns are every name that some record has, in the order of first appearance, and then any notices."""
 
     def read_rows() -> Iterable[dict[str, Any]]:
         return (fields.merge(record.fields, {NOTICES: None} | record.figures) for record in read_records())
 
     found = dict.fromkeys(name for row in read_rows() for name in row) or empty_header
-    names = [*(name for name in found if name != NOTICES), NOTICES]
+    names = [name for name in found if name != NOTICES] + [NOTICES] * has_notices
     writer = csv.writer(file, delimiter=separator)
     writer.writerow(map(_to_cell, names))
     for row in read_rows():

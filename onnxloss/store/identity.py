@@ -37,8 +37,9 @@ def of_contents(folder: Path) -> dict[str, str]:
 
 def of_model(folder: Path, manifest: Manifest) -> str:
     """The same for a copy of the folder, and for a second export of one source. The source stands for the weights."""
-    parts = (manifest.source, manifest.options, manifest.model, manifest.capabilities)
-    return cache.digest(json.dumps([*map(dataclasses.asdict, parts), _digests(folder, *_SETTINGS)], sort_keys=True))
+    stored = dataclasses.asdict(manifest)
+    parts = [stored[name] for name in ("source", "options", "model", "capabilities")]
+    return cache.digest(json.dumps([*parts, _digests(folder, *_SETTINGS)], sort_keys=True))
 
 
 def of_files(folder: Path) -> str:

@@ -139,6 +139,7 @@ def test_a_bad_row_stops_the_run_or_is_counted(gpt2, cli, tmp_path, name, conten
         ("a.jsonl.gz", gzip.compress(b'{"text": "a b"}\n' * 99)[:-12], "truncated or damaged gzip"),
         ("a.parquet", b"PAR1", "not whole Parquet"),
         ("a.csv", b"text,text\na,b\n", "two columns"),
+        ("a.csv", b"A report,\n\nid,text\n1,a b\n", "If line 3 is the header"),
         ("a.csv", b"body\na b\n", "All 1 rows are bad"),
         ("a.txt", b"", "no rows"),
         ("a.txt", b"a\nb\n", "all 2 rows are empty or a single token"),

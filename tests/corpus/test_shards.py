@@ -154,15 +154,7 @@ def test_only_the_allowed_words_that_change_rows_make_another_run(gpt2, cli, sha
 
 def test_a_table_that_keeps_no_row_keeps_its_columns(gpt2, tmp_path):
     onnxloss.score(gpt2.model, ROWS[:3], tmp_path / "out.csv", max_perplexity=1)
-    assert list(pandas.read_csv(tmp_path / "out.csv")) == [
-        "id",
-        "text",
-        "nll",
-        "tokens",
-        "loss",
-        "perplexity",
-        "notices",
-    ]
+    assert list(pandas.read_csv(tmp_path / "out.csv")) == ["id", "text", "nll", "tokens", "loss", "perplexity"]
 
 
 def test_a_shard_that_the_user_changed_is_not_replaced(gpt2, cli, shards, tmp_path):

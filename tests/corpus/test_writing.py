@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -62,6 +63,17 @@ def test_row_notices_in_each_format(gpt2, cli, tmp_path, flags):
     for row in (*cells, *table, *lines):
         assert row["input_notices"] == "theirs" and not any(name.startswith("_") for name in row)
     assert "notices" not in lines[0]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_all_shards_have_the_column_of_notices_if_any_row_needs_it(gpt2, tmp_path, count):
+    corpora.write_rows(tmp_path / "in" / "c.jsonl", CUT_ROWS[:count])
+    pandas.DataFrame(CUT_ROWS[:1]).to_csv(tmp_path / "in" / "a.csv", index=False)
+    pandas.DataFrame(CUT_ROWS[:1]).to_parquet(tmp_path / "in" / "b.parquet")
+    onnxloss.score(gpt2.model, tmp_path / "in", f"{tmp_path}/out/", context_field="q")
+    expected = ["q", "text", "input_notices", "nll", "tokens", "loss", "perplexity"] + ["notices"] * (count - 1)
+    assert list(pandas.read_csv(tmp_path / "out" / "a.csv")) == expected
+    assert list(pandas.read_parquet(tmp_path / "out" / "b.parquet")) == expected
 
 
 def test_a_finished_run_keeps_its_notices_and_filters_anew_when_allowed(gpt2, tmp_path):
@@ -181,6 +193,6 @@ def test_inputs_and_other_files_are_never_overwritten(gpt2, cli, tmp_path):
 
 
 def test_an_output_inside_the_input_folder_is_not_read_back(gpt2, cli, tmp_path):
-    corpora.write(tmp_path / "in.jsonl", 3)
+    (tmp_path / "README.md").write_text("a text, which an output of rows beside it must not hide")
     cli("score", gpt2.folder, tmp_path, "-o", tmp_path / "out.jsonl")
     assert "Already finished" in cli("score", gpt2.folder, tmp_path, "-o", tmp_path / "out.jsonl").err

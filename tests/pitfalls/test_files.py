@@ -147,14 +147,15 @@ def test_a_group_in_two_parts_is_refused(gpt2, cli, tmp_path, files):
 
 def test_flat_rows_are_numbered_by_their_place_in_the_input(gpt2, cli, tmp_path):
     texts = [None, "a b", None, None, "c d", "e f", None, "g h"]
-    corpora.write_rows(tmp_path / "in" / "1.jsonl", [{"id": n, "text": text} for n, text in enumerate(texts)][:3])
-    corpora.write_rows(tmp_path / "in" / "2.jsonl", [{"id": n, "text": text} for n, text in enumerate(texts)][3:])
+    given = [{"place": place, "text": text} for place, text in enumerate(texts)]
+    corpora.write_rows(tmp_path / "in" / "1.jsonl", given[:3])
+    corpora.write_rows(tmp_path / "in" / "2.jsonl", given[3:])
     for unit in ("word", "token"):
         arguments = ("score", gpt2.folder, tmp_path / "in", "--rows", unit, "--skip-bad-rows")
         cli(*arguments, "-o", f"{tmp_path}/{unit}/")
         in_shards = [row for name in ("1.jsonl", "2.jsonl") for row in corpora.read_rows(tmp_path / unit / name)]
         for rows in (cli(*arguments).rows(), cli(*arguments, "--keep-fraction", 1).rows(), in_shards):
-            assert {(row["id"], row["row"]) for row in rows} == {(1, 1), (4, 4), (5, 5), (7, 7)}
+            assert {(row["place"], row["row"]) for row in rows} == {(1, 1), (4, 4), (5, 5), (7, 7)}
 
 
 def test_an_empty_text_in_a_table_of_one_column_is_a_row(gpt2, cli, tmp_path):

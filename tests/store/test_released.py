@@ -58,7 +58,9 @@ def test_an_attached_folder():
 
 def test_a_folder_of_a_masked_model():
     folder = FORMAT_1.with_name("format-2") / "masked"
-    model, words = parameters.rebuild(folder, read_manifest(folder)), tiny.tokenizer_for("masked")
+    model = transformers.BertForMaskedLM(transformers.BertConfig.from_pretrained(folder)).eval()
+    model.load_state_dict(parameters.rebuild(folder, read_manifest(folder)).state_dict())  # which is a causal one
+    words = tiny.tokenizer_for("masked")
     ids = torch.tensor(words(TEXT).input_ids)
     is_masked = torch.eye(len(ids), dtype=torch.bool)[1:-1]
     expected = model(torch.where(is_masked, words.mask_token_id, ids), labels=torch.where(is_masked, ids, -100)).loss
