@@ -15,14 +15,15 @@ from onnxloss.notices import tell
 _HARMLESS_MESSAGE = re.compile(
     "LOAD REPORT"  # exporters/stored_weights.py reads the same facts
     "|deprecated"
-    "|generation flags|[Gg]eneration config|generative capabilities"  # a loss does not generate
-    "|fast path is not available|[Ff]alling back to .*implementation"  # slower kernels with the same results
+    "|generation flags|[Gg]eneration config|generative capabilities|without passing .*layer_idx"  # for generating
+    "|fast path is not available|[Ff]alling back to .*(implementation|Python version)"  # slower kernels
     "|_token_id must be `None` or an integer within"  # we take special ids from the tokenizer
     r"|tie shared\.weight to lm_head\.weight, but both"  # transformers sets that for every T5, and then leaves them be
     "|Please set the `factor` field|explicitly set RoPE scaling factor"  # Phi-3 and YaRN, as their makers set them
     "|field must be less than max_position_embeddings"  # a Llama 3 whose context was cut
     "|`loss_type=|`num_labels=|add `is_decoder=True"  # exporters/behaviour.py tests whether it sees ahead
-    "|is ByteLevel; loading"  # it has put a tokenizer's class right
+    "|is ByteLevel; loading|legacy value|Forcing last layer|Setting `attention_type"  # it has put the setting right
+    "|`use_long_context` set|overwritten by shared|You are using a model of type"  # as the config asks
     "|unauthenticated requests|A new version of the following files|The module name"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -1,7 +1,7 @@
 """Account for every tensor in a checkpoint's files.
 
 The self-check cannot see a fault in loading, since PyTorch's side is loaded the same way. So the files are also read
-here. They are mapped, and little more than their headers comes into memory.
+here. They are mapped, so only their headers are read, and any tensor that is stored twice.
 """
 
 import contextlib
@@ -30,7 +30,6 @@ _LEFTOVER = re.compile(
 # transformers reads the first of these that is there.
 _FORMS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
-_COMPARED_NUMBERS = 4096  # of each tensor
 _LISTED_NAMES = 3
 
 
@@ -109,20 +108,19 @@ def _refuse_differing_copies(location: Location, tensors: Iterable[tuple[str, st
     own_names = model.state_dict().keys()
     first: dict[str, tuple[str, Tensor]] = {}
     for file, name, tensor in tensors:
-        name = name if name in own_names else f"{model.base_model_prefix}.{name}"  # as transformers finds its place
-        first_file, first_tensor = first.setdefault(name, (file, tensor))
-        if name in own_names and tensor is not first_tensor and not _begin_alike(tensor, first_tensor):
+        prefixed = f"{model.base_model_prefix}.{name}"  # transformers reads a bare model's names as these
+        place = prefixed if prefixed in own_names and name not in own_names else name
+        first_file, first_tensor = first.setdefault(place, (file, tensor))
+        if tensor is not first_tensor and not _LEFTOVER.search(name) and not _are_copies(tensor, first_tensor):
             files = f"in {first_file} and in {file}" if file != first_file else f"under two names in {file}"
-            cause = f"{location} holds two versions of {name}, {files}, and the scores are those of only one."
+            cause = f"{location} holds two versions of {place}, {files}, and the scores are those of only one."
             refuse_unless_allowed("ambiguous-weights", cause, "Remove whichever is stale.")
             return
 
 
-def _begin_alike(a: Tensor, b: Tensor) -> bool:
+def _are_copies(a: Tensor, b: Tensor) -> bool:
     """One may have been rounded to a narrower type."""
-    is_same_shape = a.shape == b.shape
-    a, b = (tensor.reshape(-1)[:_COMPARED_NUMBERS] for tensor in (a, b))
-    return is_same_shape and (torch.equal(a.to(b.dtype), b) or torch.equal(b.to(a.dtype), a))
+    return a.shape == b.shape and (torch.equal(a.to(b.dtype), b) or torch.equal(b.to(a.dtype), a))
 
 
 def _is_leftover(name: str, tensor: Tensor | None, model: Any) -> bool:
@@ -134,4 +132,4 @@ def _is_leftover(name: str, tensor: Tensor | None, model: Any) -> bool:
         return True
     if tensor is None:  # transformers has renamed it
         return False
-    return not tensor.any() if name.endswith("bias") else _begin_alike(tensor, model.get_input_embeddings().weight)
+    return not tensor.any() if name.endswith("bias") else _are_copies(tensor, model.get_input_embeddings().weight)

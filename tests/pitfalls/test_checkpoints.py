@@ -6,6 +6,7 @@ import re
 import shutil
 import warnings
 
+import numpy as np
 import peft
 import pytest
 import safetensors.torch
@@ -127,6 +128,33 @@ def test_a_second_copy_of_the_weights_is_refused_only_if_it_differs(mistral, sou
     tuned.save_pretrained(tmp_path / "tuned", max_shard_size="100KB")
     shutil.copytree(tmp_path / "tuned", source, dirs_exist_ok=True)
     assert re.search(r"two versions of model.layers.1.mlp.up_proj.* --allow ambiguous-weights", refusal(source))
+
+
+def test_stale_shards_are_found_under_names_that_transformers_converts(tmp_path):
+    model = tiny.model("mixtral")
+    model.save_pretrained(tmp_path / "source")
+    model.model.layers[0].mlp.experts.down_proj.data[-1, -1] += 1
+    model.save_pretrained(tmp_path / "tuned", max_shard_size="100KB")
+    shutil.copytree(tmp_path / "tuned", tmp_path / "source", dirs_exist_ok=True)
+    assert "--allow ambiguous-weights" in refusal(tmp_path / "source")
+
+
+def test_stale_shards_on_the_hub_are_refused(mistral, source, hub, tmp_path):
+    mistral.torch.save_pretrained(tmp_path / "shards", max_shard_size="100KB")
+    hub.push("team/model", shutil.copytree(tmp_path / "shards", source, dirs_exist_ok=True))
+    with pytest.raises(onnxloss.OnnxLossError, match="--allow ambiguous-weights"):
+        onnxloss.export("team/model", tmp_path / "out")
+
+
+@pytest.mark.parametrize(("model_type", "settings"), [("apertus", {}), ("gemma", {"hidden_act": "gelu"})])
+def test_what_transformers_says_of_ordinary_checkpoints_is_no_refusal(model_type, settings, tmp_path):
+    from onnxloss.exporters import loading, origin
+
+    tiny.model(model_type).save_pretrained(tmp_path)
+    damage.edit_json(tmp_path / "config.json", lambda config: config.update(settings))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    found = truth.losses(loading.load(origin.Origin(tmp_path)), [5, 6, 7])
+    np.testing.assert_allclose(found, truth.losses(theirs, [5, 6, 7]), atol=1e-4)
 
 
 def test_one_weight_under_two_names_is_refused(source):
