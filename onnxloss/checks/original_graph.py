@@ -12,7 +12,7 @@ from onnxloss.graph import cleanup, foreign
 from onnxloss.graph.contract import IGNORE
 from onnxloss.graph.ops import FLOAT, Ops
 from onnxloss.notices import refuse_unless_allowed
-from onnxloss.row_answer import TIMES_ROUNDING_ERROR, RowAnswer
+from onnxloss.row_answer import RowAnswer
 from onnxloss.runtime import lowered
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.session import Session
@@ -25,6 +25,7 @@ _SHARED_LENGTH = 2
 _DEFAULT_WINDOW = 2048
 _SHORTEST_CONTEXT = 16
 _ROUNDING_PROBE_LENGTH = 48
+_TIMES_ROUNDING_ERROR = 32  # the self-check has far more tokens than the probe, so its worst is several times larger
 _STEPS_OF_A_LOGIT = 2  # by how many of fp32's steps another order of a sum may move it
 
 
@@ -96,13 +97,13 @@ class OriginalGraph:
         return length + bisect.bisect(range(length + 1, 2 * length), False, key=lambda n: not self._runs_on(n))
 
     def fp32_tolerance(self, facts: ModelFacts) -> float:
-        """A few times what rounding does to a loss: a logit's last digits, or a row's being run at another length."""
+        """From what rounding does to a loss: a logit's last digits, or a row's being run at another length."""
         length = min(filter(None, (_ROUNDING_PROBE_LENGTH, facts.context_length, facts.length_switch)))
         ids = np.random.default_rng(0).integers(facts.vocab_size // 2, size=length)
         start = ids[: max(2, length * 3 // 4 - 1)]
         moves = self.answer_row(ids, ids).losses[: len(start)] - self.answer_row(start, start).losses
         step = np.spacing(np.abs(self._logits([ids])).max().astype(np.float32))
-        return TIMES_ROUNDING_ERROR * float(max(np.abs(moves).max(), _STEPS_OF_A_LOGIT * step))
+        return _TIMES_ROUNDING_ERROR * float(max(np.abs(moves).max(), _STEPS_OF_A_LOGIT * step))
 
     def _with_fixed_scales(self) -> "OriginalGraph | None":
         """The graph, with each activation's scale held at what it is for the probe. None if some are out of reach."""

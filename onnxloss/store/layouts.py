@@ -9,7 +9,14 @@ from onnxloss.store.manifest import CORE_FILE, MANIFEST_FILE, MODEL_FILE
 _OPTIMUM_DECODERS = ("decoder_model.onnx", "decoder_model_merged.onnx")  # those that take a whole text, best first
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin")
 _MODEL_SUFFIXES = (*_CHECKPOINT_SUFFIXES, ".onnx", ".data", ".onnx_data", ".py", ".index.json", ".jinja")
-_SETTINGS_PREFIXES = ("config", "generation_config", "genai_config", "adapter_config", "hf_quant_config")
+_SETTINGS_PREFIXES = (
+    "config",
+    "generation_config",
+    "genai_config",
+    "adapter_config",
+    "hf_quant_config",
+    "modules.json",
+)
 _TOKENIZER_PREFIXES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "tekken")
 _TOKENIZER_SUFFIXES = (".model", ".tiktoken", ".spm")
 _FURTHER_TEMPLATES = "additional_chat_templates/*.jinja"

@@ -104,6 +104,8 @@ def test_a_file_that_was_not_served_is_an_error_that_passes(fault, file, hub, tm
 
 def test_an_adapter_keeps_its_tokenizer_when_connections_drop(hub, tmp_path):
     model, words = push("adapter with a tokenizer", hub, tmp_path)
+    for file in tmp_path.glob("adapter/adapter_*"):  # as peft leaves them
+        huggingface_hub.hf_hub_download("team/model", file.name)
     hub.fail(DROP, "team/model/resolve/[^/]+/(config|tokenizer)")
     with pytest.raises(onnxloss.OnnxLossError, match="did not serve"):
         onnxloss.load("team/model")

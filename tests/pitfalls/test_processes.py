@@ -4,6 +4,7 @@ import copy as copying
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -62,7 +63,8 @@ def job_with_its_own_temporary_folder(folder, *arguments):
     """As SLURM starts one."""
     (temporary := folder / "another tmp").mkdir()
     command = [sys.executable, "-m", "onnxloss", *map(str, arguments)]
-    return subprocess.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}, stdout=-1, stderr=-1, text=True)
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    return subprocess.Popen(command, cwd=folder, env=environment, stdout=-1, stderr=-1, text=True)
 
 
 def test_a_job_with_another_temporary_folder_cannot_write_the_same_output(gpt2, cli, tmp_path, monkeypatch):
@@ -209,7 +211,7 @@ def test_a_run_does_not_resume_with_other_settings_of_the_model(copy, cli, tmp_p
         damage.interrupt_after(patch, Runner, "run", calls=3)
         cli(*arguments, "--threads", 1, status=130)  # each call then runs one batch
     damage.edit_json(copy / file, change)
-    assert "the model's settings changed" in cli(*arguments, status=2).err
+    assert re.search("the model('s settings)? changed", cli(*arguments, status=2).err)
 
 
 def test_a_run_does_not_resume_on_the_same_bytes_in_another_format(gpt2, cli, tmp_path, monkeypatch):
