@@ -100,7 +100,8 @@ def _tensors(form: Path) -> Iterator[tuple[str, str, Tensor]]:
     """Each with its file's name and its own."""
     files = set(model_config.read_json(form)["weight_map"].values()) if form.suffix == ".json" else [form.name]
     for file in sorted(files):
-        yield from ((file, *item) for item in load_state_dict(form.parent / file).items() if torch.is_tensor(item[1]))
+        stored = load_state_dict(form.parent / file)
+        yield from ((file, name, tensor) for name, tensor in stored.items() if torch.is_tensor(tensor))
 
 
 def _refuse_differing_copies(location: Location, tensors: Iterable[tuple[str, str, Tensor]], model: Any) -> None:
