@@ -71,6 +71,7 @@ def test_each_request_equals_the_hf_backends(name, tasks, request):
         assert found == (pytest.approx(expected[0], abs=1e-3), expected[1])
     assert responses(ours, "roll") == pytest.approx(responses(theirs, "roll"), abs=1e-3, rel=1e-6)
     assert responses(ours, "write") == responses(theirs, "write")
+    assert "cut-context" in [notice["kind"] for notice in ours["config"]["notices"]]
     assert ours["results"]["choose"]["acc,none"] == theirs["results"]["choose"]["acc,none"]
 
     direct = made.model.perplexity([document["long"] for document in DOCUMENTS], protocol="lm-eval")
@@ -81,11 +82,13 @@ def test_each_request_equals_the_hf_backends(name, tasks, request):
 
 def test_the_command(gpt2, tasks, cli, capfd, monkeypatch):
     monkeypatch.chdir(tasks)
-    result = cli("eval", gpt2.folder, "--tasks", "roll", "--include_path", tasks, "--json")
+    result = cli("eval", gpt2.folder, "--tasks", "roll,choose", "--include_path", tasks, "--json")
     assert capfd.readouterr().err == ""  # nothing from the harness's own subprocesses
     expected = evaluate(tasks, "hf", gpt2.source)["results"]["roll"]["bits_per_byte,none"]
     assert result.json()["results"]["roll"]["bits_per_byte,none"] == pytest.approx(expected, 1e-5)
-    assert [line for line in result.err.splitlines() if "uniform guess" not in line] == []
+    notices = result.json()["notices"]
+    assert "cut-context" in [notice["kind"] for notice in notices]
+    assert result.err.splitlines() == [f"Warning: {notice['message']}" for notice in notices]
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,6 @@ def command(
     evaluation = evaluate.run(model, job, loading)
 
     if json:
-        terminal.print_json(evaluation.results)
+        terminal.print_json(evaluation.results | {"notices": list(map(vars, evaluation.notices))})
     else:
         print(terminal.as_text(evaluation.table))

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -102,7 +103,7 @@ def command(
     if find_lr:
         found = train.run_range_test(job, plot=Path(f"{output or 'find'}-lr.png"))
         if json:
-            terminal.print_json(vars(found))
+            terminal.print_json(dataclasses.asdict(found))
         else:
             print(f"Suggested learning rate: {found.suggested_lr:.1e} (plot: {found.plot})")
         return
@@ -111,7 +112,7 @@ def command(
         raise OnnxLossError("Name the folder to write with -o.")
     result = train.run(job, output)
     if json:
-        terminal.print_json(vars(result) | {"output": str(result.output)})
+        terminal.print_json(dataclasses.asdict(result) | {"output": str(result.output)})
         return
     print(f"Wrote {result.output} ({len(result.losses)} steps); loss {result.losses[0]:.4f} -> {result.losses[-1]:.4f}")
     if result.held_out_before is not None:

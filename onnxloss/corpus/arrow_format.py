@@ -34,9 +34,10 @@ class Columns:
     def values(self, name: str, padded: bool = True) -> list[Any]:
         if (name, padded) not in self._values:
             column = self.batch.column(name)
-            values = _to_python(name, column)
-            if _holds_objects(column.type):
-                values = [_as_written(value, column.type, padded) for value in values]
+            if _holds_objects(column.type, padded):
+                values = [_as_written(value, column.type, padded) for value in _to_python(name, column)]
+            else:
+                values = _to_python(name, column) if padded else self.values(name)
             self._values[name, padded] = values
         return self._values[name, padded]
 
@@ -121,11 +122,13 @@ def _is_json(kind: Any) -> bool:
     return getattr(kind, "extension_name", None) == "arrow.json"
 
 
-def _holds_objects(kind: Any) -> bool:
+def _holds_objects(kind: Any, padded: bool) -> bool:
+    """Whether `_as_written` has anything to do."""
     import pyarrow
 
-    inner = (kind.field(index).type for index in range(kind.num_fields))
-    return _is_json(kind) or pyarrow.types.is_struct(kind) or any(map(_holds_objects, inner))
+    if _is_json(kind) or (pyarrow.types.is_struct(kind) and not padded):
+        return True
+    return any(_holds_objects(kind.field(index).type, padded) for index in range(kind.num_fields))
 
 
 def _as_written(value: Any, kind: Any, padded: bool) -> Any:

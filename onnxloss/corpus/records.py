@@ -12,7 +12,7 @@ from onnxloss.corpus.arrow_format import ArrowRow
 from onnxloss.corpus.fields import Fields
 from onnxloss.corpus.formats import Fault
 from onnxloss.corpus.read_options import ReadOptions
-from onnxloss.notices import warn
+from onnxloss.notices import tell, warn
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
 from onnxloss.scoring.texts import ContextAndText
@@ -105,7 +105,7 @@ def _item(name: str, value: Any, row: Fields, options: ReadOptions) -> ContextAn
     context = _text(options.context_field, context, options) + (options.separator or "")
     text = _text(name, value, options)
     if options.choices and options.separator is None and _WORDS_WITH_NO_SPACE.fullmatch(context[-1:] + text[:1]):
-        warn("A choice follows its context with no space between them. To put one there, pass --separator ' '.")
+        tell("no-space", "A choice follows its context with no space between them. For one, pass --separator ' '.")
     return context, text
 
 

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss import patching, progress
+from onnxloss import notices, patching, progress
 from onnxloss.errors import OnnxLossError, check_count, first_line, require
 from onnxloss.jobs.load import LoadOptions, load_model
-from onnxloss.notices import warn
 
 _REPORTED_KEYS = ("results", "groups", "versions", "n-shot", "n-samples", "higher_is_better")
 _GROUP_KEY = re.compile(rb"""(^|[{,]\s*)["']?group["']?\s*:""", re.MULTILINE)  # in YAML, or in JSON
@@ -62,8 +61,10 @@ class EvalJob:
 class Evaluation:
     results: dict[str, Any]  # the harness's, as JSON would hold them
     table: str
+    notices: list[notices.Notice]
 
 
+@notices.gathers
 def run(model: Any, job: EvalJob, loading: LoadOptions) -> Evaluation:
     require("eval", "`onnxloss eval`", "lm_eval")
     template_variables, seeds = job.template_variables(), job.seeds()
@@ -105,10 +106,12 @@ def run(model: Any, job: EvalJob, loading: LoadOptions) -> Evaluation:
             ) from error
     for task, shots in results["n-shot"].items():
         if job.num_fewshot not in (None, shots):
-            warn(f"--num-fewshot has no effect on {task}, whose definition fixes it at {shots}.")
+            notices.tell(
+                "fixed-fewshot", f"--num-fewshot has no effect on {task}, whose definition fixes it at {shots}."
+            )
     reported = {key: results[key] for key in _REPORTED_KEYS if key in results}
     as_json = json.dumps(reported, default=utils.handle_non_serializable)
-    return Evaluation(json.loads(as_json), utils.make_table(results))
+    return Evaluation(json.loads(as_json), utils.make_table(results), notices.so_far())
 
 
 def _stands_alone(task: str, own_tasks: Any) -> bool:

@@ -1,23 +1,23 @@
 """Answer lm-evaluation-harness's requests, under the name `onnxloss`, as its `hf` backend would."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from onnxloss import progress
+from onnxloss import notices, progress
 from onnxloss.errors import OnnxLossError, require
 from onnxloss.jobs import harness_arguments, harness_generation, harness_seq2seq
 from onnxloss.jobs.load import load
-from onnxloss.notices import warn
+from onnxloss.notices import Notice, tell, warn
 from onnxloss.scoring import protocols, unread
 from onnxloss.scoring.chat.conversations import BadConversationError
 from onnxloss.scoring.engine import count_targets
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.protocols import encode_as_lm_eval
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.scores import to_loglikelihood
 from onnxloss.scoring.texts import continuation_requests
 from onnxloss.scoring.tokens import Tokens
 from onnxloss.scoring.totals import warn_if_guessing
@@ -37,6 +37,7 @@ class OnnxLossLM(LM):
     """`pretrained` is anything that `onnxloss.load` takes. Other keywords are those of `load`, or of `hf`.
 
     Every request of a kind goes to the batcher at once, so the harness's batch size has no effect.
+    `allow` takes the words of --allow. Commas divide the harness's model arguments, so put + between several.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class OnnxLossLM(LM):
         chat_template_args: dict[str, Any] | None = None,
         enable_thinking: bool | None = None,
         think_end_token: str | int | None = None,
+        allow: notices.Words = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -63,17 +65,10 @@ class OnnxLossLM(LM):
             raise OnnxLossError(
                 "enable_thinking needs think_end_token, such as </think>, to find the answer. Pass both."
             )
-        if isinstance(pretrained, Model):
-            self.model = pretrained
-            if options:
-                warn(f"The model is loaded already, so these arguments have no effect: {', '.join(options)}.")
-        else:
-            self.model = load(**harness_arguments.for_load(pretrained, device, options))
-            if options.get("peft") and self.model.tokenizer.size < self.model.manifest.model.vocab_size:
-                warn(
-                    "With peft, the `hf` backend cuts the model's vocabulary down to the tokenizer's. This backend "
-                    "scores the whole model, as peft does, so its results may differ a little from those of `hf`."
-                )
+        self._allowed = notices.as_words(allow.split("+") if isinstance(allow, str) else allow)
+        with notices.gathering(self._allowed):
+            self.model = _load(pretrained, device, options)
+            self.notices: list[Notice] = notices.so_far()  # and those of all requests since
         if self.model.task == MASKED:
             raise not_for_task("lm-eval", MASKED, "For pseudo-log-likelihoods, use `onnxloss score --choices`")
         self._is_seq2seq = self.model.task == SEQ2SEQ
@@ -90,6 +85,10 @@ class OnnxLossLM(LM):
         if enable_thinking is not None:
             self._template_variables["enable_thinking"] = enable_thinking
 
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness puts this under `config` in its results, once all requests are answered."""
+        return {"notices": [vars(notice) for notice in self.notices]}
+
     @property
     def prefix_token_id(self) -> int:
         return self.model.tokenizer.prefix_id if self._chosen_prefix_id is None else self._chosen_prefix_id
@@ -102,7 +101,11 @@ class OnnxLossLM(LM):
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         """For the harness's log. As with `hf`, the default template is applied, whichever is named."""
         if isinstance(chat_template, str) and chat_template != chat_files.DEFAULT:
-            warn(f"The model's default chat template is applied, as by the `hf` backend, and not {chat_template!r}.")
+            message = (
+                f"The model's default chat template is applied, as by the `hf` backend, and not {chat_template!r}."
+            )
+            with self._gathering():
+                tell("default-template", message)
         return self.model.tokenizer.chat_template.sources[chat_files.DEFAULT] if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
@@ -121,12 +124,34 @@ class OnnxLossLM(LM):
             rendered = render(without_system)
         except BadConversationError as error:
             raise OnnxLossError(f"A prompt of this task cannot be rendered: {error}.") from error
-        warn("The chat template refuses a system message, so that is left out, as by the `hf` backend.")
+        with self._gathering():
+            tell(
+                "dropped-parts",
+                "The chat template refuses a system message, so it is left out, as by the `hf` backend.",
+            )
         return rendered
 
     # Each `requests` is a list of the harness's Instance objects, which hold their arguments in `args`.
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        with self._gathering():
+            return self._remember("loglikelihood", requests, self._score_pairs(requests, disable_tqdm))
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        with self._gathering():
+            return self._remember("loglikelihood_rolling", requests, self._score_texts(requests, disable_tqdm))
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        with self._gathering():
+            return self._remember("generate_until", requests, self._generate_all(requests, disable_tqdm))
+
+    @contextlib.contextmanager
+    def _gathering(self) -> Iterator[None]:
+        with self.model.gathering(self._allowed):
+            yield
+            self.notices = list(dict.fromkeys(self.notices + notices.so_far()))
+
+    def _score_pairs(self, requests: list[Any], disable_tqdm: bool) -> list[tuple[float, bool]]:
         if self._thinks:
             raise OnnxLossError("enable_thinking is for tasks that generate. Leave it out for those that score text.")
         windows, unread_text = [], unread.Unread()
@@ -144,11 +169,11 @@ class OnnxLossLM(LM):
             unread_text += unread.count(self.model.tokenizer, continuation, tokens.shifted(-len(context)))
         with self._bar("Scoring tokens", count_targets(windows), disable_tqdm) as advance:
             answers = self.model.engine.answer(windows, advance=advance)
-        results = [to_loglikelihood(values, self.model.task) for values in answers]
-        self._warn_of_doubts((result.logprob for result in results), windows, unread_text)
-        return self._remember("loglikelihood", requests, [(result.logprob, result.is_greedy) for result in results])
+        results = [(-float(values["loss"].sum(dtype=np.float64)), bool(values["greedy"].all())) for values in answers]
+        self._tell_of_doubts((logprob for logprob, _ in results), windows, unread_text)
+        return results
 
-    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+    def _score_texts(self, requests: list[Any], disable_tqdm: bool) -> list[float]:
         windows_by_text, unread_text = [], unread.Unread()
         for text in (instance.args[0] for instance in requests):
             tokens = self._encode(text).after([self.prefix_token_id])
@@ -162,10 +187,10 @@ class OnnxLossLM(LM):
             answered = self.model.engine.stream(windows, advance)
             window_nlls = (float(losses.sum(dtype=np.float64)) for _, losses in answered)
             logprobs = [-sum(itertools.islice(window_nlls, len(own))) for own in windows_by_text]
-        self._warn_of_doubts(logprobs, windows, unread_text)
-        return self._remember("loglikelihood_rolling", requests, logprobs)
+        self._tell_of_doubts(logprobs, windows, unread_text)
+        return logprobs
 
-    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+    def _generate_all(self, requests: list[Any], disable_tqdm: bool) -> list[str]:
         if self._is_seq2seq:
             raise not_for_task("A task that generates text", SEQ2SEQ, "Choose tasks that score text, or use `hf`")
         texts = []
@@ -174,7 +199,7 @@ class OnnxLossLM(LM):
                 prompt, settings = instance.args[:2]
                 texts.append(self._generate(prompt, normalize_gen_kwargs(settings)))
                 advance(1)
-        return self._remember("generate_until", requests, texts)
+        return texts
 
     def _encode(self, text: str) -> Tokens:
         """Once `add_bos_token` is given, transformers forgets whatever else a causal model's tokenizer adds."""
@@ -230,23 +255,38 @@ class OnnxLossLM(LM):
             )
         ids = self._encode(prompt).ids.tolist() or [self.prefix_token_id]
         if len(ids) > room:
-            warn(f"A prompt is longer than {room:,} tokens, so it loses its beginning.")
+            tell("cut-context", f"A prompt is longer than {room:,} tokens, so it loses its beginning.")
         return ids[-room:]
 
     def _bar(self, title: str, total: int, disable_tqdm: bool) -> Any:
         return progress.bar(title, total, self._show_progress and not disable_tqdm)
 
-    def _warn_of_doubts(
+    def _tell_of_doubts(
         self, logprobs: Iterable[float], windows: Sequence[Request], unread_text: unread.Unread
     ) -> None:
         warn_if_guessing(-sum(logprobs), count_targets(windows), self.model.manifest.model.vocab_size)
-        unread_text.warn(count_targets(windows))
+        notices.repeat(unread_text.notices)
 
     def _remember(self, kind: str, requests: list[Any], results: list[Any]) -> list[Any]:
         """Put the results into the harness's cache, if it keeps one."""
         for instance, result in zip(requests, results, strict=True):
             self.cache_hook.add_partial(kind, instance.args, result)
         return results
+
+
+def _load(pretrained: Any, device: str | None, options: dict[str, Any]) -> Model:
+    if isinstance(pretrained, Model):
+        if options:
+            warn(f"The model is loaded already, so these arguments have no effect: {', '.join(options)}.")
+        return pretrained
+    model = load(**harness_arguments.for_load(pretrained, device, options))
+    if options.get("peft") and model.tokenizer.size < model.manifest.model.vocab_size:
+        tell(
+            "unlike-hf",
+            "With peft, the `hf` backend cuts the model's vocabulary down to the tokenizer's. This backend "
+            "scores the whole model, as peft does, so its results may differ a little from those of `hf`.",
+        )
+    return model
 
 
 if "onnxloss" not in model_registry:

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs.load import load
-from onnxloss.notices import warn
+from onnxloss.notices import tell, warn
 from onnxloss.runtime import installation
 from onnxloss.runtime.providers import CPU
 
@@ -79,7 +79,10 @@ def _pop_fixed(keywords: dict[str, Any]) -> None:
 def _precision(dtype: Any) -> str | None:
     name = _dtype_name(dtype) or "auto"
     if name == "bfloat16":
-        warn("ONNX Runtime cannot run these models in bfloat16. dtype is taken as auto, which is more exact.")
+        tell(
+            "unlike-hf",
+            "ONNX Runtime cannot run these models in bfloat16. dtype is taken as auto, which is more exact.",
+        )
         return None
     if name not in _PRECISION_BY_DTYPE:
         raise OnnxLossError(f"Unknown dtype {name!r}. Choose auto, float32 or float16, or pass precision=int8.")

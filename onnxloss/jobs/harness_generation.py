@@ -1,11 +1,12 @@
 """Greedy generation for lm-eval, which stops as its `hf` backend does. Each new token runs the whole text again."""
 
+import json
 from typing import Any
 
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.notices import warn
+from onnxloss.notices import refuse_unless_allowed
 from onnxloss.runtime import question
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
@@ -14,17 +15,20 @@ from onnxloss.store.model_config import GREEDY_DEFAULTS
 
 
 def stop_ids(model: Model, task_settings: dict[str, Any]) -> list[int]:
-    """The ids that end a text. Refuses what the task asks for beyond greedy decoding, and warns if the model does."""
+    """The ids that end a text. Refuses what the task or the model asks for beyond greedy decoding."""
     if task_settings["do_sample"]:
         raise OnnxLossError("The onnxloss backend generates greedily. Set do_sample=False, or use `hf`.")
     settings = model_config.generation_settings([model.folder]) | task_settings
     for name, default in GREEDY_DEFAULTS.items():
         if name == "eos_token_id" or settings.get(name) in (None, default):
             continue
-        message = f"The onnxloss backend generates greedily, and cannot apply {name}={settings[name]}"
-        if name in task_settings:
-            raise OnnxLossError(f"{message}. Leave it out, or use `hf`.")
-        warn(f"{message} from the model's generation config, so its texts may differ from those of `hf`.")
+        source = "the task" if name in task_settings else "the model's generation config"
+        refuse_unless_allowed(
+            "generation-settings",
+            f"The onnxloss backend generates greedily, and cannot apply {name}={settings[name]} from {source}, "
+            "so its texts may differ from those of `hf`.",
+            f"Set {name} to {json.dumps(default)} in the task's generation_kwargs, or use `hf`.",
+        )
     ids = settings.get("eos_token_id")
     if ids is None:
         return []

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.notices import warn
+from onnxloss.notices import tell
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.seq2seq.seq2seq_requests import Seq2SeqRequest
@@ -43,7 +43,10 @@ def pair_request(
             f"{len(target)}. Each needs one, and a target at most {max_length:,}; the `hf` backend fails here too."
         )
     if len(source) > max_length:
-        warn(f"A context is longer than {max_length:,} tokens, so it loses its beginning, as with the `hf` backend.")
+        message = (
+            f"A context is longer than {max_length:,} tokens, so it loses its beginning, as with the `hf` backend."
+        )
+        tell("cut-context", message)
     return Seq2SeqRequest.of(source[-max_length:], target, model.manifest.model)
 
 

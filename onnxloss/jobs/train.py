@@ -48,6 +48,7 @@ class Trained:
     skipped_batches: int
     resumed_from: int  # the number of steps that an earlier try had done
     seconds: float
+    notices: list[notices.Notice]
 
 
 @notices.gathers
@@ -106,7 +107,7 @@ def run(job: TrainJob, output: Path) -> Trained:
     staging.own_files(output)  # refuses somebody else's folder before the work
     setup = train_setup.load(job.model, job.corpus, job.settings, job.loading)
     work_folder = output.resolve().with_name(f"{output.resolve().name}.checkpoints")
-    with staging.lock(work_folder / train_setup.IDENTITY_FILE):
+    with staging.lock(work_folder.with_suffix(".training")):  # writing the work folder takes the lock of its own name
         train_setup.write_work_folder(setup, work_folder)
         trainer = Trainer(work_folder, setup.run.threads)
         history = loop.History(**trainer.notes)
@@ -131,6 +132,7 @@ def run(job: TrainJob, output: Path) -> Trained:
         skipped_batches=data.batches.skipped_count,
         resumed_from=resumed_from,
         seconds=time.perf_counter() - started,
+        notices=notices.so_far(),
     )
 
 
@@ -155,9 +157,9 @@ def _train(
         history.held_out_before = _held_out_perplexity(trainer, data)
     loop.run(trainer, data.batches, dataclasses.replace(settings, steps=data.step_count), history, show_progress)
     if data.step_count is not None and len(history.losses) < data.step_count:
-        status.warning("The batches ran out after %d of %d steps.", len(history.losses), data.step_count)
+        notices.tell("fewer-steps", f"The batches ran out after {len(history.losses)} of {data.step_count} steps.")
     if data.batches.skipped_count:
-        status.warning("Skipped %d batch(es) with no target.", data.batches.skipped_count)
+        notices.warn(f"Skipped {data.batches.skipped_count} batch(es) with no target.")
 
 
 def _held_out_perplexity(trainer: Trainer, data: TrainingData) -> float | None:

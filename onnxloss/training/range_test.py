@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxloss import progress
+from onnxloss import notices, progress
 from onnxloss.errors import OnnxLossError
 from onnxloss.store import staging
 from onnxloss.training.trainer import Trainer
@@ -24,6 +24,7 @@ class RangeTest:
     rates: list[float]
     losses: list[float]  # after a step at each rate
     plot: str | None
+    notices: list[notices.Notice]
 
 
 def run(trainer: Trainer, data: StepBatches, steps: int, plot: Path | None, show_progress: bool) -> RangeTest:
@@ -51,7 +52,7 @@ def run(trainer: Trainer, data: StepBatches, steps: int, plot: Path | None, show
     suggested = rates[int(np.argmin(losses))] / 10
     if plot is not None:
         _draw(rates, losses, suggested, plot)
-    return RangeTest(suggested, rates, losses, str(plot) if plot else None)
+    return RangeTest(suggested, rates, losses, str(plot) if plot else None, notices.so_far())
 
 
 def _draw(rates: list[float], losses: list[float], suggested: float, path: Path) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
-from onnxloss.scoring import tensors
+from onnxloss.notices import tell
+from onnxloss.scoring import row_notices, tensors
 from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import NO_TURNS, Conversation
 from onnxloss.scoring.tensors import Tensors
@@ -100,15 +101,23 @@ def from_conversations(
     """Each is a block, with labels on the tokens that `score --chat` scores. A longer one is cut as that cuts it."""
     assert settings.block is not None and settings.turns is not None
     windowing = Windowing(settings.block, stride=max(settings.block // 2, 1))
-    blocks = []
+    blocks, cut_count, unused_count = [], 0, 0
     for conversation in conversations:
         chat = chat_tokens.encode(tokenizer, conversation, settings.turns)
-        for request in chat.requests(windowing, tokenizer.added_bos_id):
+        requests = list(chat.requests(windowing, tokenizer.added_bos_id))
+        cut_count += any(request.start for request in requests)
+        unused_count += not requests
+        for request in requests:
             labels = np.full(len(request.ids), IGNORE)
             labels[request.positions + 1] = request.targets
             blocks.append({"input_ids": request.ids, "labels": labels})
     if not blocks:
         raise OnnxLossError(f"There is nothing to learn: {NO_TURNS}")
+    if cut_count:
+        message = f"{cut_count:,} conversation(s) have more than {settings.block:,} tokens, which is the --block."
+        tell(row_notices.CUT_CONTEXT, f"{message} Their ends are learnt without their beginnings.")
+    if unused_count:
+        tell(row_notices.NO_TURN, f"{unused_count:,} conversation(s) have no turn to learn from, and are left out.")
     return _from_blocks(blocks, facts, settings)
 
 

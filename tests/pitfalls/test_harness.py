@@ -12,7 +12,7 @@ from lm_eval.models.huggingface import HFLM
 
 import onnxloss
 from onnxloss.lm_eval import OnnxLossLM
-from support import damage, tiny, truth
+from support import tiny, truth
 
 PAIRS = [("the cat", " sat down"), ("", "the cat"), ("<s>the", " dog "), ("ends in space ", "x")]
 TEXTS = [("the cat sat on the mat",), ("<s>the dog",)]
@@ -116,9 +116,20 @@ def test_generation_stops_at_each_eos_id(mistral, twins):
     assert ask(OnnxLossLM(folder), "generate_until", request) == [expected]
     assert mistral.words.decode(ids[-3:]).startswith(expected)
 
-    damage.edit_json(twins[1] / "generation_config.json", lambda config: config.update(repetition_penalty=1.1))
-    with pytest.warns(onnxloss.OnnxLossWarning, match="repetition_penalty"):
-        ask(OnnxLossLM(folder), "generate_until", request)
+
+def test_a_generation_setting_that_cannot_be_applied_is_refused(twins):
+    for folder in twins:
+        (folder / "generation_config.json").write_text('{"eos_token_id": 2, "repetition_penalty": 1.3}')
+    source, folder = map(str, twins)
+    settings = {"until": [], "max_gen_toks": 6}
+    with pytest.raises(onnxloss.OnnxLossError, match=r"Set repetition_penalty to 1 .* --allow generation-settings"):
+        ask(OnnxLossLM(folder), "generate_until", [("the cat", settings)])
+    as_advised = [("the cat", settings | {"repetition_penalty": 1})]
+    expected = ask(HFLM(source, device="cpu"), "generate_until", as_advised)
+    assert ask(OnnxLossLM(folder), "generate_until", as_advised) == expected
+    allowing = OnnxLossLM.create_from_arg_string(f"pretrained={folder},allow=generation-settings+unknown-role")
+    assert ask(allowing, "generate_until", [("the cat", settings)]) == expected
+    assert [notice.kind for notice in allowing.notices] == ["generation-settings"]
 
 
 def test_a_window_as_long_as_longropes_switch(longrope):

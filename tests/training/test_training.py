@@ -97,6 +97,21 @@ def test_conversations_teach_the_tokens_that_are_scored(chat, cli, tmp_path):
     assert in_python.losses == pytest.approx([last_turns.mean()], abs=1e-4)
 
 
+def test_a_turn_of_weight_0_is_not_learnt(chat, tmp_path):
+    messages = chats.conversation("the cat?", "it sat", "and?", "it ran")
+    weighted = [messages[0], messages[1] | {"weight": 0}, *messages[2:]]
+    result = onnxloss.train(chat.source, [weighted, weighted[:2]], tmp_path / "out", chat=True, held_out=0)
+    assert result.losses == pytest.approx([chats.turn_losses(chat, messages)[-1].mean()], abs=1e-4)
+    assert "no-turn" in [notice.kind for notice in result.notices]
+
+
+def test_a_conversation_that_is_cut_is_among_the_notices(chat, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    corpus = corpora.write_rows(tmp_path / "in.jsonl", [{"messages": chats.conversation(*corpora.texts(8))}])
+    found = cli("train", chat.folder, corpus, "--chat", "--block", 16, "--find-lr", "--steps", 4, "--json").json()
+    assert "cut-context" in [notice["kind"] for notice in found["notices"]]
+
+
 def test_kill_9_then_resume_with_only_some_parameters(gpt2, cli, tmp_path):
     corpus = corpora.write(tmp_path / "in.jsonl", 200)
     options = [

@@ -133,13 +133,7 @@ def _read_variables(given: Any) -> dict[str, Any]:
     variables = _plain(given, "chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise BadConversationError('chat_template_kwargs must be an object, such as {"enable_thinking": false}')
-    variables = {name: value for name, value in variables.items() if value is not None}
-    if DATE_VARIABLE in variables:
-        try:
-            datetime.datetime.fromisoformat(variables[DATE_VARIABLE])
-        except (TypeError, ValueError):
-            raise BadConversationError(f'{DATE_VARIABLE} must be a date, such as "2025-03-01"') from None
-    return variables
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def reply_to(prompt: Any, reply: Any, row: Mapping[str, Any] | None = None) -> Conversation:

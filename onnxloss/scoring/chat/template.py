@@ -114,9 +114,8 @@ class ChatTemplate:
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any], generation_prompt: bool) -> Rendering:
         template, recorder, pieces = _compile(self._source(variables)), passes.Recorder(), []
-        today = datetime.datetime.fromisoformat(variables.get(DATE_VARIABLE, _DATE))
         given = {"tools": None, "documents": None, **self._special_tokens, **variables}
-        given |= {"strftime_now": lambda format: today.strftime(format), passes.RECORDER: recorder}
+        given |= {"strftime_now": lambda format: _today(variables).strftime(format), passes.RECORDER: recorder}
         try:
             for piece in template.generate(given, messages=messages, add_generation_prompt=generation_prompt):
                 pieces.append(piece)
@@ -125,6 +124,13 @@ class ChatTemplate:
             raise BadConversationError(f"the chat template refuses it: {first_line(error).rstrip('.')}") from error
         text = "".join(pieces)
         return Rendering(text, messages, [one for one in recorder.passes if text[one.start : one.stop].strip()])
+
+
+def _today(variables: Mapping[str, Any]) -> datetime.datetime:
+    try:
+        return datetime.datetime.fromisoformat(variables.get(DATE_VARIABLE, _DATE))
+    except (TypeError, ValueError):
+        raise ValueError(f'{DATE_VARIABLE} must be a date, such as "2025-03-01"') from None
 
 
 class _GenerationBlocks(jinja2.ext.Extension):
