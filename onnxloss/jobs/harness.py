@@ -18,7 +18,6 @@ from onnxloss.scoring.engine import count_targets
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.protocols import encode_as_lm_eval
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.texts import continuation_requests
 from onnxloss.scoring.tokens import Tokens
 from onnxloss.scoring.totals import warn_if_guessing
 from onnxloss.scoring.windows import rolling
@@ -165,7 +164,10 @@ class OnnxLossLM(LM):
                 continue
             context_ids, tokens = self._split_pair(context, continuation)
             ids = np.concatenate([context_ids, tokens.ids])
-            windows += continuation_requests(ids, len(context_ids), self.max_length)
+            if len(ids) > self.max_length + 1:
+                cause = f"A context and its continuation pass {self.max_length:,} tokens"
+                tell("cut-context", f"{cause}, so the context loses its beginning.")
+            windows += rolling(ids, len(context_ids), self.max_length)
             unread_text += unread.count(self.model.tokenizer, continuation, tokens.shifted(-len(context)))
         with self._bar("Scoring tokens", count_targets(windows), disable_tqdm) as advance:
             answers = self.model.engine.answer(windows, advance=advance)

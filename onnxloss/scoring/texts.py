@@ -9,7 +9,7 @@ import numpy as np
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError, check_choice, check_count
 from onnxloss.graph.contract import Reduction
-from onnxloss.notices import tell, warn
+from onnxloss.notices import warn
 from onnxloss.runtime.question import DETAILS, LOSS, Question
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring import continuations, protocols, row_notices, scored_text, unread, word_boundary
@@ -241,11 +241,3 @@ def _conversation(
     windowing = protocol.windowing(context_length, options.window, options.stride)
     (chat,) = protocol.make_requests([conversation], tokenizer, windowing)
     return PreparedText.of(tokenizer, chat.text, chat.tokens, chat.requests, chat.is_target, list(chat.notices))
-
-
-def continuation_requests(ids: np.ndarray, first: int, window: int) -> list[Request]:
-    """Score ids[first:], with as much of the context before them as fits."""
-    if len(ids) > window + 1:
-        message = f"A context and its continuation pass {window:,} tokens, so the context loses its beginning."
-        tell(row_notices.CUT_CONTEXT, message)
-    return list(rolling(ids, first, window))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxloss.notices import tell
 from onnxloss.scoring import row_notices
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
@@ -31,10 +30,6 @@ class Unread:
     @property
     def notices(self) -> list[row_notices.RowNotice]:
         return row_notices.counted(row_notices.UNREADABLE, self.bytes)
-
-    def warn(self, token_count: int) -> None:
-        for notice in self.notices:
-            tell(notice.kind, notice.message)
 
 
 def count(tokenizer: Tokenizer, text: str, tokens: Tokens, part: slice = slice(None)) -> Unread:

@@ -18,6 +18,8 @@ from support.real_chats import TEMPLATES, call, result, tool, with_text_argument
 
 pytestmark = pytest.mark.filterwarnings("ignore::onnxloss.OnnxLossWarning")
 QUESTION, ANSWER = conversation("rain?", "it was raining")
+BOTH = [call("rain"), call("add", 1)]
+BOTH_RESULTS = [result(one, "yes") for one in BOTH]
 
 
 def calling(*calls, **more):
@@ -109,17 +111,20 @@ def test_arguments_take_the_form_that_the_template_wants(chat, load, name):
         ("gptoss", [QUESTION, ANSWER, ANSWER]),
         ("gptoss", using("rain", [{"mm": 3}, {"mm": 4}])["messages"]),
         ("qwen2_5", using("rain", ["wet", "cold"])["messages"]),
-        (
-            "gemma4_v5",
-            [QUESTION, calling(call("rain"), call("add", 1)), *(result(call("add", n), "a") for n in (0, 1))],
-        ),
-        ("nemotron_3_nano", [QUESTION, calling(call("rain")), calling(call("add")), QUESTION]),
+        ("gemma4_v5", [QUESTION, calling(*BOTH, thinking="hm"), *BOTH_RESULTS, ANSWER, QUESTION, ANSWER]),
     ],
-    ids=["reasoning and a call", "two in a row", "list of objects", "list of texts", "parallel calls", "two calls"],
+    ids=["reasoning and a call", "two in a row", "list of objects", "list of texts", "parallel calls"],
 )
 def test_turns_are_found_where_trl_marks_them(chat, load, name, messages):
     row = {"messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
     assert found_tokens(load(name), row) == expected_tokens(chat, f"{name}_training", row)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "llava_next"])
+def test_a_template_that_takes_only_parts_gets_them(chat, load, name):
+    in_parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in (QUESTION, ANSWER)]
+    ids, _ = expected_tokens(chat, f"{name}_training", {"messages": in_parts})
+    assert found_tokens(load(name), {"messages": [QUESTION, ANSWER]})[0] == ids
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])

@@ -23,7 +23,7 @@ class Forms:
     def __init__(self, render: Callable[[list[Message]], str]) -> None:
         self._render = render
         self._renderings: dict[str, str] = {}
-        self._takes_only_parts = MARK not in self._sample("user", MARK) and self._writes_parts("user", True)
+        self._takes_only_parts = self._needs_parts("user")
 
     def fit(self, message: Message) -> Message:
         fitted = {**message, "role": self._role(message["role"])}
@@ -43,15 +43,14 @@ class Forms:
 
     def _content(self, role: str, content: Any) -> Any:
         if is_parts(content):
-            if self._writes_parts(role, self._takes_only_parts):
+            if self._writes_parts(role):
                 return content
             content = "".join(part["text"] for part in content)
         elif not isinstance(content, str):  # a tool's result
             if MARK in self._sample(role, _sample_like(content)):
                 return content
             content = json.dumps(content, ensure_ascii=False)
-        needs_parts = MARK not in self._sample(role, MARK) and self._writes_parts(role, True)
-        return _parts(content) if needs_parts else content
+        return _parts(content) if self._needs_parts(role) else content
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
@@ -73,10 +72,14 @@ class Forms:
         return {"content": ""} | message
 
     def _writes_text(self, role: str) -> bool:
-        return MARK in self._sample(role, MARK) or self._writes_parts(role, True)
+        return MARK in self._sample(role, MARK) or self._needs_parts(role)
 
-    def _writes_parts(self, role: str, others_as_parts: bool) -> bool:
-        rendered = self._sample(role, _parts(f"{MARK}1", f"{MARK}2"), others_as_parts)
+    def _needs_parts(self, role: str) -> bool:
+        return MARK not in self._sample(role, MARK) and MARK in self._sample(role, _parts(MARK), others_as_parts=True)
+
+    def _writes_parts(self, role: str) -> bool:
+        """All of them, and not only the first."""
+        rendered = self._sample(role, _parts(f"{MARK}1", f"{MARK}2"), self._takes_only_parts)
         return f"{MARK}1" in rendered and f"{MARK}2" in rendered and f"'{MARK}1'" not in rendered
 
     def _sample(self, role: str, content: Any, others_as_parts: bool = False) -> str:
@@ -86,7 +89,7 @@ class Forms:
         role = NEAREST_ROLES.get(role, role)
         if role == "tool":
             result = own | {"name": "f", "tool_call_id": _CALL_ID}
-            calls = (_calling({"content": ""}, arguments) for arguments in ({}, "{}"))
+            calls = (_calling({"content": ""}, {}), _calling({"content": ""}, "{}"))
             return "".join(self._rendered([question, call, result]) for call in calls)
         return self._rendered({"system": [own, question], "user": [own, answer]}.get(role, [question, own]))
 

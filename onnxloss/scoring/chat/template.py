@@ -186,7 +186,8 @@ def _compile(source: str) -> jinja2.Template:
     try:
         parsed = sandbox.parse(source)
         passes.add_calls(parsed)
-        return sandbox.from_string(parsed.set_environment(sandbox))
+        parsed.set_environment(sandbox)
+        return sandbox.from_string(parsed)
     except jinja2.TemplateSyntaxError as error:
         raise OnnxLossError(
             f"The model's chat template is not valid Jinja, at its line {error.lineno}: {error.message} "
