@@ -73,6 +73,17 @@ def test_a_template_that_collects_its_text_first(chat, with_template):
     assert rewriting.score(TWO_TURNS, chat=True, turns="all")[0].tokens == len(ids) - 1
 
 
+@pytest.mark.parametrize("form", [chats.unmarked, chats.marked])
+def test_a_template_that_writes_the_last_message_after_its_loop(chat, with_template, form):
+    one = "<s>{{ m.role }}: {% if m.role == 'assistant' %}⟦{{ m.content }}</s>⟧{% else %}{{ m.content }}</s>{% endif %}"
+    template = "{% for m in messages[:-1] %}" + one + "{% endfor %}{% set m = messages[-1] %}" + one
+    template += "{% if add_generation_prompt %}<s>assistant: {% endif %}"
+    model, turns = with_template(form(template)), chats.turn_losses(chat, TWO_TURNS, template)
+    for which, expected in {"assistant": np.concatenate(turns), "last": turns[1]}.items():
+        (score,) = model.score(TWO_TURNS, chat=True, turns=which, per_token=True)
+        assert counted_losses(score) == pytest.approx(expected, abs=1e-4)
+
+
 def test_tools_and_their_calls(chat, cli):
     call = {"type": "function", "function": {"name": "rain", "arguments": {"where": "park"}}}
     messages = [

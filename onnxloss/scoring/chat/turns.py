@@ -3,7 +3,7 @@
 1. If the template has `{% generation %}` blocks, they are the turns.
 2. A turn is what the template writes while its loop is at that message (see passes.py), less as much of the generation
    prompt as stands at its start. The last message also has what follows the loop.
-3. A template may collect its text before it writes any. The conversation is then rendered up to the turn, with a
+3. A template may write a message outside its loop. The conversation is then rendered up to the turn, with a
    generation prompt, and through the turn. If the whole rendering begins with both, the turn lies between their ends.
 4. Otherwise the conversation is refused.
 
@@ -57,12 +57,13 @@ class _Finder:
         self._rendering = template.follow(self._messages, self._variables)
         self.text = self._rendering.text
         self._own_passes = [one for one in self._rendering.passes if one.message["role"] == ASSISTANT]
+        self._loop_end = self._rendering.loop_end
         self._stops = {one.stop for one in self._own_passes}
         self._index_by_id = {id(message): index for index, message in enumerate(self._rendering.messages)}
 
     def last_turn(self, indices: list[int]) -> list[int]:
         """The last of these messages, with those that the template joins to it."""
-        joined = next((run for run in self._joined_runs if indices and indices[-1] in run), indices[-1:])
+        joined = self._turn_of.get(indices[-1], indices[-1:]) if indices else []
         return [index for index in indices if index in joined]
 
     def spans(self, indices: list[int]) -> list[Span]:
@@ -89,31 +90,41 @@ class _Finder:
         blocks = list(zip(places[::2], places[1::2], strict=False))
         if indices == self._replies:
             return blocks
-        if len(blocks) == len(self._replies) and not self._written:
+        if unseen := list(filter(self._is_outside_loop, self._replies)):
+            if len(blocks) != len(self._replies):
+                raise self._cannot_find(unseen[0])
             return [blocks[bisect.bisect_left(self._replies, index)] for index in indices]
         wanted = set(indices)
         starts = sorted((spans[0][0], index) for index, spans in self._written.items())
-        if not starts:
-            raise self._cannot_find(indices[0])
         owners = (starts[max(bisect.bisect_left(starts, (start + 1,)) - 1, 0)][1] for start, _ in blocks)
         return [block for block, owner in zip(blocks, owners, strict=True) if owner in wanted]
 
     def _turn(self, index: int) -> list[Span]:
         """Rules 2 and 3."""
-        if not self._written:
+        if self._is_outside_loop(index):
             return [self._between_renderings(index)]
-        if index not in self._written:  # it is empty, or the user has allowed that it is dropped
+        if index not in self._written:
             return []
         (start, stop), *others = self._written[index]
         spans = [(start + self._prompt_length(index, start, stop), stop), *others]
         if stop not in self._stops:  # a tool's result breaks in, and the model may stop at its first marker
             marker = _PIECE.findall(self._template.render([QUESTION, self._messages[index]], self._variables))[-1]
             spans[0] = (spans[0][0], stop + _common_length(marker, self.text[stop : stop + len(marker)]))
-        if self._messages[-1]["role"] == ASSISTANT and spans[-1][1] == self._rendering.loop_end:
+        if spans[-1][1] == self._loop_end and len(self._messages) - 1 in self._turn_of.get(index, [index]):
             # Some templates end every rendering with the header of a next turn. That is no part of this one.
             ending = self._rendering.ending.removesuffix(self._usual_prompts[0])
             spans[-1] = (spans[-1][0], spans[-1][1] + len(ending))
         return [(start, stop) for start, stop in spans if start < stop]
+
+    def _is_outside_loop(self, index: int) -> bool:
+        """Whether the loop writes nothing for this message, though it says something."""
+        message, first_of_turn = self._messages[index], self._turn_of.get(index, [index])[0]
+        says_something = message.get("tool_calls") or str(message.get("content", "")).strip()
+        return first_of_turn not in self._written and bool(says_something or not self._written)
+
+    @functools.cached_property
+    def _turn_of(self) -> dict[int, list[int]]:
+        return {index: run for run in self._joined_runs for index in run}
 
     @functools.cached_property
     def _written(self) -> dict[int, list[Span]]:
