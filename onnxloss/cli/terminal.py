@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxloss import strict_json
+from onnxloss import notices, strict_json
 from onnxloss.columns import align_columns
 from onnxloss.progress import status
 
@@ -54,7 +54,8 @@ def print_folder(folder: Path, as_json: bool) -> None:
     manifest = read_manifest(folder)
     path = manifest.capabilities.path
     if as_json:
-        print_json({"output": str(folder), "path": path, **dataclasses.asdict(manifest)})
+        every_notice = list(dict.fromkeys(manifest.notices + notices.so_far()))
+        print_json({"output": str(folder), "path": path, **dataclasses.asdict(manifest), "notices": every_notice})
         return
     size = cache.size_in_bytes(folder)
     print(as_text(f"Wrote {folder}: {size / 1e6:,.0f} MB in {manifest.options.precision}"))

@@ -40,7 +40,7 @@ class Summary:
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Summary":
         """From its fields as JSON."""
-        return cls(**stored | {"notices": [Notice(**notice) for notice in stored.get("notices", ())]})
+        return cls(**{**stored, "notices": [Notice(**notice) for notice in stored["notices"]]})
 
 
 def count_tokens(figures: Figures) -> int:

@@ -48,7 +48,7 @@ class Reduction(Enum):
     LOSS = ("loss", "greedy")
     DETAILS = ("loss", "greedy", "rank", "entropy", "argmax")
     ALTERNATIVES = (*DETAILS, "top_ids", "top_log_probs", "set_log_probs")
-    LOG_PROBS = ("loss", "log_probs")  # as wide as the vocabulary, so ask the runner for one slice at a time
+    LOG_PROBS = ("loss", "log_probs", "log_total")  # as wide as the vocabulary, so ask for one slice at a time
 
 
 @dataclass(frozen=True)

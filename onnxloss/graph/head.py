@@ -28,9 +28,10 @@ Outputs:
     top_log_probs   float32 [targets, top_k]
     set_log_probs   float32 [targets, sets]: the log of the summed probability of each set's ids there
     log_probs       float32 [positions, vocabulary]
+    log_total       float32 [positions]: log(sum(exp(logits))), so that logits = log_probs + log_total
 
 `rank`, `entropy` and `argmax` are empty without `want_details`, the next three without `want_alternatives`, and
-`log_probs` without `want_log_probs`.
+the last two without `want_log_probs`.
 
 Many providers take no If, and no input of unknown rank. They get one head for each reduction, with only its outputs and
 without `kept_positions` and the switches, and `hidden` must be a matrix.
@@ -58,7 +59,7 @@ _NO_ALTERNATIVES: dict[str, np.ndarray] = {
     "top_log_probs": np.zeros((0, 0), np.float32),
     "set_log_probs": np.zeros((0, 0), np.float32),
 }
-_NO_LOG_PROBS = {"log_probs": np.zeros((0, 0), np.float32)}
+_NO_LOG_PROBS = {"log_probs": np.zeros((0, 0), np.float32), "log_total": np.zeros(0, np.float32)}
 
 
 def build(
@@ -103,11 +104,12 @@ def build(
         return [rank, branch.Gather(entropy, slice_indices), branch.Gather(argmax, slice_indices)]
 
     def log_probs(branch: Ops) -> list[ir.Value]:
-        return [branch.LogSoftmax(branch.Concat(*kept_tiles, axis=1), axis=1)]
+        log_total = branch.Reshape(branch.Add(denominator.largest_logit, denominator.log_sum), [-1])
+        return [branch.LogSoftmax(branch.Concat(*kept_tiles, axis=1), axis=1), log_total]
 
     def alternatives(branch: Ops) -> list[ir.Value]:
         top_k, token_sets = op.input("top_k", INT64, [1]), op.input("token_sets", FLOAT, ["vocabulary", "sets"])
-        (every_id,) = log_probs(branch)
+        every_id, _ = log_probs(branch)
         top_log_probs, top_ids = branch.node("TopK", [every_id, top_k], {"axis": 1}, outputs=2)
         set_log_probs = branch.Log(branch.MatMul(branch.Exp(every_id), token_sets))
         return [branch.Gather(by_position, slice_indices) for by_position in (top_ids, top_log_probs, set_log_probs)]

@@ -235,14 +235,14 @@ class OnnxLossLM(LM):
 
     def _generate(self, prompt: str, settings: dict[str, Any]) -> str:
         tokenizer, eos_id = self.model.tokenizer, self.model.manifest.model.eos_token_id
-        stop_ids = harness_generation.stop_ids(self.model, settings)
+        decoding = harness_generation.decoding(self.model, settings)
         stop_texts = [stop for stop in settings["until"] if stop]
         if eos_id is not None:
             stop_texts.append(tokenizer.decode([eos_id]))
         prompt_ids = self._prompt_ids(prompt, settings["max_gen_toks"])
         total_length = min(settings.get("max_length", len(prompt_ids) + settings["max_gen_toks"]), self.max_length)
         count = total_length - len(prompt_ids)
-        generated = harness_generation.generate(self.model, prompt_ids, count, stop_ids, stop_texts)
+        generated = harness_generation.generate(self.model, prompt_ids, count, decoding, stop_texts)
         if not isinstance(self._think_end, int):
             text = tokenizer.decode(generated, skip_special_tokens=True)
             return postprocess_generated_text(text, stop_texts, self._think_end)

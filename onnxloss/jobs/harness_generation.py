@@ -1,6 +1,7 @@
 """Greedy generation for lm-eval, which stops as its `hf` backend does. Each new token runs the whole text again."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,19 @@ from onnxloss.store import model_config
 from onnxloss.store.model_config import GREEDY_DEFAULTS
 
 
-def stop_ids(model: Model, task_settings: dict[str, Any]) -> list[int]:
-    """The ids that end a text. Refuses what the task or the model asks for beyond greedy decoding."""
+@dataclass(frozen=True)
+class Decoding:
+    stop_ids: list[int]
+    repetition_penalty: float
+
+
+def decoding(model: Model, task_settings: dict[str, Any]) -> Decoding:
+    """Refuses whatever else the task or the model asks for."""
     if task_settings["do_sample"]:
         raise OnnxLossError("The onnxloss backend generates greedily. Set do_sample=False, or use `hf`.")
     settings = model_config.generation_settings([model.folder]) | task_settings
     for name, default in GREEDY_DEFAULTS.items():
-        if name == "eos_token_id" or settings.get(name) in (None, default):
+        if name in ("eos_token_id", "repetition_penalty") or settings.get(name) in (None, default):
             continue
         source = "the task" if name in task_settings else "the model's generation config"
         refuse_unless_allowed(
@@ -30,24 +37,26 @@ def stop_ids(model: Model, task_settings: dict[str, Any]) -> list[int]:
             f"Set {name} to {json.dumps(default)} in the task's generation_kwargs, or use `hf`.",
         )
     ids = settings.get("eos_token_id")
-    if ids is None:
-        return []
-    return [ids] if isinstance(ids, int) else list(ids)
+    stop_ids = [ids] if isinstance(ids, int) else list(ids or ())
+    return Decoding(stop_ids, settings.get("repetition_penalty") or 1)
 
 
-def generate(model: Model, prompt_ids: list[int], count: int, stop_ids: list[int], stop_texts: list[str]) -> list[int]:
+def generate(model: Model, prompt_ids: list[int], count: int, how: Decoding, stop_texts: list[str]) -> list[int]:
     """Up to `count` ids. The one that stops the text is among them."""
     generated: list[int] = []
     while len(generated) < count:
-        generated.append(_likeliest_next_id(model, prompt_ids + generated))
+        generated.append(_likeliest_next_id(model, prompt_ids + generated, how.repetition_penalty))
         text = model.tokenizer.decode(generated)
-        if generated[-1] in stop_ids or any(stop in text for stop in stop_texts):
+        if generated[-1] in how.stop_ids or any(stop in text for stop in stop_texts):
             break
     return generated
 
 
-def _likeliest_next_id(model: Model, ids: list[int]) -> int:
+def _likeliest_next_id(model: Model, ids: list[int], penalty: float) -> int:
+    """As in transformers, the penalty divides the positive logits of earlier ids, and multiplies their negative ones."""
     any_target = np.array([0])
     request = Request(np.array(ids), positions=np.array([len(ids) - 1]), targets=any_target)
-    (answer,) = model.engine.answer([request], question.DETAILS)
-    return int(answer["argmax"][0])
+    (answer,) = model.engine.answer([request], question.LOG_PROBS)
+    logits = answer["log_probs"][0].astype(np.float64) + answer["log_total"][0]
+    logits[ids] = np.where(logits[ids] > 0, logits[ids] / penalty, logits[ids] * penalty)
+    return int(logits.argmax())

@@ -12,7 +12,7 @@ from lm_eval.models.huggingface import HFLM
 
 import onnxloss
 from onnxloss.lm_eval import OnnxLossLM
-from support import tiny, truth
+from support import corpora, tiny, truth
 
 PAIRS = [("the cat", " sat down"), ("", "the cat"), ("<s>the", " dog "), ("ends in space ", "x")]
 TEXTS = [("the cat sat on the mat",), ("<s>the dog",)]
@@ -117,14 +117,24 @@ def test_generation_stops_at_each_eos_id(mistral, twins):
     assert mistral.words.decode(ids[-3:]).startswith(expected)
 
 
+def test_the_models_repetition_penalty_is_applied(twins):
+    source, folder = map(str, twins)
+    requests = [(text, {"until": [], "max_gen_toks": 24}) for text in corpora.texts(3)]
+    plain = ask(HFLM(source, device="cpu"), "generate_until", requests)
+    for twin in twins:
+        (twin / "generation_config.json").write_text('{"eos_token_id": 2, "repetition_penalty": 1.1}')
+    expected = ask(HFLM(source, device="cpu"), "generate_until", requests)
+    assert ask(OnnxLossLM(folder), "generate_until", requests) == expected != plain
+
+
 def test_a_generation_setting_that_cannot_be_applied_is_refused(twins):
     for folder in twins:
-        (folder / "generation_config.json").write_text('{"eos_token_id": 2, "repetition_penalty": 1.3}')
+        (folder / "generation_config.json").write_text('{"eos_token_id": 2, "no_repeat_ngram_size": 2}')
     source, folder = map(str, twins)
     settings = {"until": [], "max_gen_toks": 6}
-    with pytest.raises(onnxloss.OnnxLossError, match=r"Set repetition_penalty to 1 .* --allow generation-settings"):
+    with pytest.raises(onnxloss.OnnxLossError, match=r"Set no_repeat_ngram_size to 0 .* --allow generation-settings"):
         ask(OnnxLossLM(folder), "generate_until", [("the cat", settings)])
-    as_advised = [("the cat", settings | {"repetition_penalty": 1})]
+    as_advised = [("the cat", settings | {"no_repeat_ngram_size": 0})]
     expected = ask(HFLM(source, device="cpu"), "generate_until", as_advised)
     assert ask(OnnxLossLM(folder), "generate_until", as_advised) == expected
     allowing = OnnxLossLM.create_from_arg_string(f"pretrained={folder},allow=generation-settings+unknown-role")
