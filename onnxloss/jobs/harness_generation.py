@@ -53,7 +53,7 @@ def generate(model: Model, prompt_ids: list[int], count: int, how: Decoding, sto
 
 
 def _likeliest_next_id(model: Model, ids: list[int], penalty: float) -> int:
-    """As in transformers, the penalty divides the positive logits of earlier ids, and multiplies their negative ones."""
+    """As in transformers, the penalty divides an earlier id's logit, or multiplies it if it is negative."""
     any_target = np.array([0])
     request = Request(np.array(ids), positions=np.array([len(ids) - 1]), targets=any_target)
     (answer,) = model.engine.answer([request], question.LOG_PROBS)
