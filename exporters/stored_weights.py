@@ -18,7 +18,7 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.exporters import inspection
 from onnxloss.notices import refuse_unless_allowed
 from onnxloss.store import model_config
-from onnxloss.store.location import Location
+from onnxloss.store.location import WEIGHT_FORMS, Location
 
 _LEFTOVER = re.compile(
     r"(attn|attention)(?<!c_attn)\.(bias|masked_bias|causal_mask|mask)$"  # GPT-2's c_attn.bias is a real one
@@ -28,7 +28,7 @@ _LEFTOVER = re.compile(
     f"|{inspection.OTHER_MODALITIES}"
 )
 # transformers reads the first of these that is there.
-_FORMS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _LISTED_NAMES = 3
 
@@ -36,15 +36,17 @@ _LISTED_NAMES = 3
 def read(location: Location, folder: Path, model: Any) -> dict[str, Tensor]:
     """The tensors that transformers will load from `folder`, where `location` lies. `model` may have no weights yet."""
     named_in_config = getattr(model.config, "transformers_weights", None)
-    forms = [folder / form for form in ([named_in_config] if named_in_config else _FORMS) if (folder / form).is_file()]
+    forms = [
+        folder / form for form in ([named_in_config] if named_in_config else WEIGHT_FORMS) if (folder / form).is_file()
+    ]
     tensors = [tensor for form in forms[:1] for tensor in _tensors(form)]
     others = []
     if location.is_local:
         for form in forms[1:]:
             with contextlib.suppress(Exception):  # an index whose shards are gone, or a pointer of Git LFS
                 others += list(_tensors(form))
-    elif not named_in_config and set(_FORMS[:2]) <= location.files and any(map(_SHARD.fullmatch, location.files)):
-        cause = f"{location} holds both {_FORMS[0]} and shards, and transformers reads only the first."
+    elif not named_in_config and set(WEIGHT_FORMS[:2]) <= location.files and any(map(_SHARD.fullmatch, location.files)):
+        cause = f"{location} holds both {WEIGHT_FORMS[0]} and shards, and transformers reads only the first."
         refuse_unless_allowed("ambiguous-weights", cause, "Download it, and remove whichever is stale.")
     _refuse_differing_copies(location, [*tensors, *others], model)
     return {name: tensor for _, name, tensor in tensors}
@@ -120,8 +122,12 @@ def _refuse_differing_copies(location: Location, tensors: Iterable[tuple[str, st
 
 
 def _are_copies(a: Tensor, b: Tensor) -> bool:
-    """One may have been rounded to a narrower type."""
-    return a.shape == b.shape and (torch.equal(a.to(b.dtype), b) or torch.equal(b.to(a.dtype), a))
+    """Either may have been rounded to a narrower type."""
+    if a.shape != b.shape:
+        return False
+    if {a.dtype, b.dtype} == {torch.float16, torch.bfloat16}:  # neither holds all the numbers of the other
+        return torch.allclose(a.float(), b.float(), rtol=torch.finfo(torch.bfloat16).eps, atol=2**-24)
+    return torch.equal(a.to(b.dtype), b) or torch.equal(b.to(a.dtype), a)
 
 
 def _is_leftover(name: str, tensor: Tensor | None, model: Any) -> bool:

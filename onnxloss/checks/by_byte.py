@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxloss import notices
 from onnxloss.checks.comparison import Comparison, OwnFigures, comparison_of
 from onnxloss.errors import OnnxLossError
 from onnxloss.notices import Notice
@@ -16,6 +17,7 @@ from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.protocols import WindowedText
+from onnxloss.scoring.tokens import Tokens
 from onnxloss.scoring.windowed_corpus import PerplexityOptions
 
 _TOKENIZERS_DIFFER = Notice(
@@ -27,6 +29,22 @@ _BOTH_GET_BOS = Notice("bos-for-both", "Only one of the tokenizers adds BOS, so 
 
 
 @dataclass(frozen=True)
+class _Scored:
+    """A text as one model read it. The arrays are [tokens]."""
+
+    text: str
+    tokens: Tokens
+    is_target: np.ndarray
+    losses: np.ndarray  # 0 where a token is no target
+
+    def part(self, start: int, stop: int) -> "_Scored":
+        """The characters from `start` to `stop`, with the tokens that reach into them."""
+        starts, ends = self.tokens.offsets.T
+        own = slice(np.searchsorted(ends, start, side="right"), np.searchsorted(starts, stop))
+        return _Scored(self.text[start:stop], self.tokens[own].shifted(-start), self.is_target[own], self.losses[own])
+
+
+@dataclass(frozen=True)
 class _Run:
     """One model's pass over the documents."""
 
@@ -35,14 +53,13 @@ class _Run:
     texts: list[WindowedText]
     losses: list[np.ndarray]  # for each request of those texts
 
-    def token_losses(self) -> Iterator[np.ndarray]:
-        """For each text, [tokens]: 0 where one is not a target."""
+    def scored(self) -> Iterator[_Scored]:
         remaining = iter(self.losses)
         for text in self.texts:
             losses = np.zeros(len(text.tokens))
             for request in text.requests:
                 losses[request.target_indices] = next(remaining)
-            yield losses
+            yield _Scored(text.text, text.tokens, text.is_target, losses)
 
     def own_figures(self, nll: float, byte_count: int) -> OwnFigures:
         result = self.result
@@ -75,15 +92,17 @@ def compare(
     comparisons = []
     for other in others:
         bos = True if options.protocol.takes_bos and _one_lacks_bos(base, other) else None
-        base_run, other_run = run_base(bos), run(other, bos)
-        nlls, byte_count = _of_turns(base_run, other_run) if options.protocol.turns else _of_shared(base_run, other_run)
+        base_run = run_base(bos)
+        with notices.apart() as own_notices:
+            other_run = run(other, bos)
+        nlls, byte_count = _of_shared(base_run, other_run)
         if options.wikitext or options.protocol.sizes_as_lm_eval:  # as the base counts them, less those left out
             byte_count += base_run.result.bytes - _of_shared(base_run, base_run)[1]
         if byte_count <= 0:
             raise OnnxLossError("The two models score no text in common. Give longer texts, or --protocol sliding.")
         figures = base_run.own_figures(nlls[0], byte_count), other_run.own_figures(nlls[1], byte_count)
-        notices = [_TOKENIZERS_DIFFER, _BOTH_GET_BOS] if bos else [_TOKENIZERS_DIFFER]
-        comparisons.append(comparison_of(*figures, base_run.result.tokens, options.protocol, windowing, notices))
+        told = [_TOKENIZERS_DIFFER, *([_BOTH_GET_BOS] if bos else []), *own_notices]
+        comparisons.append(comparison_of(*figures, base_run.result.tokens, options.protocol, windowing, told))
     return comparisons
 
 
@@ -93,27 +112,34 @@ def _one_lacks_bos(*models: Model) -> bool:
     return len(lacking) == 1 and (lacking[0].bos_token_id, lacking[0].eos_token_id) != (None, None)
 
 
-def _of_turns(base: _Run, other: _Run) -> tuple[list[float], int]:
-    """Each template writes the same turns in its own way. A wordier one must not gain, so the bytes are the base's."""
-    nlls = [run.result.bits_per_byte * math.log(2) * max(run.result.bytes, 1) for run in (base, other)]
-    return nlls, base.result.bytes
-
-
 def _of_shared(*runs: _Run) -> tuple[list[float], int]:
     """Each model's loss on the text that all scored, and its bytes."""
     nlls, byte_count = [0.0] * len(runs), 0
-    for both in zip(*(zip(run.texts, run.token_losses(), strict=True) for run in runs), strict=True):
-        texts = [text for text, _ in both]
-        if not all(text.requests for text in texts):
+    for texts in _same_texts(runs):
+        if not all(text.is_target.any() for text in texts):
             continue
-        for side, ((text, losses), is_shared) in enumerate(zip(both, _shared_tokens(texts), strict=True)):
+        for side, (text, is_shared) in enumerate(zip(texts, _shared_tokens(texts), strict=True)):
             size = scored_text.measure(runs[side].model.tokenizer, text.text, text.tokens, is_shared)
-            nlls[side] += float(losses[is_shared].sum()) + size.unread.charge
+            nlls[side] += float(text.losses[is_shared].sum()) + size.unread.charge
             byte_count += size.bytes if side == 0 else 0
     return nlls, byte_count
 
 
-def _shared_tokens(texts: Sequence[WindowedText]) -> list[np.ndarray]:
+def _same_texts(runs: Sequence[_Run]) -> Iterator[Sequence[_Scored]]:
+    """Each template writes a conversation in its own way. What they share is the contents that all write whole."""
+    for windowed, *texts in zip(runs[0].texts, *(run.scored() for run in runs), strict=True):
+        if windowed.conversation is None:
+            yield texts
+            continue
+        places = [0] * len(texts)
+        for content in windowed.conversation.texts():
+            starts = [text.text.find(content, place) for text, place in zip(texts, places, strict=True)]
+            if min(starts) >= 0:
+                places = [start + len(content) for start in starts]
+                yield list(map(_Scored.part, texts, starts, places))
+
+
+def _shared_tokens(texts: Sequence[_Scored]) -> list[np.ndarray]:
     """For each tokenising of one text, bool [tokens].
 
     The text is cut into pieces wherever all have a boundary between tokens. A piece is shared if all scored the whole

@@ -16,7 +16,7 @@ from onnxloss.checks.tolerances import Tolerance
 
 _TIMES_THE_TEXTS_ERROR = 2
 _ONE_TOKEN_MORE = 20  # a single token may be this many times further off than the mean
-_SHARE_OF_KNOWLEDGE = 0.15  # that four bits may lose
+_SHARE_OF_KNOWLEDGE = 0.125  # that four bits may lose
 
 
 def for_four_bits(tolerance: Tolerance, reference: Reference, vocab_size: int) -> Tolerance:

@@ -116,7 +116,7 @@ def _split_at_tabs(line: str) -> list[str]:
 
 def _may_be_several_rows(row_lines: list[str], column_count: int) -> bool:
     """Whether what quotes made into one row could as well be a row on each line. Many TSV files quote nothing."""
-    if len(row_lines) == 1:
+    if len(row_lines) == 1 or any('""' in line for line in row_lines):  # only a writer that quotes doubles a quote
         return False
     fewest_tabs = min(row_lines[0].count("\t"), row_lines[-1].count("\t"))
     return fewest_tabs >= column_count - 1

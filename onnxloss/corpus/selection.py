@@ -9,9 +9,8 @@ from typing import Any
 from onnxloss import notices
 from onnxloss.corpus.figures import Figures, notices_in
 from onnxloss.errors import OnnxLossError
-from onnxloss.scoring.row_notices import BLANK_SOURCE, CUT_CONTEXT, UNREADABLE
+from onnxloss.scoring.row_notices import BLANK_SOURCE, CUT_CONTEXT, charge
 from onnxloss.scoring.totals import exp
-from onnxloss.scoring.unread import NATS_FOR_A_BYTE
 
 # Whether a record lacks its context, its perplexity with its unreadable text charged for, and its number. So of equals
 # the earlier comes first.
@@ -67,9 +66,7 @@ class Filter:
         lacks_context = any(notice.kind in lacking_context() for notice in own)
         if lacks_context and (self.min_perplexity, self.max_perplexity) != (None, None):
             return None
-        charged = figures["perplexity"]
-        if unread_bytes := sum(notice.amount or 0 for notice in own if notice.kind == UNREADABLE):
-            charged = exp((figures["nll"] + unread_bytes * NATS_FOR_A_BYTE) / figures["tokens"])
+        charged = exp((figures["nll"] + charge(own)) / figures["tokens"])
         is_within = self.lowest <= figures["perplexity"] and charged <= self.highest
         return (lacks_context, charged, number) if is_within else None
 

@@ -28,16 +28,17 @@ FORMAT_BY_SUFFIX = {
     ".feather": "arrow",
 }
 _COMPRESSION_BY_SUFFIX = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}  # as xopen calls them
-# What lies in a folder, and is never the corpus: pictures, checksums, and the marks that Spark and Windows leave.
+# What lies in a folder, and is never the corpus: pictures, scripts, checksums, and the marks that other programs leave.
 _NEVER_DATA = re.compile(
-    r".*\.(png|jpe?g|gif|svg|webp|crc|md5|sha\d+|lock|pyc)|(md5|sha\d+)sums|readme|licen[cs]e"
+    r".*\.(png|jpe?g|gif|svg|webp|crc|md5|sha\d+|lock|pyc?|sh|r|ipynb|ya?ml|toml|dvc|cff|bib)|.*:zone\.identifier"
+    r"|(md5|sha\d+)sums|(readme|licen[cs]e|copying|notice)(-\w+|\.rst)?|makefile|nohup\.out"
     r"|_(success|(common_)?metadata|(started|committed)_.*)|thumbs\.db|desktop\.ini",
     re.IGNORECASE,
 )
-# What describes a data set, or makes it. In a folder that holds only texts, these may be texts too.
-_ABOUT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|citation|changelog)(\.(md|txt|rst|cff|bib))?|dataset_infos?\.json|makefile"
-    r"|.*\.(py|sh|r|ipynb|ya?ml|toml|html)",
+# What describes files of rows, beside or above which it lies. Elsewhere these may be texts like any other.
+_ABOUT_ROWS = re.compile(
+    r"((readme|licen[cs]e)([-_.].*)?|notice|citation|changelog|contributing|requirements)\.(md|txt)"
+    r"|dataset_infos?\.json|.*\.html",
     re.IGNORECASE,
 )
 
@@ -72,8 +73,8 @@ def journal_of(output: Path, is_folder: bool) -> Path:
     return output / JOURNAL_SUFFIX if is_folder else output.with_name(f".{output.name}{JOURNAL_SUFFIX}")
 
 
-def expand(names: Sequence[str | Path], leave_out: Path | None = None) -> list[InputFile]:
-    """Each name's files, with folders and patterns in sorted order. Those never match `leave_out`, or a file in it."""
+def expand(names: Sequence[str | Path], leave_out: Sequence[Path] = ()) -> list[InputFile]:
+    """Each name's files, with folders and patterns in sorted order. Those never match one of `leave_out`."""
     inputs: list[InputFile] = []
     passed_over: list[Path] = []
     for name in map(str, names):
@@ -99,7 +100,7 @@ def expand(names: Sequence[str | Path], leave_out: Path | None = None) -> list[I
     return inputs
 
 
-def _matching_files(name: str, leave_out: Path | None) -> tuple[list[Path], list[Path]]:
+def _matching_files(name: str, leave_out: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """Those to read, and those in a folder that may be data and cannot be read."""
     path = Path(name).expanduser()
     matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
@@ -120,33 +121,34 @@ def _matching_files(name: str, leave_out: Path | None) -> tuple[list[Path], list
     return [file for file, can in is_readable.items() if can], [file for file, can in is_readable.items() if not can]
 
 
-def _lies_in(file: Path, output: Path | None) -> bool:
-    return output is not None and file.resolve().is_relative_to(output.resolve())
+def _lies_in(file: Path, outputs: Sequence[Path]) -> bool:
+    return any(file.resolve().is_relative_to(output.resolve()) for output in outputs)
 
 
-def _data_in(folder: Path, leave_out: Path | None) -> list[Path]:
+def _data_in(folder: Path, leave_out: Sequence[Path]) -> list[Path]:
     """Its files at any depth, without those that are known to be no part of a corpus."""
     try:
-        found = sorted(file for file in _visible_files(folder, [folder.resolve()]) if not _lies_in(file, leave_out))
+        found = sorted(file for file in _visible_files(folder, set()) if not _lies_in(file, leave_out))
     except OSError as error:
         raise OnnxLossError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    real_files = {file.resolve() for file in found if not file.is_symlink()}
+    found = [file for file in found if not (file.is_symlink() and file.resolve() in real_files)]
     files = [file for file in found if not _NEVER_DATA.fullmatch(file.name) and not _is_kept_by_datasets(file)]
-    holds_rows = any(format_of(file) not in (None, "text") for file in files)
-    return [file for file in files if not (holds_rows and _ABOUT_DATA.fullmatch(file.name))]
+    above_rows = {above for file in files if format_of(file) not in (None, "text") for above in file.parents}
+    return [file for file in files if not (file.parent in above_rows and _ABOUT_ROWS.fullmatch(file.name))]
 
 
-def _visible_files(folder: Path, read: list[Path]) -> Iterator[Path]:
-    """A link to a folder is followed, unless it leads into, or back above, one of those that are being `read`."""
-    for entry in sorted(folder.iterdir()):
+def _visible_files(folder: Path, seen: set[Path], inside: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Each folder once, by its own name if it can. A link is followed, unless it leads above where it lies."""
+    real = folder.resolve()
+    if real in seen or any(place.is_relative_to(real) for place in inside):
+        return
+    seen.add(real)
+    for entry in sorted(folder.iterdir(), key=lambda entry: (entry.is_symlink(), entry)):
         if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
-        if entry.is_dir() and entry.is_symlink():
-            target = entry.resolve()
-            if not any(target.is_relative_to(other) or other.is_relative_to(target) for other in read):
-                read.append(target)
-                yield from _visible_files(entry, read)
-        elif entry.is_dir():
-            yield from _visible_files(entry, read)
+        if entry.is_dir():
+            yield from _visible_files(entry, seen, (*inside, real))
         elif entry.is_file() or entry.is_symlink():
             yield entry
 

@@ -18,6 +18,8 @@ from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.notices import warn
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+# A table in a.parquet.gz is compressed inside. Where a name says nothing, xopen takes a text in "BZh" for bzip2.
+_NOT_COMPRESSED = re.compile(rb"PAR1|ARROW1|BZh(?![1-9](1AY&SY|\x17rE8P))")
 _SAMPLE_BYTES = 4096
 _CONTROL_CHARACTER = re.compile("\0+|[\x01-\x08\x0e-\x1a]")  # a crash can leave one long run of NULs in a text
 _HEADER_CHARACTERS, _HEADER_CONTROLS = 128, 4  # an archive of text has its control characters in its header
@@ -36,9 +38,8 @@ def open_bytes(file: InputFile) -> Iterator[Any]:
             stream: Any = sys.stdin.buffer if file.path is None else stack.enter_context(file.path.open("rb"))
             if not hasattr(stream, "peek") or not (stream.seekable() or stream.isatty()):
                 stream = io.BufferedReader(_FullReads(stream))
-            # Where the name does not say, xopen goes by the first bytes. A text may have those of bzip2: "BZh".
-            is_text = compression is None and file.format in ("text", "csv", "tsv")
-            unpacked = stream if is_text else xopen(stream, "rb", threads=0, format=compression)
+            is_plain = _NOT_COMPRESSED.match(stream.peek(_SAMPLE_BYTES))
+            unpacked = stream if is_plain else xopen(stream, "rb", threads=0, format=compression)
             yield stream if unpacked is stream else io.BufferedReader(_Unpacked(unpacked, file.name))
     except UnicodeError as error:
         raise OnnxLossError(f"{file.name} is damaged, or needs another --encoding: {error}.") from error

@@ -100,6 +100,8 @@ def _write_graphs(file: Path, folder: Path, tokenizer: Any, run: RunOptions, tru
     vocab_size = original.vocab_size(tokenizer_facts.size)
     original.refuse_seeing_ahead(precision, scales_by_batch, has_fixed_batch)
     bos_id, eos_id = model_config.special_ids(tokenizer_facts.special_ids, config, vocab_size)
+    if tokenizer is not None and not _has_embeddings_of(core, tokenizer_facts.config):
+        tokenizer_facts = dataclasses.replace(tokenizer_facts, max_length=None, config={})  # they are another model's
     limits = limits or {
         "context": model_config.context_length(config) or _context_length(original, file, config, tokenizer_facts),
         "length_switch": model_config.length_switch(config),
@@ -148,6 +150,12 @@ def _recorded_limits(model: ir.Model, file: Path) -> dict[str, Any]:
     return json.loads(model.metadata_props.get(folders.LIMITS_KEY, "{}"))
 
 
+def _has_embeddings_of(core: ir.Model, config: model_config.Config) -> bool:
+    """Many models share a tokenizer. This shows whether the config beside one is of a model like `core`."""
+    sizes = {config.get("vocab_size"), model_config.width(config)}
+    return any(value.shape is not None and set(value.shape) == sizes for value in core.graph.initializers.values())
+
+
 def _context_length(
     original: OriginalGraph, file: Path, config: model_config.Config, tokenizer: attached_tokenizer.TokenizerFacts
 ) -> int | None:
@@ -156,7 +164,7 @@ def _context_length(
         return longest
     if "model_type" in config:
         return None
-    if "model_type" in tokenizer.config:  # the tokenizer is the model's own, so the config beside it is too
+    if "model_type" in tokenizer.config:
         return model_config.context_length(tokenizer.config)
     if tokenizer.max_length is not None and tokenizer.max_length < _LONGEST_CONTEXT:
         return tokenizer.max_length

@@ -116,6 +116,10 @@ def check(
         "other-weights": _notes_on_weights(manifest, pytorch, is_recorded_source),
         "ties": ties.notes([result.tokens_after_ties for result in results]),
     }
+    if allowed.measure == "mean":
+        notes["lossy"] = [
+            f"A mean error of up to {allowed.value:.2g} nats passes, whatever its cause. `compare` sizes it."
+        ]
     if layer_outputs is not None and not manifest.source.attached:
         notes["diverging-layer"] = _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)
     notices.add([*manifest.notices, *(Notice(kind, note) for kind, own in notes.items() for note in own)])

@@ -186,7 +186,7 @@ def _reader(names: Sequence[str], given_rows: Sequence[Any], job: ScoreJob) -> R
         return Reader([*inputs, wikitext.fetch()], reading)
     # A folder or a pattern must not take in what an earlier run of this command wrote there.
     earlier_output = job.output.path if job.output is not None and job.output.journal.exists() else None
-    files = sources.expand(names, leave_out=earlier_output)
+    files = sources.expand(names, leave_out=[path for path in (earlier_output, job.html) if path is not None])
     return Reader(inputs + files, reading)
 
 

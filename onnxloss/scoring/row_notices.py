@@ -1,5 +1,6 @@
 """What a single row must say about its figures, because something changed what they mean."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ HOLDS_MASK = "holds-mask"
 OTHER_WHITESPACE = "other-whitespace"
 NO_TURN = "no-turn"
 
+# What it costs to spell out a byte with no model at all. Wherever texts or tokenizers compete, text that the model did
+# not predict is charged this, so that none wins by it.
+NATS_FOR_A_BYTE = math.log(256)
+
 _MESSAGES = {
     UNREADABLE: (
         "{amount:,} byte(s) of the scored text are characters that the tokenizer lacks or drops. The model does not "
@@ -24,7 +29,7 @@ _MESSAGES = {
     CUT_CONTEXT: "The context does not fit in the window, so it loses its beginning: {amount:,} token(s).",
     BLANK_SOURCE: "The source is blank, so the target is scored with nothing to go on.",
     TOKENISED_APART: "The continuation changes the end of its context, as an accent does. It is tokenised apart.",
-    HOLDS_MASK: "The text holds {amount:,} mask token(s), which are not scored. Give whole texts, with no mask.",
+    HOLDS_MASK: "{amount:,} byte(s) of the text spell a mask or another special token, and are not scored.",
     OTHER_WHITESPACE: (
         "--word-boundary takes a space as the end of a word. Beside a line break or a tab, the two words' corrections "
         "cancel, and neither means much alone."
@@ -44,6 +49,11 @@ def flag(kind: str, applies: bool) -> list[RowNotice]:
 
 def counted(kind: str, amount: int) -> list[RowNotice]:
     return [RowNotice(kind, _MESSAGES[kind].format(amount=amount), int(amount))] if amount else []
+
+
+def charge(of_one_row: Iterable[RowNotice]) -> float:
+    """In nats, for the text that they say was not predicted."""
+    return NATS_FOR_A_BYTE * sum(notice.amount or 0 for notice in of_one_row if notice.kind in (UNREADABLE, HOLDS_MASK))
 
 
 class RowCounts:

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxloss.notices import Notice
 from onnxloss.runtime.runner import TargetValues
-from onnxloss.scoring.row_notices import RowNotice
+from onnxloss.scoring.row_notices import RowNotice, charge
 from onnxloss.scoring.texts import AnsweredText, ScoreOptions
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.totals import exp
@@ -113,7 +113,7 @@ def _best(choices: Sequence[AnsweredText], nlls: Sequence[float | None]) -> int 
 
     None if a choice has nothing to score, or if the best differs from another only in text that cannot be read.
     """
-    costs = [nll + choice.unread.charge for choice, nll in zip(choices, nlls, strict=True) if nll is not None]
+    costs = [nll + charge(choice.notices) for choice, nll in zip(choices, nlls, strict=True) if nll is not None]
     if len(costs) < len(choices):
         return None
     index = costs.index(min(costs))

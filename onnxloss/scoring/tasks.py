@@ -82,7 +82,9 @@ def prepare_choices(
     remaining = iter(prepare(tokenizer, [item for items in choice_lists for item in items], options))
     prepared = []
     for items in choice_lists:
-        choices, (context, _) = [next(remaining) for _ in items], items[0]
+        choices, (context, first) = [next(remaining) for _ in items], items[0]
+        if isinstance(first, Conversation) and first.prompt_length:
+            choices = texts.replies_cut_alike(tokenizer, choices, options)
         prepared += choices if context is None else texts.cut_alike(choices)
     return prepared
 

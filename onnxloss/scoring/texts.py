@@ -14,6 +14,7 @@ from onnxloss.runtime.question import DETAILS, LOSS, Question
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring import continuations, protocols, row_notices, scored_text, unread, word_boundary
 from onnxloss.scoring.chat import conversations
+from onnxloss.scoring.chat.chat_tokens import ChatTokens
 from onnxloss.scoring.chat.conversations import Conversation, Document
 from onnxloss.scoring.engine import Engine, RunBatches, count_targets, joined
 from onnxloss.scoring.request import Request
@@ -153,6 +154,27 @@ def cut_alike(choices: Sequence[PreparedText]) -> list[PreparedText]:
     ]
 
 
+def replies_cut_alike(
+    tokenizer: Tokenizer, replies: Sequence[PreparedText], options: ScoreOptions
+) -> list[PreparedText]:
+    """The same for replies to one prompt. All keep what fits before the longest, and at least half a window."""
+    protocol = protocols.for_chat(options.turns)
+    windowing = protocol.windowing(tokenizer.facts.context_length, options.window, options.stride)
+    first_target = min(int(reply.is_target.argmax()) for reply in replies)
+    start = min(max(len(reply.tokens) for reply in replies) - windowing.window, first_target - windowing.window // 2)
+    if start <= 0:
+        return list(replies)
+    cut = []
+    for reply in replies:
+        kept = reply.tokens[start:]
+        if tokenizer.added_bos_id is not None:  # as in every later window
+            kept = kept[1:].after([tokenizer.added_bos_id])
+        windows = ChatTokens(reply.text, kept, reply.is_target[start:]).requests(windowing, tokenizer.added_bos_id)
+        requests = [dataclasses.replace(window, start=start + window.start) for window in windows]
+        cut.append(dataclasses.replace(reply, requests=requests, cut_tokens=requests[-1].start))
+    return cut
+
+
 def answer(
     engine: Engine,
     tokenizer: Tokenizer,
@@ -240,4 +262,6 @@ def _conversation(
     protocol = protocols.for_chat(options.turns)
     windowing = protocol.windowing(context_length, options.window, options.stride)
     (chat,) = protocol.make_requests([conversation], tokenizer, windowing)
-    return PreparedText.of(tokenizer, chat.text, chat.tokens, chat.requests, chat.is_target, list(chat.notices))
+    notices = row_notices.flag(row_notices.NO_TURN, not chat.requests)
+    cut_tokens = chat.requests[-1].start if chat.requests else 0
+    return PreparedText.of(tokenizer, chat.text, chat.tokens, chat.requests, chat.is_target, notices, cut_tokens)

@@ -226,11 +226,13 @@ class Tokenizer:
         return "ByteLevel" in f"{self._backend.pre_tokenizer}{self._backend.normalizer}"
 
     @functools.cached_property
-    def special_ids(self) -> list[int]:
-        return [token_id for token_id, token in self._backend.get_added_tokens_decoder().items() if token.special]
+    def marker_ids(self) -> list[int]:
+        """The special tokens, such as the end of a turn, but for the unknown token, which stands for text."""
+        added = self._backend.get_added_tokens_decoder()
+        return [token_id for token_id, token in added.items() if token.special and token_id != self.unknown_id]
 
     def _special_tokens(self) -> set[str]:
-        return set(map(self.name_of, self.special_ids))
+        return {token.content for token in self._backend.get_added_tokens_decoder().values() if token.special}
 
 
 def _added_ids(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:

@@ -47,6 +47,10 @@ class _Clusters:
             size**2 - old_size**2,
         )
 
+    def effective_count(self, size: int) -> float:
+        """Their number, if they are of one size. It is near 1 if one of them holds nearly all."""
+        return size * size / max(float(self._sums[2]), 1)
+
     def stderr(self, mean: float, size: int) -> float:
         spread = max(float(self._sums @ (1, -2 * mean, mean * mean)), 0)
         return math.sqrt(spread * self.count / (self.count - 1)) / size
@@ -99,7 +103,7 @@ class Totals:
             clusters = self._clusters[unit]
             if clusters.count > 1:
                 errors[unit] = clusters.stderr(self.mean, self.count)
-            if clusters.count >= _ENOUGH_CLUSTERS:
+            if clusters.effective_count(self.count) >= _ENOUGH_CLUSTERS:
                 break
         return errors
 

@@ -1,6 +1,5 @@
 """Count the text that a tokenizer cannot read. The model never predicts it, so its loss comes out too low."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +7,6 @@ import numpy as np
 from onnxloss.scoring import row_notices
 from onnxloss.scoring.tokenizer import Tokenizer
 from onnxloss.scoring.tokens import Tokens
-
-# What it costs to spell out a byte with no model at all. Wherever texts or tokenizers compete, unread text is charged
-# this, so that none wins by it.
-NATS_FOR_A_BYTE = math.log(256)
 
 
 @dataclass(frozen=True)
@@ -25,7 +20,7 @@ class Unread:
 
     @property
     def charge(self) -> float:
-        return self.bytes * NATS_FOR_A_BYTE
+        return row_notices.charge(self.notices)
 
     @property
     def notices(self) -> list[row_notices.RowNotice]:

@@ -119,7 +119,7 @@ class WindowedCorpus:
         """`original` is the document before WikiText's spacing was undone. It is None if --max-windows cut it short."""
         text, is_scored = scored.text, scored.is_target
         if scored.conversation is not None:  # the marker that ends a turn has a loss, but its name is no text
-            is_scored &= ~np.isin(scored.tokens.ids, self._tokenizer.special_ids)
+            is_scored &= ~np.isin(scored.tokens.ids, self._tokenizer.marker_ids)
         size = scored_text.measure(self._tokenizer, text, scored.tokens, is_scored, scored.joins)
         if original is not None and self._options.protocol.sizes_as_lm_eval:
             words = 1 + sum(1 for _ in re.finditer(r"\s+", original))  # so an end with whitespace has an empty word

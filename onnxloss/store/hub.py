@@ -36,7 +36,8 @@ class Repository:
     name: str
     snapshot: Path  # the folder in the Hub's cache, which is named after the commit
     paths: frozenset[str]
-    is_listed: bool  # if not, the Hub is out of reach, and `paths` has only what some other program downloaded
+    # What the Hub has said it holds, if it ever has. Offline, or without that, `paths` has just those that are here.
+    listed: frozenset[str] | None
 
     @property
     def commit(self) -> str:
@@ -56,8 +57,8 @@ class Repository:
         """Whether the file is not here, and the Hub has never said that there is none."""
         import huggingface_hub
 
-        if self.is_listed:
-            return False
+        if self.listed is not None:
+            return path in self.listed - self.paths
         return huggingface_hub.try_to_load_from_cache(self.name, path, revision=self.commit) is None
 
 
@@ -72,12 +73,13 @@ def repository(name: str, revision: str | None) -> Repository:
     from huggingface_hub import errors
 
     snapshot = _list(name, revision)
-    try:
-        listed = huggingface_hub.get_cached_repo_tree(name, revision=snapshot.name)
-    except errors.CachedRepoTreeNotFoundError:
-        here = (file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file())
-        return Repository(name, snapshot, frozenset(here), is_listed=False)
-    return Repository(name, snapshot, frozenset(file.path for file in listed), is_listed=True)
+    listed = None
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        listed = frozenset(file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=snapshot.name))
+    if listed is not None and not huggingface_hub.is_offline_mode():
+        return Repository(name, snapshot, listed, listed)
+    here = (file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file())
+    return Repository(name, snapshot, frozenset(here), listed)
 
 
 def fetch(name: str, file: str, repo_type: str) -> Path | None:

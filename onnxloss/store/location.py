@@ -12,7 +12,12 @@ from onnxloss.store.manifest import CONFIG_FILE, GENERATION_CONFIG_FILE, TOKENIZ
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 # transformers reads the first of these that a model has.
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FORMS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _TOKENIZER_FILES = (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, "special_tokens_map.json", "added_tokens.json")
 _VOCABULARY_SUFFIXES = (".txt", ".model", ".spm", ".tiktoken", ".codes", ".tokenizer", "vocab.json", "emoji.json")
 
@@ -119,9 +124,9 @@ class Location:
         if self.is_local:
             return here
         named = model_config.read_json(here.folder / CONFIG_FILE).get("transformers_weights")
-        weights = named or next((name for name in _WEIGHTS if name in self.files), None)
+        weights = named or next((name for name in WEIGHT_FORMS if name in self.files), None)
         if weights is None:
-            self._ensure_sure_of(_WEIGHTS[0])
+            self._ensure_sure_of(WEIGHT_FORMS[0])
             return here
         index = model_config.read_json(self.fetch(weights)) if weights.endswith(".json") else {}
         shards = sorted(set(index.get("weight_map", {}).values()))
@@ -180,4 +185,5 @@ class Location:
 
 
 def _is_vocabulary(name: str) -> bool:
-    return name not in _TOKENIZER_FILES and (layouts.is_tokenizer_file(name) or name.endswith(_VOCABULARY_SUFFIXES))
+    is_other = name in _TOKENIZER_FILES or name.lower().startswith(("licen", "notice", "readme", "requirements"))
+    return not is_other and (layouts.is_tokenizer_file(name) or name.endswith(_VOCABULARY_SUFFIXES))

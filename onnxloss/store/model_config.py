@@ -60,14 +60,17 @@ def length_switch(config: Config) -> int | None:
     return _first_size({**config, **rope}, "original_max_position_embeddings")
 
 
+def width(config: Config) -> int | None:
+    return _first_size(config, "hidden_size", "n_embd", "d_model")
+
+
 def attention_sizes(config: Config) -> dict[str, int]:
     """`heads`, `kv_heads` and `head_size`, as far as the config gives them."""
     heads = _first_size(config, "num_attention_heads", "n_head", "num_heads", "n_heads", "decoder_attention_heads")
     kv_heads = _first_size(config, "num_key_value_heads") or heads
     head_size = _first_size(config, "head_size", "head_dim")
-    width = _first_size(config, "hidden_size", "n_embd", "d_model")
-    if head_size is None and width and heads:
-        head_size = width // heads
+    if head_size is None and heads:
+        head_size = (width(config) or 0) // heads
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
     return {name: size for name, size in sizes.items() if size}
 

@@ -170,7 +170,11 @@ def test_a_context_that_the_graph_does_not_show_is_read_or_refused(mistral, tmp_
     with pytest.raises(onnxloss.OnnxLossError, match=r"config.json beside it.*--allow guessed-context"):
         onnxloss.load(file)
     trained_on = mistral.torch.config.max_position_embeddings
-    assert onnxloss.load(file, tokenizer=mistral.folder).manifest.model.context_length == trained_on
+    with pytest.raises(onnxloss.OnnxLossError, match="guessed-context"):  # that model is wider
+        onnxloss.load(file, tokenizer=mistral.folder)
+    alike = shutil.copytree(mistral.folder, tmp_path / "alike")
+    damage.edit_json(alike / "config.json", lambda config: config.update(hidden_size=4))
+    assert onnxloss.load(file, tokenizer=alike).manifest.model.context_length == trained_on
     damage.edit_json(tmp_path / "tokenizer_config.json", lambda config: config.update(model_max_length=100))
     assert onnxloss.load(file).manifest.model.context_length == 100
 

@@ -274,3 +274,18 @@ def test_each_file_that_datasets_and_pandas_write_scores_alike(chat, load, tmp_p
     present = [{key: value for key, value in row.items() if value} for row in rows]
     assert [ids for ids, _ in expected] == [expected_tokens(chat, "qwen3_training", row)[0] for row in present]
     assert [name for name, source in sources.items() if tokens_in(model, source) != expected] == []
+
+
+def test_json_in_a_tools_result_or_schema_stays_as_it_is(chat, load):
+    row = using("rain", [{"type": "file", "name": "a.txt"}, {"type": "dir", "name": "b"}]) | {"tools": [tool("rain")]}
+    row["tools"][0]["function"]["parameters"]["title"] = "{ }"
+    assert found_tokens(load("qwen2_5_training"), row) == expected_tokens(chat, "qwen2_5_training", row)
+
+
+def test_replies_keep_the_same_part_of_a_long_prompt(chat):
+    prompt, replies = conversation("0123456789" * 9), ["1", "1234567890"]
+    (found,) = chat.model.choose([replies], contexts=[prompt], window=64)
+    rows = [chats.ids_and_mask(chat.words, [*prompt, {"role": "assistant", "content": reply}]) for reply in replies]
+    start = len(rows[1][0]) - 64 + 1  # the window's first id is BOS
+    expected = [truth.losses(chat.torch, [1, *ids[start:]])[mask[start:]].sum() for ids, mask in rows]
+    assert found.choice_nll == pytest.approx(expected, abs=1e-3)

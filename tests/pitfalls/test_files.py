@@ -391,3 +391,26 @@ def test_control_characters_reach_neither_stream_raw(gpt2, cli, tmp_path):
     assert "a\\x1b[2J" in cli("score", gpt2.folder, tmp_path / "in.csv", status=2).err
     result = cli("score", gpt2.folder, "-", "--per-token", input="a\x9b2J\u2028b")
     assert result.out.isascii() and result.rows()[0]["text"] == "a\x9b2J\u2028b"
+
+
+def test_links_lose_no_file_and_repeat_none(gpt2, cli, tmp_path):
+    corpora.write_rows(tmp_path / "store" / "sub" / "1.jsonl", TEXTS[:1])
+    corpora.write_rows(tmp_path / "store" / "2.jsonl", TEXTS[1:])
+    (folder := tmp_path / "in").mkdir()
+    for link, target in {"a": "store/sub", "b": "store", "latest.jsonl": "store/2.jsonl"}.items():
+        (folder / link).symlink_to(tmp_path / target)
+    assert_scored(gpt2, cli("score", gpt2.folder, folder).rows())
+
+
+def test_a_folder_of_rows_keeps_its_texts_and_passes_over_its_trimmings(gpt2, cli, tmp_path):
+    corpora.write_rows(tmp_path / "a.jsonl", TEXTS)
+    for name in ("README_zh.md", "LICENSE-MIT", "requirements.txt", "a.jsonl.dvc", "nohup.out", "docs/notice.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert_scored(gpt2, cli("score", gpt2.folder, tmp_path).rows(), [*TEXTS, "docs/notice.txt"])
+
+
+def test_a_table_that_is_compressed_inside_may_say_so_in_its_name(gpt2, cli, tmp_path):
+    pandas.DataFrame({"text": TEXTS}).to_parquet(file := tmp_path / "in.parquet.gz", compression="gzip")
+    assert_scored(gpt2, cli("score", gpt2.folder, file).rows())
+    assert_scored(gpt2, cli("score", gpt2.folder, "-", input="BZh9 and so on").rows(), ["BZh9 and so on"])

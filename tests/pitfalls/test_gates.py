@@ -16,7 +16,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import onnxloss
 from onnxloss.checks import cases
-from support import corpora, tiny, toys
+from support import chats, corpora, tiny, toys
 from support.toys import Toy
 
 KINDS = {
@@ -233,3 +233,27 @@ def test_no_mean_error_past_the_users_tolerance_passes(tmp_path):
     on_text = max(case.error for case in report.cases if "real text" in case.name)
     (long_row,) = (case.error for case in report.cases if case.name.startswith("runner") and "full" in case.name)
     assert report.passed and not onnxloss.check(file, toy, tolerance=0.9 * min(on_text, long_row)).passed
+
+
+def test_one_long_document_among_short_ones_keeps_the_error_of_its_windows(made):
+    long, toy = " ".join(corpora.texts(40)), made("sound").toy
+    texts = [long, *corpora.texts(12, seed=1)]
+    groups = [toy.losses(ids)[done:] for text in texts for ids, done in toys.windows(WORDS(text).input_ids, 64)]
+    assert made("sound").model.perplexity(texts).perplexity_stderr >= 0.92 * bootstrap(groups)
+
+
+def test_two_chat_templates_are_judged_on_the_contents_that_both_write(tmp_path):
+    """The other's template leaves out the first reply, and its tokenizer cannot read all of the second."""
+    template = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content WHEN }}</s>{% endfor %}"
+    template += "{{ '[a]' if add_generation_prompt }}"
+    words, others, toy = tiny.tokenizer(), letters(add_bos=False), Toy()
+    words.chat_template = template.replace("WHEN", "")
+    others.chat_template = template.replace("WHEN", ".split('!')[-1]")
+    talk = chats.conversation("1", "23!4", "5", "67é")
+    base, other = toy.attached(tmp_path / "base", words), toy.attached(tmp_path / "other", others)
+    result = onnxloss.compare(base, other, talk, chat=True)
+    base_ids, other_ids = (own.apply_chat_template(talk).input_ids for own in (words, others))
+    nlls = [toy.losses(base_ids)[-5:-1].sum(), toy.losses(other_ids)[-4:-1].sum() + 2 * math.log(256)]
+    found = (result.base_bits_per_byte, result.other_bits_per_byte)
+    assert found == pytest.approx(np.array(nlls) / math.log(2) / 4, rel=1e-5)
+    assert other.perplexity(talk, chat=True).notices[-1].kind == "unreadable"

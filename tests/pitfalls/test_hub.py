@@ -177,3 +177,12 @@ def test_a_tokenizer_that_transformers_corrects_by_its_name(hub, gpt2, tmp_path)
     hub.push(name := "deepseek-ai/deepseek-coder-tiny", source)
     found = hf_tokenizer.load(Origin(name)).tokenizer
     assert found(TEXT).input_ids == transformers.AutoTokenizer.from_pretrained(name)(TEXT).input_ids
+
+
+def test_offline_a_partial_download_serves_as_it_does_in_transformers(hub, tmp_path, monkeypatch):
+    model, words = push("plain", hub, tmp_path)
+    torch.save(model.state_dict(), tmp_path / "base" / "pytorch_model.bin")
+    hub.push("team/model", tmp_path / "base")
+    huggingface_hub.snapshot_download("team/model", ignore_patterns=["*.safetensors", "generation_config.json"])
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert truth.losses(loading.load(Origin("team/model")), words(TEXT).input_ids).mean() == loss_of(model, words)

@@ -130,3 +130,8 @@ def test_notices_are_in_json_and_on_pages(fond_of_unknown, command, cli, tmp_pat
     found = cli(command, *models, "-", "--json", "--html", page, input="the cat 🙂").json()
     (message,) = (notice["message"] for notice in found["notices"] if notice["kind"] == "unreadable")
     assert "4 byte(s)" in message and message in page.read_text()
+
+
+def test_a_mask_wins_no_choice(bert):
+    (result,) = bert.model.choose([["the <mask> cat", "the 123 cat"]])
+    assert result.choice_nll[0] < result.choice_nll[1] and result.best == 1

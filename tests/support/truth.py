@@ -100,4 +100,4 @@ def clustered_stderr(groups):
     of_values = values.std(ddof=1) / len(values) ** 0.5
     deviations = np.array([(group - values.mean()).sum() for group in groups])
     of_groups = (np.square(deviations).sum() * len(groups) / max(len(groups) - 1, 1)) ** 0.5 / len(values)
-    return of_groups if len(groups) >= 10 else max(of_groups, of_values)
+    return of_groups if len(values) ** 2 / sum(len(group) ** 2 for group in groups) >= 10 else max(of_groups, of_values)

@@ -166,7 +166,7 @@ def test_a_causal_class_that_holds_a_masked_model_takes_its_task_from_the_flag()
 
 
 def test_a_mask_in_the_text_gets_a_warning(bert):
-    with pytest.warns(OnnxLossWarning, match="holds 1 mask token"):
+    with pytest.warns(OnnxLossWarning, match="spell a mask"):
         bert.model.score("the <mask> sat")
 
 

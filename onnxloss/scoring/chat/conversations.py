@@ -56,6 +56,13 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
     prompt_length: int = 0  # this many messages are only context, whatever their roles
 
+    def texts(self) -> list[str]:
+        """The messages' contents and their parts of text, without the whitespace that a template may trim."""
+        contents = (message.get("content") for message in self.messages)
+        parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
+        texts = (part["text"] if _is_text_part(part) else part for part in parts)
+        return [text.strip() for text in texts if isinstance(text, str) and text.strip()]
+
     @property
     def characters(self) -> int:
         return len(json.dumps([self.messages, self.variables], ensure_ascii=False))
@@ -221,8 +228,9 @@ def _read_message(given: Message, number: int) -> Message:
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if calls := _plain(calls, f"the tool call in message {number}"):
         message["tool_calls"] = [_read_call(call, number) for call in (calls if isinstance(calls, list) else [calls])]
-    if (reasoning := next((message[key] for key in REASONING_KEYS if key in message), None)) is not None:
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    reasoning = max((message[key] for key in REASONING_KEYS if key in message), key=bool, default=None)
+    if reasoning is not None:
+        message = {**message, "thinking": message.get("thinking") or reasoning, "reasoning_content": reasoning}
 
     if "content" in message:
         message["content"] = _read_content(message["content"], message["role"], number)
@@ -255,8 +263,7 @@ def _read_content(content: Any, role: str, number: int) -> Any:
         if not isinstance(content, str) and not is_result:
             raise BadConversationError(f"the content of message {number} is {content!r:.40}, not text")
         return content
-    has_parts = any(isinstance(part, dict) and part.get("type") in _TEXT_PARTS + _OTHER_PARTS for part in content)
-    if is_result and not has_parts:
+    if is_result and not (content and all(_is_text_part(part) or _is_other_part(part) for part in content)):
         return content
     return [_read_part(part, number) for part in content] or ""
 
@@ -272,3 +279,9 @@ def _read_part(part: Any, number: int) -> dict[str, str]:
 
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)
+
+
+def _is_other_part(part: Any) -> bool:
+    """An image, say. A tool may list files too, but a part holds its content, or nothing but its type."""
+    is_of_that_type = isinstance(part, dict) and part.get("type") in _OTHER_PARTS
+    return is_of_that_type and (len(part) == 1 or not part.keys().isdisjoint((*_OTHER_PARTS, "source", "data")))

@@ -14,7 +14,7 @@ _NUMPY_SYNTAX = re.compile(
 )
 _PRINTED_OBJECTS = re.compile(r"\[?\{'|\['\{")
 _MAY_BE_NULL = ("default", "const")  # in a JSON schema
-_MAY_BE_TEXT = ("description", "examples", "enum", *_MAY_BE_NULL)
+_HOLD_OBJECTS = ("function", "parameters", "properties")  # in a tool
 
 
 def parse(cell: str) -> Any:
@@ -42,7 +42,7 @@ def with_parsed_schemas(value: Any) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
     if isinstance(value, dict):
-        return {key: item if key in _MAY_BE_TEXT else with_parsed_schemas(item) for key, item in value.items()}
+        return {key: with_parsed_schemas(item) if key in _HOLD_OBJECTS else item for key, item in value.items()}
     return list(map(with_parsed_schemas, value)) if isinstance(value, list) else value
 
 

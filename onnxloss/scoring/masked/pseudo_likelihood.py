@@ -65,7 +65,8 @@ def _make_requests(
 
 
 def _about_masks(tokenizer: Tokenizer, tokens: Tokens) -> list[row_notices.RowNotice]:
-    return row_notices.counted(row_notices.HOLDS_MASK, int((tokens.ids == _mask_id(tokenizer)).sum()))
+    names = map(tokenizer.name_of, tokens.ids[~_is_scored(tokenizer, tokens.ids)].tolist())
+    return row_notices.counted(row_notices.HOLDS_MASK, len("".join(names).encode()))
 
 
 def _split(tokenizer: Tokenizer, text: str, masking: str | None) -> Tokens:
