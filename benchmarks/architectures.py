@@ -129,9 +129,9 @@ def write_table(task):
 
 
 def main():
-    import onnxloss.exporters.trace  # once, before the forks
-    import onnxloss.graph.split
-    import onnxloss.jobs.export
+    import onnxloss.exporters.trace.tracing  # once, before the forks
+    import onnxloss.graph.lowering.split
+    import onnxloss.jobs.export.exporting
     import onnxloss.jobs.load  # noqa: F401
 
     warnings.simplefilter("ignore")

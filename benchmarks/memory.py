@@ -13,7 +13,7 @@ import transformers
 import onnxloss
 from benchmarks import peers, timing
 from benchmarks.tables import markdown, publish
-from onnxloss.checks.cases import PROSE
+from onnxloss.checks.parity.cases import PROSE
 from support import tiny
 
 VOCABULARY, CONTEXT = 151_936, 131_072

@@ -53,7 +53,7 @@ def contestant(name, folder):
 
 def main():
     import onnxloss
-    from onnxloss.graph.trainable import AdamW
+    from onnxloss.graph.public.trainable import AdamW
     from onnxloss.store.manifest import read_manifest
     from onnxloss.training import artifacts
 

@@ -7,11 +7,11 @@ from onnxloss.errors import OnnxLossError, OnnxLossWarning
 from onnxloss.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from onnxloss.jobs.attach import attach
     from onnxloss.jobs.check import check
     from onnxloss.jobs.compare import compare
-    from onnxloss.jobs.export import export
-    from onnxloss.jobs.export_loss import export_loss
+    from onnxloss.jobs.export.attach import attach
+    from onnxloss.jobs.export.export_loss import export_loss
+    from onnxloss.jobs.export.exporting import export
     from onnxloss.jobs.load import load
     from onnxloss.jobs.score import score
     from onnxloss.jobs.train import find_lr, train
@@ -36,11 +36,11 @@ __all__ = [
 # Imported on first use, so that `--help` and scoring do not wait for the ONNX libraries.
 _MODULES = {
     "Model": "scoring.model",
-    "attach": "jobs.attach",
+    "attach": "jobs.export.attach",
     "check": "jobs.check",
     "compare": "jobs.compare",
-    "export": "jobs.export",
-    "export_loss": "jobs.export_loss",
+    "export": "jobs.export.exporting",
+    "export_loss": "jobs.export.export_loss",
     "find_lr": "jobs.train",
     "load": "jobs.load",
     "score": "jobs.score",

@@ -4,7 +4,7 @@ A doubt is dealt with in one of four ways. docs/notices.md lists each case.
 
 1. The right answer can be worked out. Work it out, and say nothing.
 2. The figure would rest on a guess: `refuse_unless_allowed`.
-3. Defined behaviour changed what a figure means: `tell`. scoring/row_notices.py does the same for single rows.
+3. Defined behaviour changed what a figure means: `tell`. scoring/text/row_notices.py does the same for single rows.
 4. It cannot change a figure: `warn`.
 
 A job runs inside `gathering`, and puts `so_far()` on its result. The state is in a context variable, so each thread

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from onnxloss import strict_json
-from onnxloss.corpus import fields
-from onnxloss.corpus.task import NOTICES, TOTALS
+from onnxloss.corpus.read import fields
+from onnxloss.corpus.spec import NOTICES, TOTALS
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs.load import load
-from onnxloss.scoring.row_notices import RowNotice
+from onnxloss.scoring.text.row_notices import RowNotice
 from onnxloss.store.manifest import CAUSAL
 
 

@@ -9,7 +9,7 @@ TIMES_ROUNDING_ERROR = 8  # a difference counts as rounding up to this many time
 
 @dataclass(frozen=True)
 class RowTies:
-    """The choices in a row that rounding could turn. See exporters/choices.py."""
+    """The choices in a row that rounding could turn. See exporters/reference/choices.py."""
 
     positions: list[int]  # of the targets that a token with a tie predicts
     moves: list[float]  # for every position, how far its loss moves when all those ties go the other way

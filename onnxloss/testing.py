@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxloss.checks.report import Report
+from onnxloss.checks.parity.report import Report
 from onnxloss.jobs.check import check
 
 

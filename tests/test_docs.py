@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxloss.checks.cases import PROSE
+from onnxloss.checks.parity.cases import PROSE
 
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"^```(sh|python)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)

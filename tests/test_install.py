@@ -46,7 +46,9 @@ def assert_scores(onnxloss, folder, gpt2):
 def test_the_wheel_claims_one_name(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"onnxloss"}
-    assert {"onnxloss/py.typed", "onnxloss/exporters/trace.py", "onnxloss/checks/page.html.jinja"} < set(names)
+    assert {"onnxloss/py.typed", "onnxloss/exporters/trace/tracing.py", "onnxloss/checks/pages/page.html.jinja"} < set(
+        names
+    )
 
 
 @pytest.fixture(params=["wheel", "git"])

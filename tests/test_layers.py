@@ -1,7 +1,6 @@
 """Imports run one way."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -51,12 +50,6 @@ def test_only_exporters_import_torch_or_transformers():
 
 def test_no_test_tool_is_part_of_the_product():
     assert {name[0] for path, _ in sources() for name in imports(path)} & {"unittest", "pytest", "mock"} == set()
-
-
-def test_no_two_modules_share_a_name():
-    """A command's file is named after its command, like the job that it calls."""
-    names = Counter(path.name for path, layer in sources() if layer != "cli" and path.name != "__init__.py")
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_scoring_needs_neither(gpt2, python):

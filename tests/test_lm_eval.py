@@ -9,7 +9,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
 import onnxloss.lm_eval
-from onnxloss.scoring.detokenize import detokenize_wikitext
+from onnxloss.scoring.text.detokenize import detokenize_wikitext
 from support import corpora, tiny
 
 TEXTS = corpora.texts(12)

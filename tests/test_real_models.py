@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import onnxloss
-from onnxloss.checks.cases import PROSE
+from onnxloss.checks.parity.cases import PROSE
 from support import chats, damage, data, truth
 
 SENTENCE = "here is an example of gpt2 model"

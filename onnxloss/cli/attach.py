@@ -23,7 +23,7 @@ def command(
 
     Example: onnxloss attach exported/model.onnx -o with-loss --tokenizer gpt2
     """
-    from onnxloss.jobs.attach import attach
+    from onnxloss.jobs.export.attach import attach
 
     with stages.shown():
         stages.begin("Adding the loss, and comparing it with the original's logits")

@@ -68,8 +68,8 @@ def command(
 
     Example: onnxloss check gpt2-onnx --junit report.xml
     """
-    from onnxloss.checks import job_summary
-    from onnxloss.corpus.read_options import ReadOptions
+    from onnxloss.checks.pages import job_summary
+    from onnxloss.corpus.read.read_options import ReadOptions
     from onnxloss.jobs import inputs
     from onnxloss.jobs.check import check
     from onnxloss.store import staging

@@ -68,14 +68,14 @@ def command(
 
     Example: onnxloss compare gpt2-onnx gpt2-int8 book.txt --max-ppl-increase 1
     """
-    from onnxloss.checks.limits import Limits
-    from onnxloss.corpus.read_options import ReadOptions
+    from onnxloss.checks.compare.limits import Limits
+    from onnxloss.corpus.read.read_options import ReadOptions
     from onnxloss.jobs import compare, inputs
     from onnxloss.jobs.compare_sides import Side
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.scoring import protocols
     from onnxloss.scoring.chat.conversations import chosen_turns
-    from onnxloss.scoring.windowed_corpus import PerplexityOptions
+    from onnxloss.scoring.perplexity import protocols
+    from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
 
     chosen = protocols.by_name(protocol, chosen_turns(chat, turns))
     method = PerplexityOptions(chosen, window, stride, None, max_windows, wikitext, masking, context_field is not None)

@@ -68,7 +68,7 @@ def command(
 
     Example: onnxloss eval gpt2 --tasks arc_easy --num-fewshot 5
     """
-    from onnxloss.jobs import evaluate
+    from onnxloss.jobs.harness import evaluate
     from onnxloss.jobs.load import LoadOptions
 
     if fewshot_as_multiturn and no_fewshot_as_multiturn:

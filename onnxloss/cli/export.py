@@ -85,7 +85,7 @@ def command(
 
     Example: onnxloss export gpt2 --precision int8 -o gpt2-int8
     """
-    from onnxloss.jobs.export import export
+    from onnxloss.jobs.export.exporting import export
 
     with stages.shown():
         folder = export(

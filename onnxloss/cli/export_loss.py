@@ -24,7 +24,7 @@ def command(
 
     Example: onnxloss export-loss -o loss.onnx --label-smoothing 0.1
     """
-    from onnxloss.jobs.export_loss import export_loss
+    from onnxloss.jobs.export.export_loss import export_loss
 
     path = export_loss(output, shift=not no_shift, int32=int32, dtype=dtype, label_smoothing=label_smoothing)
     if json:

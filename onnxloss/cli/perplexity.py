@@ -57,12 +57,12 @@ def command(
 
     Example: onnxloss perplexity gpt2 book.txt --window 512
     """
-    from onnxloss.corpus.read_options import ReadOptions
+    from onnxloss.corpus.read.read_options import ReadOptions
     from onnxloss.jobs import inputs, perplexity
     from onnxloss.jobs.load import LoadOptions
-    from onnxloss.scoring import protocols
     from onnxloss.scoring.chat.conversations import chosen_turns
-    from onnxloss.scoring.windowed_corpus import PerplexityOptions
+    from onnxloss.scoring.perplexity import protocols
+    from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
 
     options.refuse_no_input(files, text)
     files = files or []

@@ -11,7 +11,7 @@ from onnxloss.progress import status
 
 if TYPE_CHECKING:
     from onnxloss.corpus.figures import ScoredRecord
-    from onnxloss.corpus.summary import Summary
+    from onnxloss.corpus.run.summary import Summary
 
 _Detail = functools.partial(Option, rich_help_panel="Words and tokens")
 _Parts = functools.partial(Option, rich_help_panel="Contexts, choices and regions")
@@ -122,14 +122,14 @@ def command(
     Example: onnxloss score gpt2 corpus.jsonl -o best.jsonl --keep-fraction 0.3
     """
     from onnxloss.cli import score_display
-    from onnxloss.corpus.outputs import Destination
-    from onnxloss.corpus.read_options import ReadOptions, field_names
-    from onnxloss.corpus.selection import Filter
-    from onnxloss.corpus.writers import write_json_line
+    from onnxloss.corpus.read.read_options import ReadOptions, field_names
+    from onnxloss.corpus.run.selection import Filter
+    from onnxloss.corpus.write.outputs import Destination
+    from onnxloss.corpus.write.writers import write_json_line
     from onnxloss.jobs import score
     from onnxloss.jobs.load import LoadOptions
     from onnxloss.scoring.chat.conversations import turns_to_score
-    from onnxloss.scoring.texts import ScoreOptions
+    from onnxloss.scoring.rows.texts import ScoreOptions
 
     options.refuse_no_input(files, text)
     if text and (context_field or choices or group_by):

@@ -8,10 +8,10 @@ from typing import Any
 from rich.cells import cell_len
 
 from onnxloss.cli import terminal
-from onnxloss.corpus import fields
 from onnxloss.corpus.figures import ScoredRecord
-from onnxloss.corpus.summary import Summary
-from onnxloss.corpus.task import CHOICE_FIGURES, TOTALS
+from onnxloss.corpus.read import fields
+from onnxloss.corpus.run.summary import Summary
+from onnxloss.corpus.spec import CHOICE_FIGURES, TOTALS
 from onnxloss.jobs.score import ScoreJob
 from onnxloss.scoring.wording import ABOUT_PSEUDO, figure_name
 from onnxloss.store.manifest import MASKED

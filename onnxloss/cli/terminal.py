@@ -85,7 +85,7 @@ def print_folder(folder: Path, as_json: bool) -> None:
 
 def shaded(tokens: Iterable[tuple[str, float | None]]) -> str:
     """Each token's text, on a background that darkens with its loss."""
-    from onnxloss.checks.page import shade
+    from onnxloss.checks.pages.page import shade
 
     parts = []
     for text, loss in tokens:

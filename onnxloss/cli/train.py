@@ -73,7 +73,7 @@ def command(
 
     Example: onnxloss train distilgpt2 book.txt -o tuned --steps 100
     """
-    from onnxloss.corpus.read_options import ReadOptions
+    from onnxloss.corpus.read.read_options import ReadOptions
     from onnxloss.jobs import inputs, train
     from onnxloss.jobs.load import LoadOptions
     from onnxloss.runtime.providers import RunOptions

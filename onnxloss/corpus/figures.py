@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxloss import strict_json
-from onnxloss.corpus.fields import Fields, merge
-from onnxloss.corpus.task import CHOICE_FIGURES, LISTS, NOTICES, TOTALS, Task
-from onnxloss.scoring import scores
-from onnxloss.scoring.row_notices import RowNotice
-from onnxloss.scoring.texts import AnsweredText
-from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.corpus.read.fields import Fields, merge
+from onnxloss.corpus.spec import CHOICE_FIGURES, LISTS, NOTICES, TOTALS, Task
+from onnxloss.scoring.rows import scores
+from onnxloss.scoring.rows.texts import AnsweredText
+from onnxloss.scoring.text.row_notices import RowNotice
+from onnxloss.scoring.text.tokenizer import Tokenizer
 
 Figures = dict[str, Any]
 

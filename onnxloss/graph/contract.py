@@ -34,7 +34,7 @@ class TokenSet(Enum):
 
 
 class AttentionLowering(Enum):
-    """What a marked attention node becomes in the body. graph/body.py builds each."""
+    """What a marked attention node becomes in the body. graph/lowering/body.py builds each."""
 
     BLOCKS = "a loop over blocks of queries"
     GPU_KERNELS = "a causal kernel where each row holds one text, and else a masked one"
@@ -43,7 +43,7 @@ class AttentionLowering(Enum):
 
 
 class Reduction(Enum):
-    """What the head makes of the logits. Each value lists outputs that graph/head.py defines."""
+    """What the head makes of the logits. Each value lists outputs that graph/lowering/head.py defines."""
 
     LOSS = ("loss", "greedy")
     DETAILS = ("loss", "greedy", "rank", "entropy", "argmax")
@@ -58,10 +58,10 @@ class Lowering:
     attention: AttentionLowering
     tile_width: int  # how many logits of a position the head computes at a time
     standard_operators: bool = False  # Gelu and RMSNorm are spelt out, and no head has an If
-    portable_int8: bool = False  # see graph/portable_int8.py
-    stay_in_fp16: bool = False  # see graph/stay_in_fp16.py
-    uneven_rows: bool = False  # see graph/uneven_rows.py
-    linear_attention: bool = False  # see graph/linear_attention.py
+    portable_int8: bool = False  # see graph/precision/int8/portable.py
+    stay_in_fp16: bool = False  # see graph/precision/fp16/stay_in_fp16.py
+    uneven_rows: bool = False  # see graph/lowering/uneven_rows.py
+    linear_attention: bool = False  # see graph/lowering/linear_attention.py
 
 
 @dataclass(frozen=True)

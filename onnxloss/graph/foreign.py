@@ -164,7 +164,7 @@ def _find_logits(graph: ir.Graph) -> ir.Value:
 def _logits_behind_our_loss(graph: ir.Graph) -> ir.Value | None:
     """For a model.onnx of ours that has been through another tool.
 
-    graph/loss.py writes LogSoftmax(Reshape(logits)), with a Slice in between for a large vocabulary.
+    graph/public/loss.py writes LogSoftmax(Reshape(logits)), with a Slice in between for a large vocabulary.
     """
     for node in reversed(graph):
         if node.op_type != "LogSoftmax":

@@ -103,7 +103,7 @@ class TiledMatrix(Projection):
 
 @dataclass(frozen=True)
 class Int8Tiles(Projection):
-    """graph/int8.py writes logits = tail(Reshape(Concat(products)))."""
+    """graph/precision/int8/products.py writes logits = tail(Reshape(Concat(products)))."""
 
     products: tuple[ir.Value, ...]
     tail: tuple[ir.Node, ...]

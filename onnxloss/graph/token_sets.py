@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnxloss.graph import cleanup, marks
 from onnxloss.graph.contract import TokenSet
-from onnxloss.graph.narrow import reached_from
+from onnxloss.graph.lowering.narrow import reached_from
 from onnxloss.graph.ops import FLOAT, INT64, Ops, input_of
 
 SetsByAxes = Mapping[tuple[str, str], TokenSet]  # by the names of a value's first two axes

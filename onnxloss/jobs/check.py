@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, stages
-from onnxloss.checks import cases, diagnosis, lossy, parity, ties, tolerances
-from onnxloss.checks import reference_file as stored_references
-from onnxloss.checks.parity import CaseResult
-from onnxloss.checks.reference import Reference
-from onnxloss.checks.report import Report
+from onnxloss.checks.parity import cases, diagnosis, judge, lossy, ties, tolerances
+from onnxloss.checks.parity import reference_file as stored_references
+from onnxloss.checks.parity.judge import CaseResult
+from onnxloss.checks.parity.reference import Reference
+from onnxloss.checks.parity.report import Report
 from onnxloss.errors import OnnxLossError, check_count
 from onnxloss.graph import onnx_io
 from onnxloss.jobs.live_reference import LayerOutputs, ReferenceOptions, ask_pytorch
@@ -20,7 +20,7 @@ from onnxloss.notices import Notice, warn
 from onnxloss.runtime.providers import CPU, CUDA, OptionPairs, RunOptions, option_pairs
 from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_texts
-from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import TASK_TITLES, TOKENIZER_FILE, Manifest, read_manifest
 
 _DIAGNOSED_TOKENS = 256  # of the worst row, when looking for the layer that diverges
@@ -105,7 +105,7 @@ def check(
         elif manifest.options.precision == "int4":
             allowed = lossy.for_four_bits(allowed, pytorch, manifest.model.vocab_size)
         stages.begin(f"Comparing the model on {run.provider} with PyTorch")
-        found = parity.check_folder(folder, manifest, run, pytorch, allowed)
+        found = judge.check_folder(folder, manifest, run, pytorch, allowed)
         is_lossy = allowed.measure == "mean"
         results += lossy.judged(found, pytorch, allowed.value, tolerance is not None) if is_lossy else found
     results = [_with_worst_token(result, pytorch, folder_tokenizer) for result in results]
@@ -196,5 +196,5 @@ def _notes_on_layers(
     batch, row = pytorch.cases[failure.case].tensors, failure.worst.row
     ids = batch.ids[row, batch.is_real[row]][:_DIAGNOSED_TOKENS]
     run = next((run for run in runs if run.provider == failure.provider), runs[0])
-    run = parity.where_model_onnx_runs(manifest, run)
+    run = judge.where_model_onnx_runs(manifest, run)
     return [diagnosis.find_diverging_layer(folder, run, manifest.options.precision, ids, layer_outputs(ids))]

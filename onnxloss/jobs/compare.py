@@ -7,23 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices
-from onnxloss.checks import by_byte, by_token, job_summary, page
-from onnxloss.checks.comparison import Comparison
-from onnxloss.checks.limits import Limits
-from onnxloss.checks.passages import Passages
-from onnxloss.corpus import sources
-from onnxloss.corpus.read_options import ReadOptions
+from onnxloss.checks.compare import by_byte, by_token
+from onnxloss.checks.compare.comparison import Comparison
+from onnxloss.checks.compare.limits import Limits
+from onnxloss.checks.pages import job_summary, page
+from onnxloss.checks.pages.passages import Passages
+from onnxloss.corpus.read import sources
+from onnxloss.corpus.read.read_options import ReadOptions
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs import compare_sides, inputs
 from onnxloss.jobs.compare_sides import LoadedSide, Side
 from onnxloss.jobs.load import LoadOptions
 from onnxloss.notices import Notice
-from onnxloss.scoring import protocols, tasks
+from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_corpus
 from onnxloss.scoring.chat.conversations import chosen_turns
-from onnxloss.scoring.documents import AnyDocument
 from onnxloss.scoring.model import Model
-from onnxloss.scoring.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.perplexity import protocols
+from onnxloss.scoring.perplexity.documents import AnyDocument
+from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
 from onnxloss.store import staging
 
 _LONGEST_FILE_NAME = 200  # characters; the system refuses even to look for a much longer one

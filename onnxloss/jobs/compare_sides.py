@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.exporters.origin import Origin
+from onnxloss.exporters.load.origin import Origin
 from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.notices import Notice, warn
 from onnxloss.runtime.providers import RunOptions

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from onnxloss.errors import OnnxLossError, install_command
-from onnxloss.runtime import installation, other_providers
+from onnxloss.runtime import installation
+from onnxloss.runtime.backends import plugins
 from onnxloss.runtime.providers import CUDA, CudaUnusableError, RunOptions
 from onnxloss.store import cache
 from onnxloss.version import library_versions
@@ -46,7 +47,7 @@ def diagnose() -> Findings:
         features["CUDA"] = "ready" if obstacle is None else f"no: {obstacle}"
         if obstacle is not None and installation.CUDA_NAME in providers:
             problems.append(str(CudaUnusableError(obstacle)))
-        features["Other providers"] = ", ".join(other_providers.installed()) or "none"
+        features["Other providers"] = ", ".join(plugins.installed()) or "none"
     for feature, (extra, *modules) in _EXTRAS.items():
         ready = all(importlib.util.find_spec(name) for name in modules)
         features[feature] = "ready" if ready else f"no: run {install_command(extra)}"
@@ -73,9 +74,9 @@ def _try_cuda() -> str | None:
 
 
 def _trial_losses(precision: str, runs: list[RunOptions]) -> list[np.ndarray]:
-    from onnxloss.checks import trial_model
-    from onnxloss.graph import fp16
-    from onnxloss.jobs import folders
+    from onnxloss.checks.parity import trial_model
+    from onnxloss.graph.precision.fp16 import halves
+    from onnxloss.jobs.export import folders
     from onnxloss.runtime.runner import Runner
     from onnxloss.scoring.engine import Engine
     from onnxloss.scoring.request import Request
@@ -84,6 +85,6 @@ def _trial_losses(precision: str, runs: list[RunOptions]) -> list[np.ndarray]:
     requests = [Request.next_tokens(random.integers(0, trial_model.VOCABULARY, length)) for length in _TRIAL_LENGTHS]
     core, manifest = trial_model.core(), trial_model.manifest(precision)
     with tempfile.TemporaryDirectory() as folder:
-        folders.write_graphs(Path(folder), fp16.convert(core) if precision == "fp16" else core, manifest)
+        folders.write_graphs(Path(folder), halves.convert(core) if precision == "fp16" else core, manifest)
         answers = [Engine(Runner(Path(folder), manifest, run)).answer(requests) for run in runs]
     return [np.concatenate([answer["loss"] for answer in run_answers]) for run_answers in answers]

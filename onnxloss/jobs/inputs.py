@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxloss.corpus import sources, wikitext
-from onnxloss.corpus.read_options import ReadOptions
-from onnxloss.corpus.reader import Reader
+from onnxloss.corpus.read import sources, wikitext
+from onnxloss.corpus.read.read_options import ReadOptions
+from onnxloss.corpus.read.reader import Reader
 from onnxloss.errors import OnnxLossError
-from onnxloss.scoring import protocols
 from onnxloss.scoring.arguments import as_documents
-from onnxloss.scoring.documents import AnyDocument
-from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.scoring.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.perplexity import protocols
+from onnxloss.scoring.perplexity.documents import AnyDocument
+from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from onnxloss import notices, stages
-from onnxloss.checks import cases, reference, task_cases
-from onnxloss.checks.reference import Reference
+from onnxloss.checks.parity import cases, reference, task_cases
+from onnxloss.checks.parity.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
-from onnxloss.exporters.origin import Origin
-from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.exporters.load.origin import Origin
+from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.location import Location
 from onnxloss.store.manifest import SEQ2SEQ, Manifest, ModelFacts, Source
 
@@ -35,8 +35,11 @@ def ask_pytorch(
 ) -> tuple[Reference, LayerOutputs]:
     require_torch("Checking without --reference-file")
     stages.begin("Loading the PyTorch model")
-    from onnxloss.exporters import hf_tokenizer, inspection, loading, recipes, seq2seq_tokenizer, torch_losses
+    from onnxloss.exporters import recipes
+    from onnxloss.exporters.load import hf_tokenizer, inspection, loading
     from onnxloss.exporters.quiet import quiet
+    from onnxloss.exporters.recipes import seq2seq_tokenizer
+    from onnxloss.exporters.reference import torch_losses
 
     origin = options.origin or _recorded_origin(folder, manifest, options.trust_remote_code)
     task = manifest.model.task
@@ -109,7 +112,8 @@ def _refuse_other_than_live_source(source: Source, fingerprint: str, buffers_dig
 
 def _facts_of_both(model: Any, manifest: Manifest) -> ModelFacts:
     """The folder's limits, narrowed to what the PyTorch model can take as well."""
-    from onnxloss.exporters import inspection, recipes
+    from onnxloss.exporters import recipes
+    from onnxloss.exporters.load import inspection
 
     facts = manifest.model
     observed = recipes.BY_TASK[facts.task].observe(model)

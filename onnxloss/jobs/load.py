@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxloss import notices, stages
 from onnxloss.errors import OnnxLossError, check_choice
-from onnxloss.exporters.origin import Origin
+from onnxloss.exporters.load.origin import Origin
 from onnxloss.jobs import source_state
 from onnxloss.notices import warn
 from onnxloss.progress import status
@@ -161,7 +161,7 @@ def _checked(folder: Path, options: LoadOptions) -> Path:
 
 def _attached(file: Path, options: LoadOptions) -> Path:
     def write(folder: Path) -> None:
-        from onnxloss.jobs import attach
+        from onnxloss.jobs.export import attach
 
         attach.write(file, folder, options.tokenizer, _for_self_check(options.run), options.trust_remote_code)
 
@@ -177,10 +177,10 @@ def _exported(origin: Origin, options: LoadOptions) -> Path:
     precision, tokenizer = options.precision or "fp32", options.tokenizer
 
     def write(folder: Path) -> None:
-        from onnxloss.jobs import export
+        from onnxloss.jobs.export import exporting
 
-        job = export.ExportJob(origin, ExportOptions(precision), _for_self_check(options.run), tokenizer)
-        export.write(job, folder)
+        job = exporting.ExportJob(origin, ExportOptions(precision), _for_self_check(options.run), tokenizer)
+        exporting.write(job, folder)
 
     def is_stale(stored: Manifest) -> bool:
         return source_state.has_tokenizer_now(stored, origin)

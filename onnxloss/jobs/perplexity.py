@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.checks import page
-from onnxloss.checks.passages import Passages
+from onnxloss.checks.pages import page
+from onnxloss.checks.pages.passages import Passages
 from onnxloss.jobs import inputs
 from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.scoring import tasks
-from onnxloss.scoring.documents import AnyDocument
-from onnxloss.scoring.measure import Perplexity, measure_perplexity
-from onnxloss.scoring.protocols import WindowedText
+from onnxloss.scoring.perplexity.documents import AnyDocument
+from onnxloss.scoring.perplexity.measure import Perplexity, measure_perplexity
+from onnxloss.scoring.perplexity.protocols import WindowedText
+from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.scoring.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.scoring.wording import figure_name
 
 SpeltToken = tuple[str, float | None]  # its text, and its loss; None for a token that is only context

@@ -7,24 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices
-from onnxloss.checks import page
-from onnxloss.checks.passages import Passages
-from onnxloss.corpus import corpus_run, resume, sources, wikitext
-from onnxloss.corpus.corpus_run import CorpusRun, Emit
-from onnxloss.corpus.outputs import Destination
-from onnxloss.corpus.read_options import ReadOptions, field_names
-from onnxloss.corpus.reader import Reader
-from onnxloss.corpus.selection import Filter
-from onnxloss.corpus.sources import InputFile
-from onnxloss.corpus.summary import Summary
-from onnxloss.corpus.task import Task
+from onnxloss.checks.pages import page
+from onnxloss.checks.pages.passages import Passages
+from onnxloss.corpus.read import sources, wikitext
+from onnxloss.corpus.read.read_options import ReadOptions, field_names
+from onnxloss.corpus.read.reader import Reader
+from onnxloss.corpus.read.sources import InputFile
+from onnxloss.corpus.run import corpus_run, resume
+from onnxloss.corpus.run.corpus_run import CorpusRun, Emit
+from onnxloss.corpus.run.selection import Filter
+from onnxloss.corpus.run.summary import Summary
+from onnxloss.corpus.spec import Task
+from onnxloss.corpus.write.outputs import Destination
 from onnxloss.errors import OnnxLossError, check_choice
 from onnxloss.jobs.load import LoadOptions, load_model
 from onnxloss.notices import warn
 from onnxloss.scoring import tasks
 from onnxloss.scoring.chat.conversations import turns_to_score
 from onnxloss.scoring.model import Model
-from onnxloss.scoring.texts import ScoreOptions
+from onnxloss.scoring.rows.texts import ScoreOptions
 from onnxloss.store import staging
 from onnxloss.store.manifest import SEQ2SEQ, not_for_task
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import require_torch
-from onnxloss.exporters.origin import Origin
+from onnxloss.exporters.load.origin import Origin
 from onnxloss.store import cache, layouts, model_config, tokenizer_files
 from onnxloss.store.location import Location
 from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, Manifest, Source
@@ -37,7 +37,7 @@ def _of_location(location: Location) -> NameAndState:
 def of_live_model(model: Any, with_own_tokenizer: bool) -> NameAndState:
     """Its state is in its name too, or two of one class would evict each other."""
     require_torch("Exporting")
-    from onnxloss.exporters import behaviour, inspection, loading
+    from onnxloss.exporters.load import behaviour, inspection, loading
 
     origin = Origin(model)
     module = loading.load(origin)
@@ -64,7 +64,7 @@ def has_tokenizer_now(stored: Manifest, origin: Origin) -> bool:
     """Whether a tokenizer that failed to load for this export loads now, as after `pip install sentencepiece`."""
     if not str(stored.model.why_no_tokenizer).startswith(tokenizer_files.DOES_NOT_LOAD) or not _has_transformers():
         return False
-    from onnxloss.exporters import hf_tokenizer
+    from onnxloss.exporters.load import hf_tokenizer
     from onnxloss.exporters.quiet import quiet
 
     with quiet():
@@ -76,7 +76,7 @@ def of_tokenizer(tokenizer: Any, trust_remote_code: bool) -> NameAndState:
     if tokenizer is None:
         return str(None), None
     if not isinstance(tokenizer, str | Path):
-        from onnxloss.exporters import hf_tokenizer
+        from onnxloss.exporters.load import hf_tokenizer
 
         own = hf_tokenizer.load(Origin(None), tokenizer).tokenizer
         return hf_tokenizer.digest(own), own.chat_template or None

@@ -15,12 +15,13 @@ import numpy as np
 
 from onnxloss import notices
 from onnxloss.errors import OnnxLossError
-from onnxloss.jobs import export, train_setup
+from onnxloss.jobs import train_setup
+from onnxloss.jobs.export import exporting
 from onnxloss.jobs.load import LoadOptions
 from onnxloss.jobs.train_setup import Setup
 from onnxloss.progress import status
 from onnxloss.runtime.providers import RunOptions
-from onnxloss.scoring.totals import exp
+from onnxloss.scoring.perplexity.totals import exp
 from onnxloss.store import staging
 from onnxloss.store.manifest import read_manifest, write_manifest
 from onnxloss.training import loop, range_test
@@ -168,12 +169,12 @@ def _held_out_perplexity(trainer: Trainer, data: TrainingData) -> float | None:
 
 def _write_output(setup: Setup, trained_weights: dict[str, np.ndarray], output: Path) -> None:
     """Put the weights back into PyTorch, and export that. The folder is then its own source for `check`."""
-    from onnxloss.exporters import parameters
+    from onnxloss.exporters.load import parameters
     from onnxloss.exporters.quiet import quiet
 
     parameters.assign(setup.model, trained_weights)
     with staging.staged_folder(output) as folder:
-        export.write(setup.export_job(), folder)
+        exporting.write(setup.export_job(), folder)
         with quiet():
             parameters.save(setup.model, folder)
         manifest = read_manifest(folder)

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss.errors import OnnxLossError, require_torch
-from onnxloss.exporters.origin import Origin
-from onnxloss.graph.trainable import AdamW
-from onnxloss.jobs import export, export_stages, inputs
+from onnxloss.exporters.load.origin import Origin
+from onnxloss.graph.public.trainable import AdamW
+from onnxloss.jobs import inputs
+from onnxloss.jobs.export import export_stages, exporting
 from onnxloss.jobs.load import LoadOptions
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring.arguments import as_documents, as_items, as_texts, refuse_table
-from onnxloss.scoring.tokenizer import Tokenizer
+from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store import cache, layouts, staging
 from onnxloss.store.manifest import CAUSAL, TOKENIZER_FILE, ExportOptions, not_for_task, read_manifest, write_manifest
 from onnxloss.training import artifacts, training_data
@@ -40,8 +41,8 @@ class Setup:
     settings: TrainSettings  # with `block` filled in
     run: RunOptions
 
-    def export_job(self) -> export.ExportJob:
-        return export.ExportJob(Origin(self.model), ExportOptions(), self.run, self.tokenizer)
+    def export_job(self) -> exporting.ExportJob:
+        return exporting.ExportJob(Origin(self.model), ExportOptions(), self.run, self.tokenizer)
 
 
 def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions) -> Setup:
@@ -55,7 +56,7 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
         corpus, corpus_is_text = corpus if inputs.files_behind(corpus) else list(as_documents(corpus, chat=True)), True
     if not corpus_is_text:
         settings.warn_of_unused(("block", "batch_size", "held_out", "seed"), "on batches that are already made")
-    from onnxloss.exporters import hf_tokenizer, inspection, kinds, lazy_weights, loading, parameters
+    from onnxloss.exporters.load import hf_tokenizer, inspection, kinds, lazy_weights, loading, parameters
     from onnxloss.exporters.quiet import quiet
 
     patterns = artifacts.as_patterns(settings.trainable)
@@ -115,7 +116,7 @@ def write_work_folder(setup: Setup, work_folder: Path) -> None:
                 "Remove it to start again, or choose another -o."
             )
     with staging.staged_folder(work_folder) as folder:
-        export.write(setup.export_job(), folder)
+        exporting.write(setup.export_job(), folder)
         manifest = read_manifest(folder)
         optimizer = AdamW(setup.settings.weight_decay, setup.settings.clip)
         artifacts.write(folder, manifest, setup.trainable, optimizer, accumulating=True)
@@ -136,7 +137,7 @@ def read_data(setup: Setup, work_folder: Path) -> TrainingData:
 
 def _digests(setup: Setup) -> dict[str, str]:
     """Of what the losses depend on, besides the parameters and the settings."""
-    from onnxloss.exporters import hf_tokenizer, inspection
+    from onnxloss.exporters.load import hf_tokenizer, inspection
 
     config = inspection.config_document(setup.model)
     config.pop("transformers_version", None)
@@ -147,7 +148,7 @@ def _digests(setup: Setup) -> dict[str, str]:
 
 
 def _stored_tokenizer(work_folder: Path) -> Any:
-    from onnxloss.exporters import hf_tokenizer
+    from onnxloss.exporters.load import hf_tokenizer
 
     return hf_tokenizer.load(Origin(work_folder)).tokenizer
 

@@ -1,4 +1,4 @@
-"""Read a batch's embeddings from the weights file. graph/embeddings.py says why they stay there."""
+"""Read a batch's embeddings from the weights file. graph/lowering/embeddings.py says why they stay there."""
 
 import threading
 import weakref

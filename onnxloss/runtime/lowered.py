@@ -32,7 +32,7 @@ _CHECKSUM_BYTES = 32
 @dataclass(frozen=True)
 class Lowered:
     body: SerialisedGraph
-    heads: dict[str, SerialisedGraph]  # as in graph/split.py
+    heads: dict[str, SerialisedGraph]  # as in graph/lowering/split.py
     signature: BodySignature
 
 
@@ -52,7 +52,8 @@ def lower(folder: Path, manifest: Manifest, lowering: Lowering) -> Lowered:
         heads = {name: SerialisedGraph(content, folder, {}) for name, content in entry.heads.items()}
         return Lowered(SerialisedGraph(entry.body, folder, {}), heads, entry.signature)
 
-    from onnxloss.graph import onnx_io, split
+    from onnxloss.graph import onnx_io
+    from onnxloss.graph.lowering import split
 
     parts = split.split(onnx_io.load_core(folder), manifest, lowering)
     body = serialise(parts.body, folder)
@@ -120,7 +121,7 @@ def _cache_path(folder: Path, manifest: Manifest, lowering: Lowering) -> Path | 
     if manifest.options.single_file or (folder / WEIGHTS_FILE).is_symlink() or installation.is_old():
         return None
     settings = (manifest.options.precision, manifest.model.vocab_size, manifest.source.attached, manifest.capabilities)
-    our_code = sorted([*Path(graph.__file__).parent.glob("*.py"), Path(__file__)])
+    our_code = sorted([*Path(graph.__file__).parent.rglob("*.py"), Path(__file__)])
     try:
         digest = hashlib.sha256(repr((settings, lowering, (folder / WEIGHTS_FILE).stat().st_size)).encode())
         for path in (folder / MODEL_FILE, folder / CORE_FILE, *our_code):

@@ -8,7 +8,8 @@ from typing import Any
 
 from onnxloss.errors import MachineError, OnnxLossError, check_count
 from onnxloss.graph.contract import AttentionLowering, Lowering
-from onnxloss.runtime import installation, other_providers
+from onnxloss.runtime import installation
+from onnxloss.runtime.backends import plugins
 
 # The bits of CUDA's `sdpa_kernel` option. cuDNN's attention is left out, since it builds a plan for each exact shape.
 _FLASH, _MEMORY_EFFICIENT, _UNFUSED = 1, 2, 16
@@ -156,7 +157,7 @@ class RunOptions:
         if self.name == CUDA.name:
             if (obstacle := installation.cuda_obstacle()) is not None:
                 raise CudaUnusableError(obstacle)
-        elif self.name != CPU.name and self.name not in other_providers.installed():
+        elif self.name != CPU.name and self.name not in plugins.installed():
             raise _unknown(self.name)
         if self.name != CPU.name and not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
             raise MachineError(
@@ -184,7 +185,7 @@ def option_pairs(options: Mapping[str, object] | None) -> OptionPairs:
 
 
 def _unknown(name: object) -> OnnxLossError:
-    choices = ", ".join(["cpu", "cuda", "cuda:N for GPU N", *other_providers.installed()])
+    choices = ", ".join(["cpu", "cuda", "cuda:N for GPU N", *plugins.installed()])
     return OnnxLossError(
         f"Unknown provider {name!r}. Choose one of: {choices}. For another, install its ONNX Runtime wheel or its "
         "plugin, such as onnxruntime-ep-openvino."

@@ -9,7 +9,7 @@ from onnxloss.graph.contract import Reduction
 
 @dataclass(frozen=True)
 class Question:
-    """A reduction, and the two inputs that `Reduction.ALTERNATIVES` takes. graph/head.py defines them."""
+    """A reduction, and the two inputs that `Reduction.ALTERNATIVES` takes. graph/lowering/head.py defines them."""
 
     reduction: Reduction
     top_k: int = 1

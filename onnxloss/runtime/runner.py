@@ -20,8 +20,8 @@ import numpy as np
 from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, BodySignature, Reduction
 from onnxloss.runtime import blocks, installation, lowered
+from onnxloss.runtime.backends.cuda_limit import CudaLimit
 from onnxloss.runtime.batch import AnyBatch, Batch
-from onnxloss.runtime.cuda_limit import CudaLimit
 from onnxloss.runtime.embedding_reader import EmbeddingReader
 from onnxloss.runtime.providers import CPU, CUDA, Provider, RunOptions
 from onnxloss.runtime.question import Question

@@ -14,7 +14,8 @@ import numpy as np
 
 from onnxloss.errors import MachineError, OnnxLossError, first_line, install_command, raise_if_out_of_memory
 from onnxloss.progress import is_verbose
-from onnxloss.runtime import denormals, installation, other_providers, placement
+from onnxloss.runtime import installation
+from onnxloss.runtime.backends import denormals, placement, plugins
 from onnxloss.runtime.providers import CudaUnusableError, RunOptions
 
 _LOG_WARNINGS, _LOG_ONLY_FATAL = 2, 4
@@ -177,7 +178,7 @@ def _add_provider(settings: Any, options: RunOptions) -> tuple[str, list[Any] | 
     ort.set_default_logger_severity(settings.log_severity_level)  # providers log there too
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if not provider.is_cuda:
-        return other_providers.add_to_session(provider.name, options.provider_settings(), settings)
+        return plugins.add_to_session(provider.name, options.provider_settings(), settings)
     with contextlib.redirect_stdout(io.StringIO()):  # it prints advice, and standard output may be JSON
         ort.preload_dlls()
     settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # with no rounding up

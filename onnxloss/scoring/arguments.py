@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.scoring import documents
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation, Document
-from onnxloss.scoring.texts import ContextAndText
+from onnxloss.scoring.perplexity import documents
+from onnxloss.scoring.rows.texts import ContextAndText
 
 
 def as_items(given: Any) -> Iterable[Any]:

@@ -14,11 +14,11 @@ from onnxloss.runtime.batch import AnyBatch
 from onnxloss.runtime.question import LOSS, Question
 from onnxloss.runtime.runner import Runner, TargetValues
 from onnxloss.scoring import batching
-from onnxloss.scoring.masked import masked_batches
-from onnxloss.scoring.masked.masked_requests import MaskedRow
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.seq2seq import seq2seq_batches
-from onnxloss.scoring.seq2seq.seq2seq_requests import Seq2SeqRequest
+from onnxloss.scoring.tasks.masked import batches as masked_batches
+from onnxloss.scoring.tasks.masked.requests import MaskedRow
+from onnxloss.scoring.tasks.seq2seq import batches as seq2seq_batches
+from onnxloss.scoring.tasks.seq2seq.requests import Seq2SeqRequest
 from onnxloss.store.manifest import CAUSAL, MASKED, SEQ2SEQ
 
 RunBatches = Callable[[Sequence[AnyBatch], Question], list[TargetValues]]

@@ -12,16 +12,18 @@ from onnxloss.notices import Notice
 from onnxloss.progress import bar
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner, another_model
-from onnxloss.scoring import arguments, protocols, scores, tasks, tensors
+from onnxloss.scoring import arguments, tasks, tensors
 from onnxloss.scoring.chat.conversations import chosen_turns, turns_to_score
 from onnxloss.scoring.engine import Engine
-from onnxloss.scoring.measure import Perplexity, measure_perplexity
-from onnxloss.scoring.row_notices import RowCounts
-from onnxloss.scoring.scores import Choices, LogLikelihood, Score
-from onnxloss.scoring.texts import AnsweredText, PreparedText, ScoreOptions, answer, count_predictions
-from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.scoring.totals import warn_if_guessing
-from onnxloss.scoring.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.perplexity import protocols
+from onnxloss.scoring.perplexity.measure import Perplexity, measure_perplexity
+from onnxloss.scoring.perplexity.totals import warn_if_guessing
+from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.rows import scores
+from onnxloss.scoring.rows.scores import Choices, LogLikelihood, Score
+from onnxloss.scoring.rows.texts import AnsweredText, PreparedText, ScoreOptions, answer, count_predictions
+from onnxloss.scoring.text.row_notices import RowCounts
+from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import read_manifest
 from onnxloss.version import VERSION
 
@@ -154,7 +156,7 @@ class Model:
         masking: str | None = None,
         progress: bool = False,
     ) -> list[LogLikelihood]:
-        """A result for each (context, continuation). scoring/continuations.py says where the two are split."""
+        """A result for each (context, continuation). scoring/text/continuations.py says where the two are split."""
         options = ScoreOptions(window=window, masking=masking)
         with self.gathering():
             prepared = tasks.prepare(self.tokenizer, arguments.as_pairs(pairs), options)

@@ -27,7 +27,10 @@ WEIGHTS_FILE = "model.onnx.data"
 CORE_FILE = "onnxloss.graph"
 TOKENIZER_FILE = "tokenizer.json"
 TARGET_TOKENIZER_FILE = "target_tokenizer.json"  # where a target is tokenised otherwise than a source
-SENTENCEPIECE_FILES = {TOKENIZER_FILE: "source.spm", TARGET_TOKENIZER_FILE: "target.spm"}  # scoring/seq2seq/pieces.py
+SENTENCEPIECE_FILES = {
+    TOKENIZER_FILE: "source.spm",
+    TARGET_TOKENIZER_FILE: "target.spm",
+}  # scoring/tasks/seq2seq/pieces.py
 SEQ2SEQ_TOKENIZER_FILES = (TARGET_TOKENIZER_FILE, *SENTENCEPIECE_FILES.values())
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CONFIG_FILE = "config.json"

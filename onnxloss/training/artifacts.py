@@ -11,8 +11,9 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxloss.errors import OnnxLossError, first_line, install_command
-from onnxloss.graph import onnx_io, trainable, weights
-from onnxloss.graph.trainable import AdamW
+from onnxloss.graph import onnx_io, weights
+from onnxloss.graph.public import trainable
+from onnxloss.graph.public.trainable import AdamW
 from onnxloss.progress import is_verbose
 from onnxloss.runtime import installation
 from onnxloss.store.manifest import Manifest
@@ -84,7 +85,7 @@ def check_trainable(model_type: str, shapes: Mapping[str, Sequence[int]], chosen
 def write(folder: Path, manifest: Manifest, chosen: Sequence[str], optimizer: AdamW, accumulating: bool) -> list[str]:
     """Add the files to an exported folder, and return the parameters that they train.
 
-    graph/trainable.py explains `accumulating`.
+    graph/public/trainable.py explains `accumulating`.
     """
     from onnxruntime.training.artifacts import generate_artifacts
 

@@ -12,12 +12,13 @@ import numpy as np
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
 from onnxloss.notices import tell
-from onnxloss.scoring import row_notices, tensors
+from onnxloss.scoring import tensors
 from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import NO_TURNS, Conversation
+from onnxloss.scoring.perplexity.windows import Windowing
 from onnxloss.scoring.tensors import Tensors
-from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.scoring.windows import Windowing
+from onnxloss.scoring.text import row_notices
+from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import ModelFacts
 from onnxloss.training.settings import TrainSettings
 

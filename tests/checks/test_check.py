@@ -11,8 +11,8 @@ import torch
 from onnx import helper, numpy_helper
 
 import onnxloss
-from onnxloss.checks import cases, reference
-from onnxloss.exporters.torch_losses import Rounding, answer_row
+from onnxloss.checks.parity import cases, reference
+from onnxloss.exporters.reference.torch_losses import Rounding, answer_row
 from onnxloss.testing import assert_parity
 from support import damage, tiny, truth
 

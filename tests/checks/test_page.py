@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnxloss.checks import passages
+from onnxloss.checks.pages import passages
 from support import corpora, truth
 
 HOSTILE = '</p><script>document.title = "ran"</script><img src=x onerror="alert(1)"> &amp; é'

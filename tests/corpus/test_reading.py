@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxloss.corpus import formats, json_format
+from onnxloss.corpus.read import formats, json_format
 from support import truth
 
 TEXTS = ['the cat, "Tom"; sat', "é 東京\nand a second line", "one more"]

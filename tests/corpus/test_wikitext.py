@@ -7,8 +7,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from onnxloss.corpus import wikitext
-from onnxloss.scoring import protocols
+from onnxloss.corpus.read import wikitext
+from onnxloss.scoring.perplexity import protocols
 from support import data, truth
 
 ROWS = ["", " = Cats = \n", "", " The cat @-@ sat . \n", "", " = = Mats = = \n", "", " = Dogs = \n", "", " It ran . \n"]

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import onnxloss
-from onnxloss.jobs import folders
+from onnxloss.jobs.export import folders
 from support import damage, signatures, tiny, truth
 
 

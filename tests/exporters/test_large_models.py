@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import onnxloss
-from onnxloss.exporters import lazy_weights
-from onnxloss.exporters.outline import Outline
-from onnxloss.jobs import export_room
+from onnxloss.exporters.load import lazy_weights
+from onnxloss.exporters.load.outline import Outline
+from onnxloss.jobs.export import room
 from support import tiny, truth
 
 LLAMA_8B = {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8, "dtype": "bfloat16"}
@@ -33,7 +33,7 @@ def test_half_weights_are_read_in_parts_and_give_pytorchs_float32_losses(model_t
 def test_the_disk_that_is_predicted_is_near_what_is_written(exported):
     for precision in ("fp32", "fp16", "int8"):
         made = exported("gpt2", **({} if precision == "fp32" else {"precision": precision}))
-        predicted = export_room.Needs.of(Outline.of(made.torch), made.model.manifest.options).output
+        predicted = room.Needs.of(Outline.of(made.torch), made.model.manifest.options).output
         assert predicted == pytest.approx((made.folder / "model.onnx.data").stat().st_size, rel=0.15)
 
 
@@ -51,9 +51,9 @@ def only_a_config(hub, tmp_path):
 
 def test_too_little_disk_or_memory_is_said_before_a_weight_is_fetched(only_a_config, cli, monkeypatch):
     export = (*only_a_config(transformers.LlamaConfig(**LLAMA_8B)), "--precision", "int8")
-    monkeypatch.setattr(export_room, "memory_of_this_machine", lambda: (4e9, 3e9))
+    monkeypatch.setattr(room, "memory_of_this_machine", lambda: (4e9, 3e9))
     assert re.search(r"8 billion .* at least 8\.6 GB of memory, and this machine has 4\.0", cli(*export, status=2).err)
-    monkeypatch.setattr(export_room, "memory_of_this_machine", lambda: (24e9, 20e9))
+    monkeypatch.setattr(room, "memory_of_this_machine", lambda: (24e9, 20e9))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=30e9))
     message = cli(*export, status=2).err
     assert np.array(re.findall(r"([\d.]+) GB", message), float).tolist() == [56.7, 8.6, 32.1, 16.1, 30.0]

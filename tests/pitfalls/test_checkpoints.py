@@ -148,7 +148,7 @@ def test_stale_shards_on_the_hub_are_refused(mistral, source, hub, tmp_path):
 
 @pytest.mark.parametrize(("model_type", "settings"), [("apertus", {}), ("gemma", {"hidden_act": "gelu"})])
 def test_what_transformers_says_of_ordinary_checkpoints_is_no_refusal(model_type, settings, tmp_path):
-    from onnxloss.exporters import loading, origin
+    from onnxloss.exporters.load import loading, origin
 
     tiny.model(model_type).save_pretrained(tmp_path)
     damage.edit_json(tmp_path / "config.json", lambda config: config.update(settings))

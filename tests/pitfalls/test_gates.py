@@ -15,7 +15,7 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import onnxloss
-from onnxloss.checks import cases
+from onnxloss.checks.parity import cases
 from support import chats, corpora, tiny, toys
 from support.toys import Toy
 

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 import onnxloss
-from onnxloss.exporters import hf_tokenizer, loading
-from onnxloss.exporters.origin import Origin
+from onnxloss.exporters.load import hf_tokenizer, loading
+from onnxloss.exporters.load.origin import Origin
 from onnxloss.exporters.quiet import quiet
 from support import chats, damage, tiny, truth
 from support.local_hub import DROP

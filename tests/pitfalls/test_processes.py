@@ -19,7 +19,7 @@ import pytest
 import torch
 
 import onnxloss
-from onnxloss.jobs import attach
+from onnxloss.jobs.export import attach
 from onnxloss.runtime.runner import Runner
 from support import corpora, damage, signatures, tiny, truth
 from support import tokenizer_family as family

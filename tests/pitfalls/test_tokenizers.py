@@ -192,8 +192,8 @@ def test_export_reads_them_alike_too(made, tmp_path):
 def test_long_text_is_tokenised_in_sections_with_the_same_result(made, runs):
     text = "a" + "".join(piece * count for piece, count in runs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("onnxloss.scoring.sections._SECTION_CHARACTERS", 400)
-        patch.setattr("onnxloss.scoring.sections._OVERLAP_CHARACTERS", 200)
+        patch.setattr("onnxloss.scoring.text.sections._SECTION_CHARACTERS", 400)
+        patch.setattr("onnxloss.scoring.text.sections._OVERLAP_CHARACTERS", 200)
         found = made.model.tokenizer.split(text)
     expected = made.words(text, add_special_tokens=False, return_offsets_mapping=True)
     assert found.ids.tolist() == expected.input_ids

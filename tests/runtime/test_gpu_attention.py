@@ -10,7 +10,8 @@ import torch
 from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward as attention_with_soft_cap
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward as attention_with_sinks
 
-from onnxloss.graph import cleanup, gpu_attention, marks
+from onnxloss.graph import cleanup, marks
+from onnxloss.graph.lowering import gpu_attention
 from onnxloss.graph.ops import FLOAT, Ops, describe
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request

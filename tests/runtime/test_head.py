@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import onnxloss
-from onnxloss.checks import cases, side_by_side
+from onnxloss.checks.compare import side_by_side
+from onnxloss.checks.parity import cases
 from onnxloss.runtime.providers import CPU, CUDA, OTHER, RunOptions
 from onnxloss.runtime.question import DETAILS, LOSS
 from onnxloss.runtime.runner import Runner

@@ -6,7 +6,7 @@ import pytest
 
 import onnxloss
 from onnxloss.runtime import lowered
-from onnxloss.runtime.cuda_limit import CudaLimit
+from onnxloss.runtime.backends.cuda_limit import CudaLimit
 from onnxloss.runtime.providers import CUDA, CUDA_WITHOUT_FLASH, OTHER
 from onnxloss.scoring.request import Request
 from support import lowerings, tiny, truth

@@ -6,7 +6,8 @@ import torch
 
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
-from onnxloss.runtime import installation, placement
+from onnxloss.runtime import installation
+from onnxloss.runtime.backends import placement
 from onnxloss.runtime.runner import Runner
 from support import corpora
 
@@ -76,7 +77,7 @@ def test_a_ray_driver_needs_no_gpu(gpt2, cli, tmp_path, monkeypatch):
     def workers(address, model, *rest):
         raise onnxloss.OnnxLossError(f"The workers got {model.engine.runner.options.provider}.")
 
-    monkeypatch.setattr("onnxloss.corpus.cluster.score", workers)
+    monkeypatch.setattr("onnxloss.corpus.run.cluster.score", workers)
     corpus = corpora.write(tmp_path / "in.jsonl", 3)
     assert (
         "The workers got cuda"

@@ -8,7 +8,8 @@ import pytest
 
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
-from onnxloss.runtime import denormals, installation, question
+from onnxloss.runtime import installation, question
+from onnxloss.runtime.backends import denormals
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.session import Session
 from onnxloss.scoring import batching

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxloss
-from onnxloss.scoring.windows import sliding
+from onnxloss.scoring.perplexity.windows import sliding
 from support import tiny, truth
 
 ROWS = ["the cat sat on the mat, and the dog ran in the park.", "", "It was raining there; one more text é!"] * 3

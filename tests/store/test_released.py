@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import onnxloss
-from onnxloss.exporters import parameters
+from onnxloss.exporters.load import parameters
 from onnxloss.runtime.runner import Runner
 from onnxloss.store.manifest import read_manifest
 from support import corpora, signatures, tiny, truth

@@ -5,8 +5,9 @@ import shutil
 
 import numpy as np
 
-from onnxloss.graph import fp16, onnx_io
-from onnxloss.jobs import folders
+from onnxloss.graph import onnx_io
+from onnxloss.graph.precision.fp16 import halves
+from onnxloss.jobs.export import folders
 from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner
 from onnxloss.scoring import tasks, tensors
@@ -48,6 +49,6 @@ def in_fp16(folder, destination):
     shutil.copytree(folder, destination, ignore=shutil.ignore_patterns(WEIGHTS_FILE))
     manifest = read_manifest(folder)
     manifest = dataclasses.replace(manifest, options=dataclasses.replace(manifest.options, precision="fp16"))
-    folders.write_graphs(destination, fp16.convert(onnx_io.load_core(folder)), manifest)
+    folders.write_graphs(destination, halves.convert(onnx_io.load_core(folder)), manifest)
     write_manifest(destination, manifest)
     return destination

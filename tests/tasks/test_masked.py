@@ -130,7 +130,8 @@ def test_only_masked_positions_leave_the_body_and_equal_rows_run_once(bert, monk
 
 
 def test_the_last_mlp_gets_only_the_selected_tokens(bert):
-    from onnxloss.graph import marks, narrow, onnx_io
+    from onnxloss.graph import marks, onnx_io
+    from onnxloss.graph.lowering import narrow
 
     graph = onnx_io.load_core(bert.folder).graph
     after = narrow.reached_from([node.outputs[0] for node in marks.find(graph, "Select")], list(graph))
@@ -157,7 +158,7 @@ def test_a_word_is_masked_up_to_the_edge_of_its_window(bert):
 
 
 def test_a_causal_class_that_holds_a_masked_model_takes_its_task_from_the_flag():
-    from onnxloss.exporters import kinds
+    from onnxloss.exporters.load import kinds
 
     config = transformers.BertConfig(architectures=["BertLMHeadModel"])
     assert kinds.task_of_checkpoint(config, "masked") == "masked"

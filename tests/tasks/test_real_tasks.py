@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 import onnxloss
-from onnxloss.checks.cases import PROSE
+from onnxloss.checks.parity.cases import PROSE
 
 pytestmark = pytest.mark.large
 SOURCE, TARGET = "translate English to German: The house is wonderful.", "Das Haus ist wunderbar."

@@ -10,7 +10,7 @@ import torch
 
 import onnxloss
 from onnxloss import OnnxLossError
-from onnxloss.graph.int8_activation import ChannelStatistics
+from onnxloss.graph.precision.int8.activations import ChannelStatistics
 from support import truth
 
 ROWS = [

@@ -9,7 +9,7 @@ import transformers
 
 import onnxloss
 from onnxloss import OnnxLossError
-from onnxloss.checks.cases import PROSE
+from onnxloss.checks.parity.cases import PROSE
 from support import tiny, truth
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(unknown token|tokenizer lacks|sacremoses|tokenizer dropped)")
@@ -82,7 +82,8 @@ def test_text_is_scored_as_transformers_tokenises_it(make, languages, tmp_path):
 
 
 def test_languages_are_never_guessed(tmp_path, t5):
-    from onnxloss.exporters import hf_tokenizer, seq2seq_tokenizer
+    from onnxloss.exporters.load import hf_tokenizer
+    from onnxloss.exporters.recipes import seq2seq_tokenizer
 
     found = hf_tokenizer.Found(mbart(tmp_path))
     assert "--src-lang and --tgt-lang" in seq2seq_tokenizer.prepare(found, None, None).problem

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import onnxloss
-from onnxloss.checks.cases import PROSE
+from onnxloss.checks.parity.cases import PROSE
 from support import chats, corpora, tiny, truth
 
 pytestmark = pytest.mark.train

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
+from onnxloss.scoring.perplexity.windows import Windowing, sliding
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.tokenizer import Tokenizer
-from onnxloss.scoring.tokens import Tokens
-from onnxloss.scoring.windows import Windowing, sliding
+from onnxloss.scoring.text.tokenizer import Tokenizer
+from onnxloss.scoring.text.tokens import Tokens
 
 if TYPE_CHECKING:
     from onnxloss.scoring.chat.turns import Rendered

@@ -1,0 +1,1 @@
+"""Find a model's files, load it and its tokenizer, and learn what it is."""

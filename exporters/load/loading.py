@@ -1,0 +1,189 @@
+"""Load a language model from a name, a folder or memory, as a private float32 copy."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers.integrations import peft as peft_integration
+from transformers.models.auto import auto_factory
+
+from onnxloss import patching
+from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.exporters import memory
+from onnxloss.exporters.families import rwkv
+from onnxloss.exporters.load import adapter_files, kinds, lazy_weights, load_warnings, lora, stored_weights
+from onnxloss.exporters.load.copying import private_copy
+from onnxloss.exporters.load.origin import Origin
+from onnxloss.exporters.load.outline import Outline
+from onnxloss.notices import refuse_unless_allowed
+from onnxloss.store.location import Location
+
+_WRAPPER_PREFIXES = {r"_orig_mod\.": "", r"^module\.": ""}  # torch.compile and DataParallel put these in weights' names
+
+
+def load(origin: Origin) -> torch.nn.Module:
+    """A model that the caller may change. It shares a live model's weights, and never writes them.
+
+    An adapter is applied and not merged, so the model computes what peft does.
+    """
+    if not origin.is_live:
+        model = _from_pretrained(origin)
+    elif isinstance(origin.model, torch.nn.Module):
+        model = _unwrapped(private_copy(origin.model))
+        kinds.check_live_model(model, origin.task)
+    else:
+        raise OnnxLossError(f"Expected a Hub name, a folder or a PyTorch model, and got {type(origin.model).__name__}.")
+    set_implementation(model, attention="eager", experts="eager")
+    for config in _configs(model):
+        config.use_cache = False
+        config.output_attentions = config.output_hidden_states = False
+        if getattr(config, "output_router_logits", False):
+            config.output_router_logits = False
+    rwkv.rescale_own_copies(model.eval())
+    return model
+
+
+def for_export(model: torch.nn.Module, origin: Origin) -> torch.nn.Module:
+    """What `load` gave, with a checkpoint's adapter merged. A live model's stays apart, where it can be trained."""
+    return model if origin.is_live or origin.checkpoint.adapter is None else lora.merged(model)
+
+
+def read_outline(origin: Origin) -> Outline:
+    """In a second or so, and with no weight read. Refuses a model of another kind."""
+    if origin.is_live:
+        return Outline.of(load(origin))
+    with _translated_errors(str(origin.checkpoint.weights)):
+        config, auto_class = _read_config(origin)
+        stored_type = config.dtype if isinstance(config.dtype, torch.dtype) else None
+        return Outline.of(_without_weights(config, auto_class, origin), stored_type)
+
+
+def set_implementation(model: torch.nn.Module, attention: str | None = None, experts: str | None = None) -> None:
+    """Choose among the functions that are registered with transformers' attention and experts interfaces."""
+    for config in _configs(model):
+        if attention:
+            config._attn_implementation = attention
+        if experts:
+            config._experts_implementation = experts
+
+
+def _unwrapped(module: Any) -> torch.nn.Module:
+    """Without torch.compile, DataParallel and PeftModel, at any depth. This changes `module`."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    if "_orig_mod" in module._modules:
+        return _unwrapped(module._orig_mod)
+    if hasattr(type(module), "get_base_model"):  # a PeftModel, whose adapters are modules inside that
+        adapter_files.refuse_unless_mergeable(module.active_peft_config)
+        return _unwrapped(module.get_base_model())
+    module._compiled_call_impl = None  # what `module.compile()` sets
+    compiled_forward = getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None)
+    if getattr(compiled_forward, "__func__", None) is type(module).forward:  # it is bound to the user's own module
+        del module.forward
+    for name, child in module.named_children():
+        setattr(module, name, _unwrapped(child))
+    return module
+
+
+def _configs(model: torch.nn.Module) -> list[Any]:
+    """Those of the model and of its parts, each once."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    by_identity = {id(config): config for config in configs if isinstance(config, transformers.PreTrainedConfig)}
+    return list(by_identity.values())
+
+
+def _from_pretrained(origin: Origin) -> torch.nn.Module:
+    location, adapter = origin.checkpoint.weights, origin.checkpoint.adapter
+    with _translated_errors(str(location)), load_warnings.heard() as complaints:
+        config, auto_class = _read_config(origin)
+        here = location.with_weights(origin.trust_remote_code)
+        empty = _without_weights(config, auto_class, origin)
+        stored = stored_weights.read(location, here.folder, empty)
+        if quantised := stored_weights.quantised(stored, empty):
+            raise _quantised_error(origin, f"it stores {stored_weights.list_some(quantised)}")
+        model, report = _read_checkpoint(auto_class, here, origin)
+        if report["missing_keys"] and any(map(_has_wrapper_prefix, report["unexpected_keys"])):
+            del model
+            model, report = _read_checkpoint(auto_class, here, origin, key_mapping=_WRAPPER_PREFIXES)
+    stored_weights.refuse_unless_all_used(f"{location} ({config.model_type})", report, stored, model)
+    kinds.refuse_doubtful_head(location, config, model)
+    for complaint in complaints:
+        cause = f"While loading {location}, transformers warned: {complaint.rstrip('.')}."
+        refuse_unless_allowed("loading-warning", cause, "Correct its config.json, or upgrade transformers.")
+    for module in model.modules():  # only parameters stay lazy
+        for key, buffer in module._buffers.items():
+            module._buffers[key] = lazy_weights.values(buffer)
+    if adapter is not None:
+        lora.apply(model.requires_grad_(False), adapter)
+    return model.requires_grad_(False)
+
+
+@contextlib.contextmanager
+def _translated_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OnnxLossError:
+        raise
+    except Exception as error:  # transformers, safetensors and the model's own code raise all kinds
+        memory.raise_if_it_ran_out(error, f"loaded {name}")
+        if "trust_remote_code" in str(error):
+            raise OnnxLossError(
+                f"{name} needs code from its own repository. Read that code, then pass --trust-remote-code."
+            ) from error
+        raise OnnxLossError(f"Cannot load {name} as a language model: {first_line(error)}") from error
+
+
+def _read_config(origin: Origin) -> tuple[Any, Any]:
+    """The config, and the class that loads the model. Refuses another kind, and an adapter that cannot serve."""
+    adapter = origin.checkpoint.adapter
+    needs_whole_model = adapter is not None and adapter_files.read(adapter).is_of_multimodal_model
+    here = origin.checkpoint.weights.with_config(origin.trust_remote_code)
+    config = transformers.AutoConfig.from_pretrained(here.name, **_keywords(here, origin))
+    task = kinds.task_of_checkpoint(config, origin.task)
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True))):
+        raise _quantised_error(origin, "its config has a quantization_config")
+    return config, kinds.auto_class(config, task, needs_whole_model)
+
+
+def _keywords(here: Location, origin: Origin) -> dict[str, Any]:
+    return {"subfolder": here.subfolder or "", "trust_remote_code": origin.trust_remote_code}
+
+
+def _quantised_error(origin: Origin, sign: str) -> OnnxLossError:
+    fix = "Pass the floating-point one as --base" if origin.checkpoint.adapter else "Export the floating-point one"
+    return OnnxLossError(f"{origin.checkpoint.weights} is a quantised checkpoint: {sign}. {fix} instead.")
+
+
+def _without_weights(config: Any, auto_class: Any, origin: Origin) -> torch.nn.Module:
+    with torch.device("meta"):
+        return auto_class.from_config(config, attn_implementation="eager", trust_remote_code=origin.trust_remote_code)
+
+
+def _read_checkpoint(auto_class: Any, here: Location, origin: Origin, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report of the weights that were missing, unexpected or of another shape."""
+    with _adapters_hidden(), lazy_weights.while_loading():
+        return auto_class.from_pretrained(
+            here.name,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+            **_keywords(here, origin),
+            **options,
+        )
+
+
+@contextlib.contextmanager
+def _adapters_hidden() -> Iterator[None]:
+    """transformers would apply an adapter that lies beside the weights, with none of the checks of `lora.apply`."""
+    with contextlib.ExitStack() as stack:
+        for module in (auto_factory, peft_integration):
+            stack.enter_context(patching.replaced(module, "find_adapter_config_file", lambda *_, **__: None))
+        yield
+
+
+def _has_wrapper_prefix(weight_name: str) -> bool:
+    return any(re.search(prefix, weight_name) for prefix in _WRAPPER_PREFIXES)

@@ -1,0 +1,1 @@
+"""PyTorch's own answers, which every graph is held to."""

@@ -1,0 +1,1 @@
+"""Turn a loaded model into a core, with marked nodes."""

@@ -1,0 +1,1 @@
+"""Measure how a model differs from a base."""

@@ -1,0 +1,1 @@
+"""Results as web pages, and as the summary of a CI job."""

@@ -1,0 +1,1 @@
+"""Hold a graph to PyTorch's answers."""

@@ -1,0 +1,98 @@
+"""The JSON file that carries a reference to a machine without PyTorch."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from onnxloss.checks.parity.cases import Case
+from onnxloss.checks.parity.reference import Reference, TiedRow
+from onnxloss.errors import OnnxLossError
+from onnxloss.scoring import tasks
+from onnxloss.store import staging
+from onnxloss.store.manifest import CAUSAL, FORMAT_VERSION, FORMAT_VERSION_BY_TASK, SEQ2SEQ
+
+_KIND = "onnxloss reference"
+
+
+@dataclass(frozen=True)
+class _StoredCase:
+    """Each matrix is [batch, sequence]. An encoder-decoder's labels and losses are [batch, target]."""
+
+    name: str
+    natural: bool
+    input_ids: list[list[int]]
+    attention_mask: list[list[int]]
+    labels: list[list[int]]
+    token_loss: list[list[float]]
+    token_type_ids: list[list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class _StoredReference:
+    """The field names here and above are the file's keys. `Reference` gives their meaning."""
+
+    rounding: dict[str, float]
+    fingerprint: str | None
+    tokenised: dict[str, list[int]]
+    notes: list[str]
+    cases: list[_StoredCase]
+    tied_rows: list[TiedRow] = field(default_factory=list)
+    task: str = CAUSAL
+    tokenised_targets: dict[str, list[int]] = field(default_factory=dict)
+
+
+def refuse_overwrite(path: Path) -> None:
+    staging.refuse_overwrite(path, _KIND, "a reference file")
+
+
+def save(reference: Reference, path: Path) -> None:
+    cases = []
+    for case, losses in zip(reference.cases, reference.losses, strict=True):
+        matrices = (case.tensors.ids, case.tensors.mask, case.tensors.labels, losses, case.tensors.token_types)
+        cases.append(_StoredCase(case.name, case.natural, *(m.tolist() for m in matrices if m is not None)))
+    others = {name: value for name, value in vars(reference).items() if name not in ("cases", "losses")}
+    stored = _StoredReference(cases=cases, **others)
+    document = {"kind": _KIND, "format_version": FORMAT_VERSION_BY_TASK[reference.task], **msgspec.to_builtins(stored)}
+    staging.write_text(path, json.dumps(document))
+
+
+def load(path: Path) -> Reference:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format_version"] > FORMAT_VERSION:
+            raise OnnxLossError(f"{path} was written by a newer onnxloss. Upgrade onnxloss.")
+        return _to_reference(msgspec.convert(document, _StoredReference))
+    except OSError as error:
+        raise OnnxLossError(f"Cannot read {path}: {error.strerror}. Make it with --save-reference.") from error
+    except (msgspec.ValidationError, ValueError, LookupError, TypeError, OverflowError) as error:
+        raise OnnxLossError(
+            f"{path} is not a whole reference file ({type(error).__name__}: {error}). "
+            "Make it again with `onnxloss check --save-reference`."
+        ) from error
+
+
+def _to_reference(stored: _StoredReference) -> Reference:
+    if not stored.cases:
+        raise ValueError("it has no cases")
+    cases, losses = [], []
+    for case in stored.cases:
+        ids, mask = np.array([case.input_ids, case.attention_mask], np.int64)
+        labels = np.array(case.labels, np.int64).reshape(len(ids), -1 if stored.task == SEQ2SEQ else ids.shape[1])
+        types = None if case.token_type_ids is None else np.array(case.token_type_ids, np.int64).reshape(ids.shape)
+        tensors = tasks.BY_TASK[stored.task].tensors_type(ids, mask, labels, token_types=types)
+        cases.append(Case(case.name, tensors, case.natural))
+        losses.append(np.array(case.token_loss, np.float64).reshape(labels.shape))
+    rounding = {precision: stored.rounding[precision] for precision in ("fp32", "fp16")}
+    for tied in stored.tied_rows:
+        length = cases[tied.case].tensors.is_real[tied.row].sum()
+        if len(tied.ties.moves) != length or not all(0 < position < length for position in tied.ties.positions):
+            raise ValueError("its ties do not fit their row")
+    moves = [tied.ties.moves for tied in stored.tied_rows]
+    every_figure = np.concatenate([*losses, *moves, list(rounding.values())], axis=None)
+    if not np.isfinite(every_figure).all():
+        raise ValueError("it holds a figure that is not finite")
+    others = {name: value for name, value in vars(stored).items() if name not in ("cases", "rounding")}
+    return Reference(cases, losses, rounding, **others)

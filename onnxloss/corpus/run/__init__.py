@@ -1,0 +1,1 @@
+"""Score a corpus a chunk at a time, keep the scores, and choose among the records."""

@@ -1,0 +1,70 @@
+"""Cut a corpus into chunks: the records that are packed together, saved together, and sent to one worker.
+
+Chunks depend only on the input, so a resumed or distributed run makes the very same batches. Unfinished runs store
+results by a chunk's index, so a change to these sizes needs a new format of the journal.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from onnxloss.corpus.read.fields import size_in_memory
+from onnxloss.corpus.read.records import Record
+from onnxloss.scoring.rows.texts import ContextAndText
+
+Unit = list[ContextAndText]  # what is scored together: one text, the choices of a record, or the parts of a group
+
+_FIRST_CHUNK_CHARACTERS = 2**12  # chunks start small, so that the first results come out soon
+_GROWTH = 4
+_MOST_CHARACTERS = 2**17
+_MOST_RECORDS = 4096
+_MOST_BYTES = 2**24  # of all the fields, those that are not scored included
+
+
+@dataclass(frozen=True)
+class Chunk:
+    index: int
+    records: list[Record]
+
+    @property
+    def units(self) -> list[Unit]:
+        units: list[Unit] = []
+        for record in self.records:
+            if not record.continues_group:
+                units.append([])
+            units[-1] += record.items
+        return units
+
+
+def split(records: Iterable[Record]) -> Iterator[Chunk]:
+    """A group stays in one chunk."""
+    chunk = Chunk(0, [])
+    characters = size = 0
+    enough_characters = _FIRST_CHUNK_CHARACTERS
+
+    def is_full() -> bool:
+        return characters >= enough_characters or len(chunk.records) >= _MOST_RECORDS or size >= _MOST_BYTES
+
+    for record, ends_unit in _with_ends_of_units(records):
+        chunk.records.append(record)
+        characters += record.characters
+        size += size_in_memory(record.fields)
+        if ends_unit and is_full():
+            yield chunk
+            chunk = Chunk(chunk.index + 1, [])
+            characters = size = 0
+            enough_characters = min(_GROWTH * enough_characters, _MOST_CHARACTERS)
+    if chunk.records:
+        yield chunk
+
+
+def _with_ends_of_units(records: Iterable[Record]) -> Iterator[tuple[Record, bool]]:
+    """Only the next record shows that a group has ended. A record outside any group does not wait for it."""
+    waiting = None
+    for record in records:
+        if waiting is not None:
+            yield waiting, not record.continues_group
+        waiting = None if record.group is None else record
+        if waiting is None:
+            yield record, True
+    if waiting is not None:
+        yield waiting, True

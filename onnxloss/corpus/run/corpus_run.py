@@ -1,0 +1,105 @@
+"""Score a corpus record by record, and hand on those that are kept. corpus/run/resume.py sends them to files."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from onnxloss import progress
+from onnxloss.corpus import figures
+from onnxloss.corpus.figures import Figures, ScoredRecord
+from onnxloss.corpus.read.reader import Reader
+from onnxloss.corpus.read.records import Record
+from onnxloss.corpus.run import chunk_scoring, chunks
+from onnxloss.corpus.run.chunk_scoring import ScoredChunks
+from onnxloss.corpus.run.chunks import Chunk
+from onnxloss.corpus.run.selection import NO_CUT, Filter, Rank
+from onnxloss.corpus.run.summary import Summary, Tally, count_tokens
+from onnxloss.corpus.spec import Task
+from onnxloss.errors import OnnxLossError
+from onnxloss.notices import warn
+from onnxloss.scoring.chat.conversations import NO_TURNS
+from onnxloss.scoring.engine import RunBatches
+from onnxloss.scoring.model import Model
+from onnxloss.scoring.perplexity.measure import LossObserver
+from onnxloss.scoring.perplexity.totals import warn_if_guessing
+
+Emit = Callable[[ScoredRecord], None]
+
+_LONG_FOR_FLAT_ROWS = 10_000  # characters
+
+
+@dataclass(frozen=True)
+class CorpusRun:
+    model: Model
+    reader: Reader
+    task: Task
+    filter: Filter
+    ray_address: str | None = None
+    observe: LossObserver | None = None  # needs `task.keep_windows`
+    show_progress: bool = True
+
+    def score(
+        self, waiting: Iterable[Chunk], tally: Tally, advance: progress.Advance, run_batches: RunBatches | None = None
+    ) -> ScoredChunks:
+        if self.ray_address is None:
+            scored = chunk_scoring.in_this_process(self.model, self.task, waiting, advance, run_batches)
+        else:
+            from onnxloss.corpus.run import cluster
+
+            scored = cluster.score(self.ray_address, self.model, self.task, waiting, advance)
+        for chunk, results in scored:
+            tally.new_tokens += sum(map(count_tokens, results))
+            yield chunk, results
+
+    def count(self, result: Figures, tally: Tally) -> None:
+        """Once for every record, kept or not."""
+        for request, losses in chunk_scoring.take_windows(result):
+            if self.observe is not None:
+                self.observe(request, losses)
+        tally.add(result, chunk_scoring.take_unread(result))
+
+    def output_rows(self, record: Record, result: Figures, number: int, cut: Rank = NO_CUT) -> Iterator[ScoredRecord]:
+        """None for a record that the filter drops, and several for one that is cut into words or tokens."""
+        if not self.filter.keeps(result, number, cut):
+            return
+        place = self.reader.place_of(number)
+        scored = ScoredRecord(record.fields, {name: value for name, value in result.items() if name[0] != "_"}, place)
+        if self.task.rows is None:
+            yield scored
+            return
+        if record.characters > _LONG_FOR_FLAT_ROWS:
+            unit = self.task.rows
+            warn(f"--rows repeats a text beside each {unit}, and some texts are long. --per-{unit} writes far less.")
+        yield from figures.flattened(scored, self.task)
+
+    def conclude(self, tally: Tally) -> Rank:
+        """After the last record, say what the user should know. Returns the cut for --keep-fraction."""
+        summary = tally.summary
+        if not summary.tokens:
+            raise OnnxLossError(f"Nothing to score: {self._why_nothing(summary.rows)}")
+        summary.task = self.task.model_task
+        summary.bad_rows = self.reader.skipped_count
+        self.reader.report_skipped()
+        warn_if_guessing(summary.nll, summary.tokens, self.model.manifest.model.vocab_size)
+        return tally.finish_and_cut(has_perplexities=not self.task.has_choices)
+
+    def _why_nothing(self, row_count: int) -> str:
+        if self.reader.options.chat and row_count:
+            return NO_TURNS
+        if self.task.label and row_count:
+            return f"all {row_count:,} rows are empty. Check the input and --field."
+        found = f"all {row_count:,} rows are empty or a single token" if row_count else "there are no rows"
+        return f"{found}. Check the input and --field; --bos scores a single token."
+
+
+def to_stream(run: CorpusRun, emit: Emit) -> Summary:
+    """Hand over each record as soon as its chunk is scored."""
+    with contextlib.closing(Tally(run.filter)) as tally:
+        with progress.bar("Scoring rows", None, run.show_progress) as advance:
+            for chunk, results in run.score(chunks.split(run.reader), tally, advance):
+                for record, result in zip(chunk.records, results, strict=True):
+                    for row in run.output_rows(record, result, number=tally.summary.rows):
+                        emit(row)
+                    run.count(result, tally)
+        run.conclude(tally)
+        return tally.stop_the_clock()

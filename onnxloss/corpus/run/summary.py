@@ -1,0 +1,110 @@
+"""The figures of a whole scoring run."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxloss.corpus.figures import Figures, notices_in
+from onnxloss.corpus.run.selection import NO_CUT, Filter, Rank, Ranking, lacking_context
+from onnxloss.notices import Notice, so_far, tell
+from onnxloss.scoring.text.row_notices import CUT_CONTEXT, RowCounts
+from onnxloss.scoring.text.unread import Unread
+from onnxloss.store.manifest import CAUSAL
+
+_QUANTILES = (0.0, 0.05, 0.25, 0.5, 0.75, 0.95, 1.0)
+
+
+@dataclass
+class Summary:
+    """What `score --json` prints. Its counts are of the input's rows."""
+
+    rows: int = 0
+    written: int = 0
+    filtered: int = 0  # outside the bounds, or past the share to keep
+    null_rows: int = 0  # with nothing to score
+    bad_rows: int = 0  # skipped, since they could not be read
+    tokens: int = 0
+    nll: float = 0.0
+    already_done: bool = False
+    unknown_tokens: int = 0  # these two are as in `Unread`
+    dropped_characters: int = 0
+    perplexity_quantiles: dict[str, float] | None = None  # of all rows, kept or not; keys such as "0.25"
+    highest_kept_perplexity: float | None = None  # with --keep-fraction
+    reused_tokens: int = 0  # those of `tokens` whose scores an earlier run had stored
+    seconds: float | None = None  # of this run alone, once the model was found
+    tokens_per_second: float | None = None  # of the tokens that were not reused; None if there are none
+    task: str = CAUSAL  # for "masked", the perplexities are pseudo ones
+    notices: list[Notice] = field(default_factory=list)
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Summary":
+        """From its fields as JSON."""
+        return cls(**{**stored, "notices": [Notice(**notice) for notice in stored["notices"]]})
+
+
+def count_tokens(figures: Figures) -> int:
+    return sum(figures["choice_tokens"]) if "best" in figures else figures["tokens"]
+
+
+class Tally:
+    """Call `add` for every record in order, then `finish_and_cut`, and at last `close`."""
+
+    def __init__(self, keeping: Filter) -> None:
+        self.summary = Summary()
+        self.new_tokens = 0  # that this run has scored
+        self._keeping = keeping
+        self._ranking = Ranking()
+        self._row_counts = RowCounts()
+        self._started = time.perf_counter()
+
+    def add(self, figures: Figures, unread: Unread) -> None:
+        summary = self.summary
+        summary.unknown_tokens += unread.unknown_tokens
+        summary.dropped_characters += unread.dropped_characters
+        summary.tokens += count_tokens(figures)
+        self._row_counts.add(notices_in(figures))
+        if "best" in figures:
+            summary.nll += sum(filter(None, figures["choice_nll"]))
+            summary.null_rows += figures["best"] is None
+        elif figures["tokens"]:
+            summary.nll += figures["nll"]
+            self._ranking.add(figures["perplexity"], self._keeping.rank(figures, summary.rows))
+        else:
+            summary.null_rows += 1
+        summary.written += self._keeping.keeps(figures, summary.rows)
+        summary.rows += 1
+
+    @property
+    def has_notices(self) -> bool:
+        """Whether some record so far has any."""
+        return bool(self._row_counts.rows)
+
+    def finish_and_cut(self, has_perplexities: bool) -> Rank:
+        """Returns the last rank that --keep-fraction admits."""
+        summary, cut = self.summary, NO_CUT
+        if has_perplexities:
+            summary.perplexity_quantiles = {f"{share:g}": self._ranking.quantile(share) for share in _QUANTILES}
+        if self._keeping.keep_fraction is not None:
+            summary.written = min(summary.written, math.floor(self._keeping.keep_fraction * summary.rows + 0.5))
+            cut, summary.highest_kept_perplexity = self._ranking.cut(summary.written)
+        self._row_counts.tell("row")
+        if self._keeping.is_active:
+            summary.filtered = summary.rows - summary.null_rows - summary.written
+            if lacking_context() & self._row_counts.rows.keys():
+                tell(
+                    "filter",
+                    "A row that lacks some of its context passes no bound, and ranks after all others. To judge it by "
+                    f"its figure, pass --allow {CUT_CONTEXT}.",
+                )
+        return cut
+
+    def stop_the_clock(self) -> Summary:
+        self.summary.seconds = time.perf_counter() - self._started
+        self.summary.reused_tokens = self.summary.tokens - self.new_tokens
+        self.summary.tokens_per_second = self.new_tokens / self.summary.seconds or None
+        self.summary.notices = so_far()
+        return self.summary
+
+    def close(self) -> None:
+        self._ranking.close()

@@ -1,0 +1,52 @@
+"""What `score` computes for each record, and the fields that it adds to the output."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from onnxloss.scoring.rows import scores
+from onnxloss.scoring.rows.texts import ScoreOptions
+from onnxloss.store.manifest import CAUSAL
+
+TOTALS = ("nll", "tokens", "loss", "perplexity")
+CHOICE_FIGURES = ("choice_nll", "choice_tokens", "best")
+NOTICES = "notices"
+LISTS = ("per_token", "per_word")
+
+
+@dataclass(frozen=True)
+class Task:
+    options: ScoreOptions
+    keep_windows: bool = False  # for the HTML page; see `chunk_scoring.take_windows`
+    has_choices: bool = False
+    has_groups: bool = False
+    rows: str | None = None  # "word" or "token": the output has a row for each of those
+    model_task: str = CAUSAL
+
+    @property
+    def label(self) -> dict[str, str]:
+        """What each row of the output gains, unless the model is causal, so that its figures are not mistaken."""
+        return {} if self.model_task == CAUSAL else {"task": self.model_task}
+
+    @property
+    def lists(self) -> dict[str, list[str]]:
+        """For each list that is asked for, the fields of its items. The dataclasses have more, which hold None."""
+        options = self.options
+        is_asked = {"rank": options.rank, "entropy": options.entropy, "top": options.top_k is not None}
+
+        def names(item_type: type) -> list[str]:
+            return [field.name for field in dataclasses.fields(item_type) if is_asked.get(field.name, True)]
+
+        lists = {}
+        if options.lists_tokens and self.rows != "word":
+            lists["per_token"] = names(scores.TokenScore)
+        if options.lists_words:
+            lists["per_word"] = names(scores.WordScore)
+        return lists
+
+    @property
+    def added_fields(self) -> list[str]:
+        """Those of one row of the output."""
+        if self.rows is not None:
+            return ["row", "index", *self.lists[f"per_{self.rows}"], *self.label, NOTICES]
+        figures = CHOICE_FIGURES if self.has_choices else TOTALS
+        return [*figures, *self.label, *self.lists, NOTICES]

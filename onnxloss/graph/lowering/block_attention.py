@@ -1,0 +1,104 @@
+"""Attention for a CPU: a loop over blocks of queries, each against only the keys that it can see.
+
+The heads that share a key head are stacked into one matrix of queries, so no key or value is repeated, and the
+products are taller. graph/attention.py has the formula, and runtime/blocks.py cuts the blocks.
+"""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxloss.graph import attention, marks
+from onnxloss.graph.attention import SWAP_HEADS_AND_SEQUENCE, Attention
+from onnxloss.graph.contract import Span
+from onnxloss.graph.lowering import rotations
+from onnxloss.graph.ops import BOOL, FLOAT, INT64, Ops, tensor, tensor_sequence
+
+
+@dataclass(frozen=True)
+class _BlockInputs:
+    """Four body inputs, each a list with one tensor for each block. runtime/blocks.py explains and fills them."""
+
+    queries: ir.Value
+    open_range: ir.Value
+    edge_keys: ir.Value
+    edge_bias: ir.Value
+
+    @classmethod
+    def add_to(cls, graph: ir.Graph, span: Span) -> "_BlockInputs":
+        types = {"queries": INT64, "open_range": INT64, "edge_keys": INT64, "edge_bias": FLOAT}
+        inputs = {part: tensor_sequence(span.input_name(part), dtype) for part, dtype in types.items()}
+        graph.inputs.extend(inputs.values())
+        return cls(**inputs)
+
+
+def lower(op: Ops, fuse_rotations: bool) -> list[Span]:
+    """Replace every marked attention node. Returns the spans whose blocks the body now takes."""
+    blocks_by_span: dict[Span, _BlockInputs] = {}
+    rotary_kernel = rotations.Kernel(op, FLOAT)
+
+    def rotated(x: ir.Value, heads: int, size: int) -> ir.Value:
+        rotation = rotations.find(x, size) if fuse_rotations else None
+        return x if rotation is None else rotary_kernel.rotate(rotation, rotation.x, heads, size, sequence_axis=2)
+
+    def lower_layer(op: Ops, node: ir.Node) -> ir.Value:
+        layer = Attention.of(node)
+        if layer.span not in blocks_by_span:
+            blocks_by_span[layer.span] = _BlockInputs.add_to(op.graph, layer.span)
+        queries = rotated(layer.query, layer.heads, layer.head_size)
+        keys = rotated(layer.key, layer.kv_heads, layer.head_size)
+        return _loop(op, layer, queries, keys, blocks_by_span[layer.span])
+
+    marks.lower(op, "Attention", lower_layer)
+    return list(blocks_by_span)
+
+
+def _loop(op: Ops, layer: Attention, queries: ir.Value, keys: ir.Value, blocks: _BlockInputs) -> ir.Value:
+    number = tensor("block", INT64, [])
+    keep_going = tensor("keep_going", BOOL, [])
+    results_so_far = tensor_sequence("results_so_far", FLOAT)
+    loop = op.subgraph("attention", [number, keep_going, results_so_far])
+    query_columns, key_columns, bias = _read_block(loop, blocks, number)
+    result = _attend(
+        loop,
+        layer,
+        query=loop.Gather(queries, query_columns, axis=2),
+        key=loop.Gather(keys, key_columns, axis=2),
+        value=loop.Gather(layer.value, key_columns, axis=2),
+        bias=bias,
+    )
+    with_this_result = loop.SequenceInsert(results_so_far, result)
+    with_this_result.type = results_so_far.type
+    loop.output(keep_going, "still_going", BOOL, [])
+    loop.graph.outputs.append(with_this_result)
+
+    results = op.Loop(op.SequenceLength(blocks.queries), True, op.SequenceEmpty(), body=loop.graph)
+    return attention.split_heads(op, layer, op.ConcatFromSequence(results, axis=1))
+
+
+def _read_block(op: Ops, blocks: _BlockInputs, number: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """One block's query columns, its key columns, and its bias [batch, 1, queries, keys].
+
+    The open keys come first. Every query sees them, so their bias is the zeros that Pad puts in front.
+    """
+    open_range = op.SequenceAt(blocks.open_range, number)
+    open_keys = op.Range(op.Gather(open_range, 0), op.Gather(open_range, 1), 1)
+    key_columns = op.join(open_keys, op.SequenceAt(blocks.edge_keys, number))
+    padding_before_and_after = op.join([0, 0, 0], op.Shape(open_keys), [0, 0, 0, 0])
+    bias = op.Pad(op.SequenceAt(blocks.edge_bias, number), padding_before_and_after)
+    return op.SequenceAt(blocks.queries, number), key_columns, bias
+
+
+def _attend(op: Ops, layer: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value) -> ir.Value:
+    """From one block's inputs, [batch, heads or kv_heads, queries or keys, size], to [batch, queries, heads, size]."""
+
+    def stacked(x: ir.Value) -> ir.Value:
+        """[batch, heads, queries, n] to [batch, kv_heads, queries of all the heads that share it, n]."""
+        return op.Reshape(x, [0, layer.kv_heads, -1, 0])
+
+    def unstacked(x: ir.Value) -> ir.Value:
+        return op.Reshape(x, [0, layer.heads, -1, 0])
+
+    scores = unstacked(op.contrib("FusedMatMul", stacked(query), key, transB=1, alpha=layer.scale))
+    shares = attention.shares_of(op, layer, scores, bias)
+    return op.Transpose(unstacked(op.MatMul(stacked(shares), value)), perm=SWAP_HEADS_AND_SEQUENCE)

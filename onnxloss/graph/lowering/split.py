@@ -1,0 +1,52 @@
+"""Cut a core into the two graphs that the runner runs: the body and the head. No product's weight is in both."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxloss.graph import cleanup, foreign, projection
+from onnxloss.graph.contract import BodySignature, Lowering, Reduction
+from onnxloss.graph.lowering import body, head
+from onnxloss.graph.precision.int8 import portable
+from onnxloss.store.manifest import MANIFEST_FILE, Manifest, damaged
+
+
+@dataclass(frozen=True)
+class Split:
+    body: ir.Model
+    heads: dict[str, ir.Model]  # by the name of a `Reduction`. One that has none of its own runs in that of LOSS.
+    signature: BodySignature
+
+
+def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
+    """This uses up `core`, which becomes the body."""
+    traced_with_own_cache = len(core.graph.outputs) > 1
+    if traced_with_own_cache:
+        foreign.feed_other_inputs(core, attention_sizes={})
+    vocab_size = manifest.model.vocab_size
+    _check_vocab_size(core.graph.outputs[0], vocab_size)
+    if lowering.portable_int8 and manifest.options.precision == "int8" and not manifest.source.attached:
+        portable.convert(core.graph)
+        cleanup.finish(core)
+    found = projection.find(core.graph, manifest.source.attached)
+    if lowering.standard_operators:
+        heads = {only.name: head.build(core, found, vocab_size, lowering.tile_width, only) for only in Reduction}
+    else:
+        heads = {Reduction.LOSS.name: head.build(core, found, vocab_size, lowering.tile_width)}
+    shares_head_weight = _has_shared_matrix(heads[Reduction.LOSS.name], core)
+    signature = body.build(core, found, manifest, lowering)
+    return Split(core, heads, dataclasses.replace(signature, shares_head_weight=shares_head_weight))
+
+
+def _has_shared_matrix(head: ir.Model, core: ir.Model) -> bool:
+    """Whether the head has a copy of a matrix that several of the core's nodes read."""
+    originals = (value for name, value in core.graph.initializers.items() if name in head.graph.initializers)
+    return any(len(value.shape or ()) == 2 and len(value.consumers()) > 1 for value in originals)
+
+
+def _check_vocab_size(logits: ir.Value, vocab_size: int) -> None:
+    width = logits.shape[-1] if logits.shape else None
+    if isinstance(width, int) and width != vocab_size:
+        raise damaged(Path(MANIFEST_FILE), f"it gives a vocabulary of {vocab_size}, and the graph {width}")

@@ -1,0 +1,1 @@
+"""The jobs that write a folder or a graph."""

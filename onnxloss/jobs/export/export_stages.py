@@ -1,0 +1,288 @@
+"""The stages of an export in fp32. jobs/export/exporting.py runs them, and none holds all the weights in memory.
+
+1. `load`: the PyTorch model and its tokenizer, and what can be learnt about them.
+2. `trace`: the core graph, whose weights are still PyTorch's tensors.
+3. `ask_pytorch`: its answers to the self-check.
+4. `write`: the folder's files, one weight at a time.
+5. `prove`: both ways of running the folder against those answers.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx_ir as ir
+
+from onnxloss import stages
+from onnxloss.checks.parity import cases, judge, reference, task_cases, tolerances
+from onnxloss.checks.parity.reference import Reference
+from onnxloss.errors import MachineError, OnnxLossError
+from onnxloss.exporters.load.origin import Origin
+from onnxloss.graph import packing
+from onnxloss.jobs.export import folders
+from onnxloss.notices import warn
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.store import model_config
+from onnxloss.store.manifest import (
+    CAUSAL,
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    MASKED,
+    SEQ2SEQ,
+    Capabilities,
+    ExportOptions,
+    Manifest,
+    ModelFacts,
+    Source,
+    not_for_task,
+)
+from onnxloss.training import artifacts
+
+if TYPE_CHECKING:
+    from onnxloss.exporters.load.behaviour import Behaviour
+    from onnxloss.exporters.load.hf_tokenizer import Found
+
+# Each run of a row reads all the weights. The longer rows hold most of the tokens, and show the rounding error alone.
+_SHORTEST_ROUNDED_ROW = 16
+
+
+class PathFailedError(Exception):
+    """The fused or the plain path gives no graph, or a wrong one. The other may still work."""
+
+
+@dataclass(frozen=True)
+class ExportJob:
+    origin: Origin
+    options: ExportOptions
+    run: RunOptions  # for the self-check
+    tokenizer: Any = None
+    context_length: int | None = None  # in place of the config's
+    trainable: Sequence[str] = ()  # patterns
+    source_language: str | None = None
+    target_language: str | None = None
+
+
+@dataclass(frozen=True)
+class LoadedSource:
+    model: Any  # a private float32 copy, to trace
+    reference_model: Any  # the same, but where an adapter was merged into that one, this has it unmerged
+    tokenizer: Any  # transformers', or None if there is none that a folder can hold
+    config: dict[str, Any]
+    behaviour: "Behaviour"
+    manifest: Manifest  # as far as it is known before a trace
+
+
+@dataclass(frozen=True)
+class TracedCore:
+    core: ir.Model
+    manifest: Manifest  # with the capabilities that are still to be proved
+    doubtful_lengths: list[int]
+
+
+def load(job: ExportJob) -> LoadedSource:
+    from onnxloss.exporters import recipes
+    from onnxloss.exporters.load import hf_tokenizer, inspection, kinds, loading
+    from onnxloss.exporters.load.behaviour import PositionIds
+
+    stages.begin("Loading the model, and trying it on a few short rows")
+    origin = job.origin
+    reference_model = loading.load(origin)
+    task = kinds.task_of_model(reference_model)
+    found, tokenizer_facts = _load_tokenizer(job, task)
+    if found.problem is not None:
+        warn(f"The folder will score token ids, but no text. {found.problem}")
+    recipe = recipes.BY_TASK[task]
+    behaviour = recipe.observe(reference_model)
+    model = loading.for_export(reference_model, origin)
+    if job.options.position_ids and behaviour.position_ids is PositionIds.OFFSET:
+        raise OnnxLossError("This model does not count its positions from 0. Leave out --position-ids.")
+    if job.options.position_ids and behaviour.position_ids is PositionIds.UNUSED:
+        warn("This model makes no use of position ids, so that input is ignored, as it is in PyTorch.")
+    if job.options.token_type_ids and not behaviour.task_facts["token_types"]:
+        raise OnnxLossError("This model has no token types. Leave out --token-type-ids.")
+    own_length = recipe.context_length(model)
+    if own_length and (job.context_length or 0) > own_length and inspection.has_position_table(model):
+        raise OnnxLossError(f"This model's table of positions ends at {own_length:,} tokens. Lower --context.")
+    if (mask_id := tokenizer_facts.get("mask_token_id") or 0) >= behaviour.input_vocab_size:
+        raise OnnxLossError(
+            f"The tokenizer's mask token has id {mask_id}, and the model's vocabulary has {behaviour.input_vocab_size} "
+            "entries. Pass the model's own tokenizer as --tokenizer."
+        )
+
+    in_config = hf_tokenizer.special_ids(inspection.text_config(model))
+    bos_id, eos_id = model_config.special_ids(
+        hf_tokenizer.special_ids(found.tokenizer), in_config, behaviour.vocab_size
+    )
+    facts = ModelFacts(
+        vocab_size=behaviour.vocab_size,
+        context=job.context_length or own_length,
+        bos_token_id=bos_id,
+        eos_token_id=eos_id,
+        embedded_ids=behaviour.input_vocab_size if behaviour.input_vocab_size < behaviour.vocab_size else None,
+        why_no_tokenizer=found.problem,
+        key_budget=inspection.key_budget(model),
+        task=task,
+        **behaviour.task_facts,
+        **tokenizer_facts,
+    )
+    config = inspection.config_document(model)
+    source = Source(
+        name=origin.name,
+        model_type=config["model_type"],
+        fingerprint=inspection.fingerprint(reference_model),
+        live=origin.is_live,
+        state=inspection.buffers_digest(reference_model),
+    )
+    manifest = Manifest(
+        source=source if origin.is_live else _with_its_place(source, origin),
+        options=dataclasses.replace(job.options, precision="fp32", single_file=False),
+        model=facts,
+        capabilities=Capabilities(positions=behaviour.takes_position_ids),
+        trainable=trainable_parameters(model, job.trainable) if job.options.for_training else [],
+    )
+    tokenizer = found.tokenizer if found.can_be_saved else None
+    return LoadedSource(model, reference_model, tokenizer, config, behaviour, manifest)
+
+
+def _load_tokenizer(job: ExportJob, task: str) -> tuple["Found", dict[str, Any]]:
+    """Also the fields of `ModelFacts` that it gives for this task."""
+    from onnxloss.exporters.load import hf_tokenizer
+    from onnxloss.exporters.recipes import seq2seq_tokenizer
+
+    found = hf_tokenizer.load(job.origin, job.tokenizer)
+    if task == SEQ2SEQ:
+        found = seq2seq_tokenizer.prepare(found, job.source_language, job.target_language)
+        return found, seq2seq_tokenizer.languages(found.tokenizer)
+    if job.source_language or job.target_language:
+        raise not_for_task("--src-lang" if job.source_language else "--tgt-lang", task)
+    return found, {"mask_token_id": getattr(found.tokenizer, "mask_token_id", None)} if task == MASKED else {}
+
+
+def _with_its_place(source: Source, origin: Origin) -> Source:
+    """All that `check` needs to find the same files again, whatever has been pushed since."""
+    source = dataclasses.replace(source, revision=origin.location.commit(), subfolder=origin.subfolder)
+    base = origin.checkpoint.weights
+    if origin.checkpoint.adapter is None:
+        return source
+    return dataclasses.replace(source, base=base.recorded_name, base_revision=base.commit())
+
+
+def trainable_parameters(model: Any, patterns: Sequence[str]) -> list[str]:
+    """Refuses, before any slow work, what cannot be trained."""
+    from onnxloss.exporters.load import inspection
+
+    chosen = artifacts.choose_parameters(inspection.parameter_names(model), patterns)
+    model_type = getattr(inspection.text_config(model), "model_type", type(model).__name__)
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    artifacts.check_trainable(model_type, shapes, chosen)
+    return chosen
+
+
+def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> TracedCore:
+    """`fused` marks attention."""
+    from onnxloss.exporters.trace.tracing import trace as trace_model
+
+    stages.begin("Tracing it again, with its own attention" if earlier_notes else "Tracing it into an ONNX graph")
+    manifest = source.manifest
+    try:
+        traced = trace_model(source.model, source.behaviour, manifest, fused)
+    except MachineError:
+        raise
+    except OnnxLossError as error:
+        raise PathFailedError(str(error)) from error
+    for length in traced.doubtful_lengths:
+        if length > cases.DEFAULT_MAX_LENGTH + 1:  # too long for the self-check to try
+            raise PathFailedError(
+                f"its code takes another path by {length:,} tokens, and a trace records only one. To stay below "
+                f"that, pass --context {length - 1}"
+            )
+
+    # `prove` will try packing, but the self-check's rows are too short to show these two obstacles.
+    depends_on_length = traced.length_switch is not None
+    can_try_packing = fused and not depends_on_length and not packing.computes_with_columns(traced.core.graph)
+    notes = list(earlier_notes)
+    if fused and not can_try_packing:
+        notes.append("Not packed: a token's result depends on its row's length, or on its place in the row")
+    facts = dataclasses.replace(
+        manifest.model, attention_window=traced.attention_window, length_switch=traced.length_switch
+    )
+    capabilities = dataclasses.replace(
+        manifest.capabilities, fused=fused, packed=can_try_packing, whole_rows=depends_on_length
+    )
+    manifest = dataclasses.replace(manifest, model=facts, capabilities=capabilities, notes=notes)
+    return TracedCore(traced.core, manifest, traced.doubtful_lengths)
+
+
+def ask_pytorch(source: LoadedSource, traced: TracedCore, final_precision: str) -> Reference:
+    from onnxloss.exporters import recipes
+
+    stages.begin("Computing PyTorch's losses, to compare with")
+    roundings = ["fp32", "fp16"] if final_precision == "fp16" else ["fp32"]
+    facts = traced.manifest.model
+    own_cases = task_cases.recast(cases.for_self_check(facts, traced.doubtful_lengths), facts)
+    shortest = min(_SHORTEST_ROUNDED_ROW, facts.context_length or _SHORTEST_ROUNDED_ROW)
+    answer_row = functools.partial(
+        recipes.BY_TASK[facts.task].answer_row, source.reference_model, roundings, shortest_rounded=shortest
+    )
+    return reference.compute(own_cases, answer_row)
+
+
+def write(folder: Path, source: LoadedSource, traced: TracedCore) -> None:
+    """Write all but the manifest."""
+    from onnxloss.exporters.load import hf_tokenizer, inspection
+    from onnxloss.exporters.recipes import seq2seq_tokenizer
+
+    stages.begin("Writing the graph and its fp32 weights")
+    if source.tokenizer is not None:
+        hf_tokenizer.save(source.tokenizer, folder)
+        if traced.manifest.model.task == SEQ2SEQ:
+            seq2seq_tokenizer.save_forms(source.tokenizer, folder)
+    (folder / CONFIG_FILE).write_text(json.dumps(source.config, indent=2, default=str) + "\n")
+    if generation := inspection.generation_document(source.model):
+        (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2, default=str) + "\n")
+    folders.write_graphs(folder, traced.core, traced.manifest)
+
+
+def prove(folder: Path, manifest: Manifest, run: RunOptions, expected: Reference) -> Manifest:
+    """Returns the manifest with what was proved."""
+    stages.begin("Comparing the fp32 model with PyTorch")
+    try:
+        return _prove_against(folder, manifest, run, expected)
+    except MachineError:
+        raise
+    except OnnxLossError as error:
+        raise PathFailedError(str(error)) from error
+
+
+def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, expected: Reference) -> Manifest:
+    """model.onnx must match. The runner must too, with its shortcut or else without."""
+    tolerance = tolerances.for_precision("fp32", expected)
+    model_results = judge.check_model_onnx(folder, manifest, run, expected, tolerance)
+    judge.raise_unless_passed(model_results)
+
+    def with_proved_runner(manifest: Manifest) -> Manifest:
+        runner_results = judge.check_runner(folder, manifest, run, expected, tolerance)
+        judge.raise_unless_passed(runner_results)
+        return folders.with_parity(manifest, model_results + runner_results)
+
+    if manifest.capabilities.packed or manifest.model.task == SEQ2SEQ:
+        try:
+            return with_proved_runner(manifest)
+        except MachineError:
+            raise
+        except OnnxLossError as error:
+            manifest = _without_shortcut(manifest, str(error))
+    return with_proved_runner(manifest)
+
+
+def _without_shortcut(manifest: Manifest, reason: str) -> Manifest:
+    """For a causal model that is packing. For an encoder-decoder it is padding a source, or leaving padding out."""
+    if manifest.model.task == CAUSAL:
+        capabilities, note = dataclasses.replace(manifest.capabilities, packed=False), "Not packed"
+    else:
+        capabilities, note = dataclasses.replace(manifest.capabilities, whole_rows=True), "Sources are never padded"
+    return dataclasses.replace(manifest, capabilities=capabilities, notes=[*manifest.notes, f"{note}: {reason}"])

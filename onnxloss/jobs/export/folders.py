@@ -1,0 +1,61 @@
+"""Steps that every job which writes a folder shares."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxloss.checks.parity import judge, ties, tolerances
+from onnxloss.checks.parity.judge import CaseResult
+from onnxloss.checks.parity.reference import Reference
+from onnxloss.errors import MachineError, OnnxLossError
+from onnxloss.graph import onnx_io
+from onnxloss.graph.public import model_onnx
+from onnxloss.runtime.providers import RunOptions
+from onnxloss.store.manifest import CORE_FILE, MODEL_FILE, Manifest
+
+LIMITS_KEY = "onnxloss.limits"  # in model.onnx's metadata, which quantisers keep, so that `attach` need not guess them
+
+
+def write_graphs(folder: Path, core: ir.Model, manifest: Manifest) -> None:
+    """Write model.onnx, its weights and the core. This takes `core` apart."""
+    model = model_onnx.build(core, manifest)
+    limits = {"context": manifest.model.context, "length_switch": manifest.model.length_switch}
+    model.metadata_props[LIMITS_KEY] = json.dumps(limits)
+    onnx_io.save(model, folder / MODEL_FILE, manifest.options.single_file)
+    onnx_io.save_core(core, model, folder / CORE_FILE)
+
+
+def prove_again(folder: Path, manifest: Manifest, run: RunOptions, reference: Reference) -> Manifest:
+    """Check a model in its final precision and on its provider, once it has been proved in fp32 on the CPU."""
+    precision = manifest.options.precision
+    try:
+        results = judge.check_folder(folder, manifest, run, reference, tolerances.for_precision(precision, reference))
+        judge.raise_unless_passed(results)
+    except MachineError:
+        raise
+    except OnnxLossError as error:
+        if run.find_provider().is_cpu:
+            raise OnnxLossError(f"This model is right in fp32 but not in {precision}: {error}") from error
+        raise OnnxLossError(
+            f"This model is right in fp32 on the CPU, but not in {precision} on {run.provider}: "
+            f"{str(error).rstrip('.')}. Export it without --provider. `onnxloss check --provider {run.provider}` then "
+            "shows every difference."
+        ) from error
+    return with_parity(manifest, results)
+
+
+def with_parity(manifest: Manifest, passed_results: list[CaseResult], against: str = "PyTorch") -> Manifest:
+    """The manifest with a summary of its self-check."""
+    worst = max(passed_results, key=lambda result: result.error)
+    summary = {
+        "passed": True,
+        "against": against,
+        "cases": len(passed_results),
+        "worst_error": worst.error,
+        "tolerance": worst.tolerance,
+        "provider": worst.provider,
+    }
+    notes = manifest.notes + ties.notes([result.tokens_after_ties for result in passed_results])
+    return dataclasses.replace(manifest, parity=summary, notes=list(dict.fromkeys(notes)))

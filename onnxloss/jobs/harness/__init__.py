@@ -1,0 +1,1 @@
+"""lm-evaluation-harness: our backend for it, and the `eval` job."""

@@ -1,0 +1,1 @@
+"""One figure for a corpus, by one of several definitions."""

@@ -1,0 +1,1 @@
+"""A result for each text, and for its tokens, words and regions."""
