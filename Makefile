@@ -58,7 +58,7 @@ test-cuda-here:
 	$(PYTHON) -P -c 'import hypothesis, msgspec, onnxscript, pytest, transformers, typer, xdist'
 	$(PYTHON) -P -c 'import torch; exit(0 if torch.cuda.is_available() else "This PyTorch cannot use a GPU.")'
 	$(PYTHON) -P -m onnxloss doctor
-	OMP_NUM_THREADS=2 $(PYTHON) -P -m pytest -q -n $(JOBS) -m cuda tests/runtime/test_cuda.py
+	OMP_NUM_THREADS=2 $(PYTHON) -P -m pytest -q -n $(JOBS) -m cuda tests/runtime/backends/test_cuda.py
 	$(PYTHON) -P -m benchmarks.cuda
 
 test-lowest: $(LOWEST)/.ready
@@ -74,10 +74,10 @@ test-docs: $(VENV)/.dev $(TRAIN)/.ready
 	TRAIN_PYTHON=$(abspath $(TRAIN))/bin/python $(VENV)/bin/pytest -q -m docs tests/test_docs.py
 
 test-tokenizers: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --hypothesis-profile long tests/pitfalls/test_tokenizers.py
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --hypothesis-profile long tests/scoring/text/test_tokenizers.py
 
 test-large: $(VENV)/.dev
-	$(VENV)/bin/pytest -q -m large tests/test_real_models.py tests/checks/test_ties.py tests/tasks/test_real_tasks.py
+	$(VENV)/bin/pytest -q -m large tests/test_real_models.py tests/checks/parity/test_ties.py tests/scoring/tasks/test_real_tasks.py
 	$(BENCH).large 1.1b
 
 test-8b: $(VENV)/.dev

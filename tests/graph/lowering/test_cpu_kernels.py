@@ -56,7 +56,7 @@ def test_a_product_whose_rows_would_clash_is_split(tmp_path):
 
 def test_int8_of_an_earlier_release_gets_no_new_kernel():
     """A kernel would change last bits, and the rounding would carry that into its scores."""
-    stored = Path(__file__).parents[1] / "fixtures" / "format-1"
+    stored = Path(__file__).parents[2] / "fixtures" / "format-1"
     assert "RotaryEmbedding" in operators(stored / "fp32", CPU)
     assert "RotaryEmbedding" not in operators(stored / "int8", CPU)
 

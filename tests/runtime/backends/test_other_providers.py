@@ -13,7 +13,7 @@ import torch
 import onnxloss
 from support import corpora, truth
 
-BUILD = Path(__file__).parents[2] / "build" / "openvino"
+BUILD = Path(__file__).parents[3] / "build" / "openvino"
 CPU_INFO = Path("/proc/cpuinfo")
 
 
