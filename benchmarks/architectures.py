@@ -21,7 +21,8 @@ from transformers.models.auto import modeling_auto
 
 import onnxloss
 from benchmarks.tables import markdown, write_section
-from onnxloss.runtime.providers import CUDA, OTHER
+from onnxloss.runtime.backends.cuda import CUDA
+from onnxloss.runtime.backends.others import OTHER
 from support import lowerings, tiny, truth
 
 RESULTS = Path("build/architectures")

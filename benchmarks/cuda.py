@@ -19,7 +19,7 @@ import transformers
 import onnxloss
 from benchmarks import llama_1b
 from benchmarks.tables import markdown
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.options.models import RunOptions
 from onnxloss.scoring.request import Request
 
 DEVICE = "cuda"

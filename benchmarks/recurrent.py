@@ -39,7 +39,7 @@ def main():
     requests = [Request.next_tokens(ids) for ids in windows]
 
     fused = onnxloss.load(folder).engine
-    scanned = lowerings.engine(folder, fused.runner.provider.with_lowering(linear_attention=False))
+    scanned = lowerings.engine(folder, fused.runner.backend.with_lowering(linear_attention=False))
     pytorch = peers.pytorch(source)
 
     def summed(engine):

@@ -18,6 +18,10 @@ class OnnxLossError(Exception):
     """Bad input or set-up. The message names the cause and the fix."""
 
 
+class BadRowError(OnnxLossError):
+    """One row cannot be scored, though others may be. A reader can name it, and skip it."""
+
+
 class MachineError(OnnxLossError):
     """This machine cannot do the work. That says nothing about the model, so no check may count it as a failure."""
 

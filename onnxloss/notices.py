@@ -12,12 +12,10 @@ has its own.
 """
 
 import contextlib
-import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import ParamSpec, TypeVar
 
 from onnxloss.errors import OnnxLossError, OnnxLossWarning, check_choice
 
@@ -45,8 +43,6 @@ WORDS = (
 WARNING = "warning"  # the kind of a notice that changes no figure
 
 Words = str | Iterable[str] | None
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -119,17 +115,6 @@ def gathering(allow: Words = None) -> Iterator[None]:
     outer = _gathering()
     with _set(_Gathering(outer.allowed | as_words(allow), outer.lists or ({},))):
         yield
-
-
-def gathers(job: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Run each call of a public function inside `gathering`, with the words of its keyword `allow`."""
-
-    @functools.wraps(job)
-    def run(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        with gathering(keywords.get("allow")):  # type: ignore[arg-type]
-            return job(*arguments, **keywords)
-
-    return run
 
 
 @contextlib.contextmanager

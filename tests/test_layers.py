@@ -7,6 +7,7 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     {"version", "errors", "progress", "columns", "grouping", "patching", "strict_json", "stages", "row_answer"},
     {"notices"},
+    {"options"},
     {"store"},
     {"graph"},
     {"runtime"},

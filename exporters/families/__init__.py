@@ -1,6 +1,6 @@
-"""Adapters for the few modules and functions that cannot be traced.
+"""Stand-ins for the few modules and functions that cannot be traced.
 
-An adapter for a module is a function, in a small file of this folder, that changes that module in the copy that is
+For a module there is a function, in a small file of this folder, that changes that module in the copy that is
 traced. A function of a model's Python file is replaced there, for the time of a trace. The self-check compares the
 result with the untouched model.
 """
@@ -17,7 +17,7 @@ from onnxloss import patching
 from onnxloss.exporters.families import dbrx, indexer, recurrent_gemma, rwkv, xlstm
 from onnxloss.exporters.trace import mark_recurrence
 
-ADAPTERS: dict[str, Callable[[torch.nn.Module], None]] = {  # by the module's class name
+MODULES: dict[str, Callable[[torch.nn.Module], None]] = {  # by the module's class name
     "DbrxExperts": dbrx.adapt,
     "Qwen4ExpTextQSAIndexer": indexer.refuse_if_it_loops,  # changes nothing: FUNCTIONS adapts this module
     "RecurrentGemmaRglru": recurrent_gemma.adapt,
@@ -39,8 +39,8 @@ _WITH_OTHER_NAMESAKES = "transformers.models.deepseek_v4.modeling_deepseek_v4"  
 
 def adapt(model: torch.nn.Module) -> None:
     for module in model.modules():
-        if adapter := ADAPTERS.get(type(module).__name__):
-            adapter(module)
+        if change := MODULES.get(type(module).__name__):
+            change(module)
 
 
 @contextlib.contextmanager

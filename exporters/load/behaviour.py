@@ -13,7 +13,7 @@ from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.exporters import memory
 from onnxloss.exporters.load import kinds
 from onnxloss.exporters.load.inspection import valid_ids
-from onnxloss.exporters.trace.wrapper import Adapter
+from onnxloss.exporters.trace.wrapper import Wrapper
 
 # Two rows that agree in their first three ids.
 _PROBE = [[3, 4, 5, 6, 7, 2]]
@@ -42,12 +42,12 @@ class Behaviour:
 
 def observe(model: torch.nn.Module) -> Behaviour:
     """Refuses a model that gives no logits, or that sees ahead."""
-    adapter = Adapter(model)
-    logits = probe(adapter)
+    wrapper = Wrapper(model)
+    logits = probe(wrapper)
     sizes = vocab_sizes(model, logits)
-    if sees_ahead(logits, adapter):
+    if sees_ahead(logits, wrapper):
         raise kinds.sees_ahead_error(type(model).__name__)
-    return Behaviour(*sizes, _observe_position_ids(adapter, valid_ids(model, _PROBE), logits))
+    return Behaviour(*sizes, _observe_position_ids(wrapper, valid_ids(model, _PROBE), logits))
 
 
 def vocab_sizes(model: Any, logits: torch.Tensor) -> tuple[int, int]:
@@ -61,23 +61,23 @@ def vocab_sizes(model: Any, logits: torch.Tensor) -> tuple[int, int]:
     return vocab_size, min(vocab_size, getattr(embeddings, "num_embeddings", vocab_size))
 
 
-def sees_ahead(probed: torch.Tensor, adapter: Adapter) -> bool:
+def sees_ahead(probed: torch.Tensor, wrapper: Wrapper) -> bool:
     """Whether a later id changes an earlier position's logits. `probed` is what `probe` gave."""
-    with_other_ending = adapter.logits(valid_ids(adapter.model, _OTHER_ENDING))
+    with_other_ending = wrapper.logits(valid_ids(wrapper.model, _OTHER_ENDING))
     return not _same_predictions(probed[:, :_SHARED_LENGTH], with_other_ending[:, :_SHARED_LENGTH])
 
 
 def probe_digest(model: torch.nn.Module) -> str:
     """Of its logits for a few ids. A hook or a replaced method shows only in what the model computes."""
     with torch.no_grad():
-        return hashlib.sha256(probe(Adapter(model)).half().numpy().tobytes()).hexdigest()[:16]
+        return hashlib.sha256(probe(Wrapper(model)).half().numpy().tobytes()).hexdigest()[:16]
 
 
-def probe(adapter: Adapter) -> torch.Tensor:
+def probe(wrapper: Wrapper) -> torch.Tensor:
     """The logits of one short row. Refuses a model that gives none."""
-    class_name, ids = type(adapter.model).__name__, valid_ids(adapter.model, _PROBE)
+    class_name, ids = type(wrapper.model).__name__, valid_ids(wrapper.model, _PROBE)
     try:
-        logits = adapter.logits(ids)
+        logits = wrapper.logits(ids)
     except Exception as error:  # the model's own code
         memory.raise_if_it_ran_out(error, "ran the model")
         raise OnnxLossError(f"{class_name} does not run on token ids alone: {first_line(error)}") from error
@@ -86,17 +86,17 @@ def probe(adapter: Adapter) -> torch.Tensor:
     return logits
 
 
-def _observe_position_ids(adapter: Adapter, ids: torch.Tensor, logits_without: torch.Tensor) -> PositionIds:
-    passes_keywords_on = adapter.from_transformers and "kwargs" in adapter.keywords
-    if "position_ids" not in adapter.keywords and not passes_keywords_on:
+def _observe_position_ids(wrapper: Wrapper, ids: torch.Tensor, logits_without: torch.Tensor) -> PositionIds:
+    passes_keywords_on = wrapper.from_transformers and "kwargs" in wrapper.keywords
+    if "position_ids" not in wrapper.keywords and not passes_keywords_on:
         return PositionIds.UNUSED
     in_order = torch.arange(ids.shape[1])[None]
     try:
-        logits_in_order = adapter(ids, in_order)
+        logits_in_order = wrapper(ids, in_order)
     except TypeError:  # its **kwargs lead to a module that has positions of its own
         return PositionIds.UNUSED
     scrambled = in_order.flip(1) // 2  # other distances too, since rotary embeddings see only those
-    if torch.equal(logits_in_order, adapter(ids, scrambled)):
+    if torch.equal(logits_in_order, wrapper(ids, scrambled)):
         return PositionIds.UNUSED
     return PositionIds.FROM_ZERO if _same_predictions(logits_without, logits_in_order) else PositionIds.OFFSET
 

@@ -1,4 +1,4 @@
-"""Which task a model has, and which of transformers' classes loads it. No weight is read here."""
+"""Which task a model has, which is told from its class and its config. No weight is read here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,11 @@ from transformers.models.auto import modeling_auto
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.notices import refuse_unless_allowed
+from onnxloss.scoring import tasks
 from onnxloss.store.location import Location
-from onnxloss.store.manifest import CAUSAL, MASKED, SEQ2SEQ, wrong_task
+from onnxloss.store.manifest import CAUSAL
 
+MASKED, SEQ2SEQ = tasks.masked.TASK.name, tasks.seq2seq.TASK.name
 _CAUSAL_CLASSES = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 _MASKED_CLASSES = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES  # both by model type
 _SEQ2SEQ_CLASSES = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
@@ -70,17 +72,6 @@ def task_of_model(model: torch.nn.Module) -> str:
     return possible[0] if possible else CAUSAL
 
 
-def auto_class(config: Any, task: str, with_other_modalities: bool = False) -> Any:
-    """The one that loads this config's text model, alone if it can."""
-    if task != CAUSAL:
-        return transformers.AutoModelForMaskedLM if task == MASKED else transformers.AutoModelForSeq2SeqLM
-    is_multimodal = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    has_text_class = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if is_multimodal and (with_other_modalities or not has_text_class):
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
 def sees_ahead_error(title: str) -> OnnxLossError:
     return OnnxLossError(
         f"{title} sees ahead: a later token changes an earlier prediction, as in an encoder. Its loss would "
@@ -99,7 +90,7 @@ def _chosen(config: Any, title: str, possible: Sequence[str], wanted: str | None
         raise _no_head(title)
     task = wanted or possible[0]
     if task not in possible:
-        raise wrong_task(title, possible[0], task)
+        raise tasks.named(possible[0]).is_not(task, title)
     if task == CAUSAL and _sees_ahead(config):
         raise sees_ahead_error(title)
     return task

@@ -12,7 +12,7 @@ from transformers.models.auto import auto_factory
 
 from onnxloss import patching
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import memory
+from onnxloss.exporters import memory, recipes
 from onnxloss.exporters.families import rwkv
 from onnxloss.exporters.load import adapter_files, kinds, lazy_weights, load_warnings, lora, stored_weights
 from onnxloss.exporters.load.copying import private_copy
@@ -145,7 +145,7 @@ def _read_config(origin: Origin) -> tuple[Any, Any]:
     task = kinds.task_of_checkpoint(config, origin.task)
     if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True))):
         raise _quantised_error(origin, "its config has a quantization_config")
-    return config, kinds.auto_class(config, task, needs_whole_model)
+    return config, recipes.BY_TASK[task].auto_class(config, needs_whole_model)
 
 
 def _keywords(here: Location, origin: Origin) -> dict[str, Any]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.errors import OnnxLossError
+from onnxloss.options.models import SourceOptions
+from onnxloss.scoring import tasks
 from onnxloss.store import checkpoints, hub
 from onnxloss.store.checkpoints import Checkpoint
 from onnxloss.store.location import Location
-from onnxloss.store.manifest import TASKS
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Origin:
 
     def __post_init__(self) -> None:
         if self.task is not None:
-            check_choice("task", self.task, TASKS)
+            tasks.named(self.task)
         if self.revision is not None and hub.is_local(self.model):
             raise OnnxLossError("--revision picks a commit on the Hub, and this model is not from there. Leave it out.")
         if self.is_live and (self.subfolder or self.base):
@@ -34,18 +35,10 @@ class Origin:
             raise OnnxLossError(f"{self.model} has no folder {self.subfolder}. Check --subfolder.")
 
     @classmethod
-    def of(
-        cls,
-        model: Any,
-        revision: str | None,
-        subfolder: str | None,
-        base: str | Path | None,
-        trust_remote_code: bool,
-        task: str | None = None,
-    ) -> "Origin":
-        """From the keywords of `load` and `export`."""
-        subfolder = Path(subfolder).as_posix() if subfolder and Path(subfolder).parts else None
-        return cls(model, revision, subfolder, None if base is None else Location(str(base)), trust_remote_code, task)
+    def of(cls, model: Any, options: SourceOptions) -> "Origin":
+        subfolder, base = Path(options.subfolder or ""), None if options.base is None else Location(str(options.base))
+        inside = subfolder.as_posix() if subfolder.parts else None
+        return cls(model, options.revision, inside, base, options.trust_remote_code, options.task)
 
     @property
     def is_live(self) -> bool:

@@ -12,6 +12,7 @@ import transformers
 from onnxloss.exporters.load import inspection
 from onnxloss.graph import onnx_io, weights
 from onnxloss.graph.normalise import TRANSPOSED_SUFFIX
+from onnxloss.graph.precision import fp32
 from onnxloss.store.manifest import MODEL_FILE, Manifest
 
 
@@ -24,7 +25,7 @@ def assign(model: torch.nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
 
 def rebuild(folder: Path, manifest: Manifest) -> torch.nn.Module | None:
     """The PyTorch model of an exported folder, or None unless that gives back the very weights of its source."""
-    if manifest.options.precision != "fp32" or manifest.source.attached:
+    if manifest.options.precision != fp32.FORMAT.name or manifest.source.attached:
         return None
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,4 +1,4 @@
-"""How an encoder-decoder model is examined and traced. graph/public/pass_through.py lists its core's inputs."""
+"""How an encoder-decoder model is examined and traced. Its task's graph.py lists its core's inputs."""
 
 from typing import Any
 
@@ -8,9 +8,13 @@ import transformers
 from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.load import behaviour, inspection
 from onnxloss.exporters.load.behaviour import Behaviour
+from onnxloss.exporters.recipes import seq2seq_tokenizer
+from onnxloss.exporters.recipes.recipe import Recipe, Shortcut
 from onnxloss.exporters.reference import own_loss
-from onnxloss.exporters.trace.wrapper import Adapter, assume_same_sizes
+from onnxloss.exporters.trace.wrapper import Wrapper, assume_same_sizes
+from onnxloss.graph import token_sets
 from onnxloss.graph.contract import IGNORE
+from onnxloss.scoring.tasks import seq2seq
 
 AXES = [["sources", "sequence"], ["sources", "sequence"], ["batch", "target"], ["batch"]]
 # T5 has none of these. Its n_positions is only the length that it was trained on.
@@ -18,7 +22,7 @@ _LENGTH_KEYS = ("max_position_embeddings", "max_encoder_position_embeddings", "m
 _LABELS = [[5, 6, 7, IGNORE, IGNORE], [8, 9, 6, 7, 5]]
 
 
-class Seq2SeqAdapter(torch.nn.Module):
+class Seq2SeqWrapper(torch.nn.Module):
     """The encoder runs once for each source, and the decoder once for each target."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -46,7 +50,7 @@ class Seq2SeqAdapter(torch.nn.Module):
 
 
 def observe(model: torch.nn.Module) -> Behaviour:
-    vocab_size, _ = behaviour.vocab_sizes(model, behaviour.probe(Adapter(model)))
+    vocab_size, _ = behaviour.vocab_sizes(model, behaviour.probe(Wrapper(model)))
     own_loss.refuse_unless_cross_entropy(model)
     encoder = model.get_encoder()  # type: ignore[operator]
     tables = (module for module in encoder.modules() if isinstance(module, torch.nn.Embedding))
@@ -99,3 +103,19 @@ def _how_labels_are_shifted(model: Any) -> dict[str, Any]:
         f"{type(model).__name__} does not make its decoder's ids by shifting the labels, so `labels` alone do not "
         "define its loss. Use another model."
     )
+
+
+RECIPE = Recipe(
+    task=seq2seq.TASK,
+    auto_class=lambda *_: transformers.AutoModelForSeq2SeqLM,
+    observe=observe,
+    context_length=context_length,
+    prepare_tokenizer=seq2seq_tokenizer.prepare,
+    save_tokenizer=seq2seq_tokenizer.save_forms,
+    wrapper=Seq2SeqWrapper,
+    example=example,
+    axes=AXES,
+    mark_token_sets=token_sets.mark_all_steps,
+    shortcut=Shortcut({"whole_rows": True}, "Sources are never padded"),
+    answer_row=own_loss.answer_row,
+)

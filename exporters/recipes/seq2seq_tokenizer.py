@@ -15,7 +15,7 @@ _CUT_BY_SENTENCEPIECE = ("MarianTokenizer", "M2M100Tokenizer")  # scoring/tasks/
 _PROBE_ID = -1
 
 
-def prepare(found: Found, source_language: str | None, target_language: str | None) -> Found:
+def prepare(found: Found, source_language: str | None, target_language: str | None) -> tuple[Found, dict[str, Any]]:
     """Set the languages that the user named. The result says why, if the tokenizer cannot serve."""
     tokenizer, chosen = found.tokenizer, {"src_lang": source_language, "tgt_lang": target_language}
     if type(tokenizer).__name__ in _CUT_BY_SENTENCEPIECE and not getattr(tokenizer, "separate_vocabs", False):
@@ -23,16 +23,16 @@ def prepare(found: Found, source_language: str | None, target_language: str | No
     if not _marks_languages(tokenizer):
         if any(chosen.values()):
             raise OnnxLossError("This tokenizer marks no text with a language. Leave out --src-lang and --tgt-lang.")
-        return found
+        return found, {}
     for name, language in chosen.items():
         if language is not None:
             _refuse_unknown_language(tokenizer, language)
             setattr(tokenizer, name, language)
             tokenizer.init_kwargs[name] = language
+    facts = {"source_language": tokenizer.src_lang, "target_language": tokenizer.tgt_lang}
     if tokenizer.tgt_lang is None:
-        return Found(
-            tokenizer, "Its tokenizer marks each text with its language. Export with --src-lang and --tgt-lang."
-        )
+        problem = "Its tokenizer marks each text with its language. Export with --src-lang and --tgt-lang."
+        return Found(tokenizer, problem), facts
     if not all(chosen.values()):
         refuse_unless_allowed(
             "guessed-language",
@@ -40,14 +40,7 @@ def prepare(found: Found, source_language: str | None, target_language: str | No
             "last set, whichever languages your texts are in.",
             "Name both with `onnxloss export --src-lang ... --tgt-lang ...`, and use that folder.",
         )
-    return found
-
-
-def languages(tokenizer: Any) -> dict[str, str | None]:
-    """As fields of `ModelFacts`."""
-    if not _marks_languages(tokenizer):
-        return {}
-    return {"source_language": tokenizer.src_lang, "target_language": tokenizer.tgt_lang}
+    return found, facts
 
 
 def save_forms(tokenizer: Any, folder: Path) -> None:

@@ -1,8 +1,8 @@
 """Find the choices of a model that rounding alone could turn: which experts a token visits, or which keys it sees.
 
 A router picks the k best of some scores. Its *margin* is how far the last score that it took is ahead of the first that
-it left. Where that is within rounding, there is a *tie*: ONNX Runtime may rightly pick the other. checks/parity/ties.py says
-how a check allows for that. One row runs three times:
+it left. Where that is within rounding, there is a *tie*: ONNX Runtime may rightly pick the other. checks/parity/ties.py
+says how a check allows for that. One row runs three times:
 
 1. `Record` notes each choice and its margin.
 2. `Replay` makes the same choices while products are rounded another way, and sees how far the scores move.

@@ -13,7 +13,7 @@ from onnxloss.exporters import memory
 from onnxloss.exporters.load.copying import private_copy
 from onnxloss.exporters.reference import choices
 from onnxloss.exporters.trace.mark_modules import on_layer_outputs
-from onnxloss.exporters.trace.wrapper import Adapter
+from onnxloss.exporters.trace.wrapper import Wrapper
 from onnxloss.row_answer import RowAnswer, RowTies
 
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
@@ -124,7 +124,7 @@ def layer_outputs(model: torch.nn.Module, ids: np.ndarray) -> list[np.ndarray]:
 def _logits(model: torch.nn.Module, ids: np.ndarray) -> torch.Tensor:
     """[sequence] to [sequence, vocabulary]."""
     try:
-        return Adapter(model).logits(torch.from_numpy(ids)[None])[0]
+        return Wrapper(model).logits(torch.from_numpy(ids)[None])[0]
     except Exception as error:  # the model's own code
         raise failure(error, len(ids)) from error
 

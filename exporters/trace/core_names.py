@@ -11,7 +11,7 @@ def name_weights(graph: ir.Graph, first_names: Mapping[str, str]) -> set[str]:
     """Tied weights become one. `first_names` is from `inspection.weight_names`. Returns the names that are in use."""
     weights: dict[str, ir.Value] = {}
     for traced_name, value in list(graph.initializers.items()):
-        name = first_names.get(traced_name.removeprefix("model."))  # the adapter holds the model as `model`
+        name = first_names.get(traced_name.removeprefix("model."))  # the wrapper holds the model as `model`
         if name is None:
             continue
         graph.initializers.pop(traced_name)

@@ -1,13 +1,13 @@
-"""The adapter for past state, for a model whose attention cannot be marked: it is traced with its own cache."""
+"""The wrapper for past state, for a model whose attention cannot be marked: it is traced with its own cache."""
 
 import torch
 import transformers
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.exporters.trace.wrapper import Adapter
+from onnxloss.exporters.trace.wrapper import Wrapper
 
 
-class CachedAdapter(Adapter):
+class CachedWrapper(Wrapper):
     """(ids, mask [batch, past + sequence], positions, [key, value, key, ...]) -> logits, key, value, ..."""
 
     def forward(  # type: ignore[override]

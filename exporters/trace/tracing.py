@@ -27,7 +27,7 @@ from onnxloss.exporters.load.copying import private_copy
 from onnxloss.exporters.trace import conversion, core_names, guards, rotary
 from onnxloss.exporters.trace.mark_attention import AttentionMarker, NotMarkableError
 from onnxloss.exporters.trace.mark_modules import mark_modules
-from onnxloss.exporters.trace.past import CachedAdapter
+from onnxloss.exporters.trace.past import CachedWrapper
 from onnxloss.graph import normalise, weights
 from onnxloss.graph.ops import FLOAT
 from onnxloss.store.manifest import Manifest
@@ -50,7 +50,7 @@ class Traced:
 class _Call:
     """What torch.export is to trace, and the names that the graph's inputs and outputs then get."""
 
-    adapter: torch.nn.Module
+    wrapper: torch.nn.Module
     arguments: dict[str, Any]
     input_names: list[str]
     output_names: list[str]
@@ -85,7 +85,7 @@ def _trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fus
 
     def call_at(length: int) -> _Call:
         example = recipe.example(_random_ids(length, behaviour), behaviour)
-        return _Call(recipe.adapter(model), example, list(example), ["logits"])
+        return _Call(recipe.wrapper(model), example, list(example), ["logits"])
 
     call = call_at(_example_length(context_length))
     if fused:
@@ -125,7 +125,7 @@ def _example_length(context_length: int | None) -> int:
 def _mark_attention(model: torch.nn.Module, call: _Call) -> int | None:
     """Returns the widest window or chunk among the layers, if any has one."""
     marker = AttentionMarker(model)
-    call.adapter(**call.arguments)  # the marker learns each mask's span
+    call.wrapper(**call.arguments)  # the marker learns each mask's span
     if not marker.call_count:
         raise NotMarkableError("it does not use transformers' attention interface")
     return max(span.window or span.chunk for span in marker.spans if span is not None) or None
@@ -141,9 +141,9 @@ def _attention_window_in_config(model: torch.nn.Module) -> int | None:
 
 def _with_own_cache(model: torch.nn.Module, example: dict[str, Any], behaviour: Behaviour) -> _Call:
     """The example as the continuation of some earlier tokens, whose keys and values the model gives."""
-    adapter = CachedAdapter(model)
+    wrapper = CachedWrapper(model)
     earlier_ids = _random_ids(_PAST_LENGTH, behaviour)
-    _, *past = adapter(earlier_ids, torch.ones_like(earlier_ids), None, [])
+    _, *past = wrapper(earlier_ids, torch.ones_like(earlier_ids), None, [])
     ids = example["input_ids"]
     arguments: dict[str, Any] = {
         "input_ids": ids,
@@ -155,7 +155,7 @@ def _with_own_cache(model: torch.nn.Module, example: dict[str, Any], behaviour: 
     input_names += [f"past_key_values.{name}" for name in state_names]
     output_names = ["logits", *(f"present.{name}" for name in state_names)]
     arguments["past"] = [state.clone() for state in past]
-    return _Call(adapter, arguments, input_names, output_names)
+    return _Call(wrapper, arguments, input_names, output_names)
 
 
 def _export_program(call: _Call) -> torch.export.ExportedProgram:
@@ -171,7 +171,7 @@ def _export_program(call: _Call) -> torch.export.ExportedProgram:
     size_oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     with size_oblivious, contextlib.redirect_stderr(io.StringIO()):
         return torch.export.export(
-            call.adapter.eval(),
+            call.wrapper.eval(),
             arguments,
             dynamic_shapes=tuple(map(dynamic_axes, arguments)),
             prefer_deferred_runtime_asserts_over_guards=True,

@@ -1,4 +1,4 @@
-"""The general adapter: any causal model as a function from ids to logits. families.py has the special ones."""
+"""The general wrapper: any causal model as a function from ids to logits."""
 
 import inspect
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from onnxloss.exporters.load import kinds
-from onnxloss.store.manifest import SEQ2SEQ
+from onnxloss.scoring import tasks
 
 
-class Adapter(torch.nn.Module):
+class Wrapper(torch.nn.Module):
     """ids [batch, sequence] -> logits [batch, sequence, vocabulary], for rows padded only on the right."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -18,7 +18,7 @@ class Adapter(torch.nn.Module):
         self.model = model
         self.keywords = set(inspect.signature(model.forward).parameters)
         self.from_transformers = isinstance(model, transformers.PreTrainedModel)
-        self.needs_labels = kinds.task_of_model(model) == SEQ2SEQ
+        self.needs_labels = tasks.named(kinds.task_of_model(model)).needs_contexts
 
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor | None = None) -> torch.Tensor:
         """What is traced. It passes a mask of ones, since without one transformers looks for packed rows."""

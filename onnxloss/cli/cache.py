@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from onnxloss.cli import options, terminal
+from onnxloss.cli import flags, terminal
 
 
 class Action(StrEnum):
@@ -13,8 +13,7 @@ class Action(StrEnum):
 
 def command(
     action: Annotated[Action, Argument(help="Show the cached models, or remove them all.")] = Action.list,
-    json: options.Json = False,
-    verbose: options.Verbose = False,
+    json: flags.Json = False,
 ) -> None:
     """List or clear the cache, which holds the models that other commands had to export first.
 

@@ -1,9 +1,9 @@
 from typer import Exit
 
-from onnxloss.cli import options, terminal
+from onnxloss.cli import flags, terminal
 
 
-def command(json: options.Json = False, verbose: options.Verbose = False) -> None:
+def command(json: flags.Json = False) -> None:
     """Show versions and providers, and how to fix any problem with them. Exits with 1 if there is one.
 
     Example: onnxloss doctor

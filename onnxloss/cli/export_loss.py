@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from onnxloss.cli import options, terminal
+from onnxloss.cli import flags, terminal
 
 
 def command(
@@ -17,8 +17,7 @@ def command(
     int32: Annotated[bool, Option("--int32", help="Take int32 labels in place of int64.")] = False,
     dtype: Annotated[str, Option(help="The type of the logits: float32, float16, bfloat16 or float64.")] = "float32",
     label_smoothing: Annotated[float, Option(help="From 0 to 1, as in torch.nn.functional.cross_entropy.")] = 0.0,
-    json: options.Json = False,
-    verbose: options.Verbose = False,
+    json: flags.Json = False,
 ) -> None:
     """Write a graph with no model in it, which takes logits and labels and gives the loss. Needs no torch.
 

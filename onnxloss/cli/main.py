@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import io
 import logging
 import os
@@ -13,11 +14,22 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxloss import notices
-from onnxloss.cli import attach, cache, check, compare, doctor, evaluate, export, export_loss, perplexity, score, train
+from onnxloss.cli import (
+    attach,
+    cache,
+    check,
+    compare,
+    doctor,
+    evaluate,
+    export,
+    export_loss,
+    flags,
+    perplexity,
+    score,
+    train,
+)
 from onnxloss.cli.command_classes import Command, Group
 from onnxloss.cli.harness_spellings import with_hyphens
-from onnxloss.cli.options import split_at_commas
 from onnxloss.cli.terminal import as_text
 from onnxloss.errors import OnnxLossError, OnnxLossWarning
 from onnxloss.progress import status
@@ -27,6 +39,7 @@ from onnxloss.version import VERSION
 _BAD_INPUT = 2
 _OWN_FAULT = 70  # EX_SOFTWARE
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # what a shell gives for those signals
+_Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' messages, and tracebacks.")]
 _COMMANDS = {
     "export": export,
     "perplexity": perplexity,
@@ -64,10 +77,9 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     """Turn whatever stops a command into its exit status. Only a fault of our own shows a traceback unasked."""
 
     @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        verbose = arguments.get("verbose", False)
+    def run(verbose: bool, **arguments: Any) -> None:
         try:
-            with warnings.catch_warnings(), notices.gathering(split_at_commas(arguments.get("allow") or [])):
+            with warnings.catch_warnings():
                 _set_up_messages(verbose)
                 try:
                     command(**arguments)
@@ -90,6 +102,8 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
             status.exception("This is a fault in onnxloss %s, and not in your input. Please report it:", VERSION)
             raise typer.Exit(_OWN_FAULT) from None
 
+    verbose = inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Verbose)
+    run.__signature__ = inspect.Signature([*inspect.signature(command).parameters.values(), verbose])  # type: ignore[attr-defined]
     return run
 
 
@@ -133,7 +147,7 @@ def _set_up_messages(verbose: bool) -> None:
 
 
 for _name, _module in _COMMANDS.items():
-    app.command(_name, cls=Command)(_guarded(_module.command))
+    app.command(_name, cls=Command)(_guarded(flags.expanded(_module.command)))
 
 
 def main() -> None:

@@ -12,9 +12,10 @@ from onnxloss.corpus.figures import ScoredRecord
 from onnxloss.corpus.read import fields
 from onnxloss.corpus.run.summary import Summary
 from onnxloss.corpus.spec import CHOICE_FIGURES, TOTALS
-from onnxloss.jobs.score import ScoreJob
-from onnxloss.scoring.wording import ABOUT_PSEUDO, figure_name
-from onnxloss.store.manifest import MASKED
+from onnxloss.corpus.write.outputs import Destination
+from onnxloss.options.jobs import ScoreJob
+from onnxloss.options.reading import ReadOptions
+from onnxloss.scoring import tasks
 
 Display = Callable[[ScoredRecord], Iterable[str]]  # the lines to print for one record
 _Line = dict[str, Any]  # a table's values, by the names of its columns
@@ -27,21 +28,21 @@ _NOT_SHOWN = ("index", "start", "end", "task", "notices")
 
 def for_terminal(job: ScoreJob) -> Display | None:
     """None where no table would hold all that was asked for. Then JSON Lines are printed."""
-    task, options = job.task, job.task.options
-    if task.has_choices:
+    options = job.scoring
+    if job.choices:
         return _Table(lambda record: [{"row": record.number} | {name: record.figures[name] for name in CHOICE_FIGURES}])
-    if task.rows is not None:
-        return _Table(lambda record: [_item_line(record.figures, job.reading.group_by, record)])
+    if job.rows is not None:
+        return _Table(lambda record: [_item_line(record.figures, job.group_fields, record)])
     if options.lists_words and options.per_token:
         return None
     if options.lists_words:
-        return _Table(functools.partial(_listed_items, "per_word", job.reading.group_by))
+        return _Table(functools.partial(_listed_items, "per_word", job.group_fields))
     if options.rank or options.entropy or options.top_k is not None:
-        return _Table(functools.partial(_listed_items, "per_token", job.reading.group_by))
+        return _Table(functools.partial(_listed_items, "per_token", job.group_fields))
     if options.per_token:
         return _shaded
-    if task.has_groups:
-        return _Table(functools.partial(_region, job.reading.text_field, job.reading.group_by))
+    if job.group_by:
+        return _Table(functools.partial(_region, job.part(ReadOptions).text_field, job.group_fields))
     return None
 
 
@@ -117,22 +118,22 @@ def _shaded(record: ScoredRecord) -> list[str]:
     return [f"{figure:>9}  {terminal.shaded(tokens)}"]
 
 
-def describe(summary: Summary, job: ScoreJob) -> str:
-    if summary.already_done and job.output is not None:
+def describe(summary: Summary, output: Destination | None, job: ScoreJob) -> str:
+    if summary.already_done and output is not None:
         held = ("" if job.rows is None else f"the {job.rows}s of ") + _counted(summary.written, "row")
-        return f"Already finished: {job.output.path} holds {held}. Pass --overwrite to score them again."
+        return f"Already finished: {output.path} holds {held}. Pass --overwrite to score them again."
     parts = [f"Scored {_counted(summary.rows, 'row')} ({_counted(summary.tokens, 'token')})"]
     if summary.highest_kept_perplexity is not None:
         limit = f"{summary.highest_kept_perplexity:,.1f}"
-        figure = figure_name("perplexity", summary.task)
+        figure = tasks.named(summary.task).figure_name("perplexity")
         parts.append(f"kept {summary.written:,}, up to a {figure} of {limit}, and dropped {summary.filtered:,}")
-    elif job.filter.is_active:
+    elif job.is_filtering:
         parts.append(f"kept {summary.written:,}, dropped {summary.filtered:,} outside the bounds")
     if summary.null_rows:
-        parts.append(f"{summary.null_rows:,} with nothing to score" + (" were dropped" if job.filter.is_active else ""))
-    if job.output is not None:
-        parts.append(f"wrote {job.output.path}")
-    about_task = [ABOUT_PSEUDO] if summary.task == MASKED else []
+        parts.append(f"{summary.null_rows:,} with nothing to score" + (" were dropped" if job.is_filtering else ""))
+    if output is not None:
+        parts.append(f"wrote {output.path}")
+    about_task = filter(None, [tasks.named(summary.task).caution])
     return "\n".join(["; ".join(parts) + ".", *about_task, *_about_quantiles(summary), _about_time(summary)])
 
 
@@ -147,7 +148,7 @@ def _about_quantiles(summary: Summary) -> list[str]:
         f"{_QUANTILE_NAMES.get(share, f'{float(share):.0%}')} {perplexity:,.1f}"
         for share, perplexity in summary.perplexity_quantiles.items()
     ]
-    return [f"{figure_name('Perplexity', summary.task)}: {' | '.join(cells)}"]
+    return [f"{tasks.named(summary.task).figure_name('Perplexity')}: {' | '.join(cells)}"]
 
 
 def _about_time(summary: Summary) -> str:

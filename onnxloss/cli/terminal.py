@@ -20,10 +20,6 @@ _ABOUT_PATH = {  # docs/architectures.md defines the paths
     "fused": "Scoring will use fast attention, with a row for each text",
     "plain": "Scoring will run the model's own layers as they are, with a row for each text",
 }
-_ABOUT_TASK = {
-    "masked": "A masked model: scoring will give pseudo-perplexities, which do not compare with a causal model's",
-    "seq2seq": "An encoder-decoder model: scoring will give the loss of each target, given its source",
-}
 _NOT_PLAIN = re.compile(r"[^\t\n -~]")
 
 
@@ -47,9 +43,9 @@ def print_table(table: Sequence[Sequence[str]]) -> None:
 
 def print_folder(folder: Path, as_json: bool) -> None:
     """Describe a folder that was just written."""
-    from onnxloss.scoring.wording import figure_name
+    from onnxloss.scoring import tasks
     from onnxloss.store import cache
-    from onnxloss.store.manifest import CAUSAL, SEQ2SEQ, TOKENIZER_FILE, read_manifest
+    from onnxloss.store.manifest import CAUSAL, TOKENIZER_FILE, read_manifest
 
     manifest = read_manifest(folder)
     path = manifest.capabilities.path
@@ -59,8 +55,8 @@ def print_folder(folder: Path, as_json: bool) -> None:
         return
     size = cache.size_in_bytes(folder)
     print(as_text(f"Wrote {folder}: {size / 1e6:,.0f} MB in {manifest.options.precision}"))
-    task = manifest.model.task
-    print(_ABOUT_PATH[path] if task == CAUSAL else _ABOUT_TASK[task])
+    task = tasks.named(manifest.model.task)
+    print(task.about or _ABOUT_PATH[path])
     parity, drift = manifest.parity, manifest.drift
     print(
         f"Matches {parity['against']} in {parity['cases']} test cases: the largest error in a loss is "
@@ -68,18 +64,14 @@ def print_folder(folder: Path, as_json: bool) -> None:
     )
     if drift:
         change = drift["perplexity_change_percent"]
-        figure = figure_name("Perplexity", task)
+        figure = task.figure_name("Perplexity")
         print(f"{figure} moved by {change:+z.2f}% from fp32 on {drift['tokens']} tokens of {drift['measured_on']}")
     for note in manifest.notes:
         status.info(note)
-    if TOKENIZER_FILE in manifest.files and task == SEQ2SEQ:
-        print(
-            as_text(f"Next: onnxloss score {shlex.quote(str(folder))} pairs.csv --context-field source --field target")
-        )
-    elif TOKENIZER_FILE in manifest.files:
-        print(as_text(f'Next: onnxloss perplexity {shlex.quote(str(folder))} --text "Some text to score."'))
+    if TOKENIZER_FILE in manifest.files:
+        print(as_text(f"Next: onnxloss {task.example.format(folder=shlex.quote(str(folder)))}"))
     else:
-        labels = "" if task == CAUSAL else ", labels=[[4, 5, 6]]"
+        labels = "" if task.name == CAUSAL else ", labels=[[4, 5, 6]]"
         print(as_text(f"Next, in Python: onnxloss.load({str(folder)!r}).loss(input_ids=[[1, 2, 3]]{labels})"))
 
 

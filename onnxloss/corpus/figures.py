@@ -11,9 +11,9 @@ from typing import Any
 
 from onnxloss import strict_json
 from onnxloss.corpus.read.fields import Fields, merge
-from onnxloss.corpus.spec import CHOICE_FIGURES, LISTS, NOTICES, TOTALS, Task
+from onnxloss.corpus.spec import CHOICE_FIGURES, LISTS, NOTICES, TOTALS, ScoreSpec
 from onnxloss.scoring.rows import scores
-from onnxloss.scoring.rows.texts import AnsweredText
+from onnxloss.scoring.rows.answers import AnsweredText
 from onnxloss.scoring.text.row_notices import RowNotice
 from onnxloss.scoring.text.tokenizer import Tokenizer
 
@@ -48,19 +48,19 @@ class ScoredRecord:
         return {name: value for name, value in merged.items() if name != NOTICES or value}
 
 
-def of_text(tokenizer: Tokenizer, text: AnsweredText, task: Task) -> Figures:
+def of_text(tokenizer: Tokenizer, text: AnsweredText, spec: ScoreSpec) -> Figures:
     total = scores.total(text.values)
-    figures = {name: getattr(total, name) for name in TOTALS} | task.label
-    for name, item_fields in task.lists.items():
+    figures = {name: getattr(total, name) for name in TOTALS} | spec.label
+    for name, item_fields in spec.lists.items():
         list_items = scores.token_scores if name == "per_token" else scores.word_scores
-        figures[name] = _as_json_list(list_items(tokenizer, text, task.options), item_fields)
+        figures[name] = _as_json_list(list_items(tokenizer, text, spec.options), item_fields)
     return figures | _as_field(text.notices)
 
 
-def of_choices(choices: Sequence[AnsweredText], task: Task) -> Figures:
-    result = scores.to_choices(choices, task.model_task)
+def of_choices(choices: Sequence[AnsweredText], spec: ScoreSpec) -> Figures:
+    result = scores.to_choices(choices, spec.task)
     figures = {name: getattr(result, name) for name in CHOICE_FIGURES}
-    return figures | task.label | _as_field(scores.notices_of_choices(choices))
+    return figures | spec.label | _as_field(scores.notices_of_choices(choices))
 
 
 def notices_in(figures: Figures) -> list[RowNotice]:
@@ -72,10 +72,10 @@ def _as_field(notices: Sequence[RowNotice]) -> Figures:
     return {NOTICES: list(map(vars, notices))} if notices else {}
 
 
-def flattened(record: ScoredRecord, task: Task) -> Iterator[ScoredRecord]:
+def flattened(record: ScoredRecord, spec: ScoreSpec) -> Iterator[ScoredRecord]:
     """One record for each word or token."""
-    shared = task.label | _as_field(notices_in(record.figures))
-    for index, item in enumerate(json.loads(record.figures[f"per_{task.rows}"])):
+    shared = spec.label | _as_field(notices_in(record.figures))
+    for index, item in enumerate(json.loads(record.figures[f"per_{spec.rows}"])):
         yield ScoredRecord(record.fields, {"row": record.number, "index": index, **item, **shared}, record.number)
 
 

@@ -3,8 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 
+from onnxloss.options.jobs import ScoreJob
+from onnxloss.options.scoring import ScoreOptions
 from onnxloss.scoring.rows import scores
-from onnxloss.scoring.rows.texts import ScoreOptions
 from onnxloss.store.manifest import CAUSAL
 
 TOTALS = ("nll", "tokens", "loss", "perplexity")
@@ -14,18 +15,22 @@ LISTS = ("per_token", "per_word")
 
 
 @dataclass(frozen=True)
-class Task:
+class ScoreSpec:
     options: ScoreOptions
     keep_windows: bool = False  # for the HTML page; see `chunk_scoring.take_windows`
     has_choices: bool = False
     has_groups: bool = False
     rows: str | None = None  # "word" or "token": the output has a row for each of those
-    model_task: str = CAUSAL
+    task: str = CAUSAL
+
+    @classmethod
+    def of(cls, job: ScoreJob, task: str = CAUSAL) -> "ScoreSpec":
+        return cls(job.scoring, job.html is not None, bool(job.choice_fields), bool(job.group_fields), job.rows, task)
 
     @property
     def label(self) -> dict[str, str]:
         """What each row of the output gains, unless the model is causal, so that its figures are not mistaken."""
-        return {} if self.model_task == CAUSAL else {"task": self.model_task}
+        return {} if self.task == CAUSAL else {"task": self.task}
 
     @property
     def lists(self) -> dict[str, list[str]]:

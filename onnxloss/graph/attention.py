@@ -4,7 +4,7 @@ Each form computes, for every head,
 
     softmax(softcap(scale * query @ key.T) + bias) @ value
 
-where the bias is 0 for a key that the query may see and MASKED for the rest, and softcap(x) = cap * tanh(x / cap).
+where the bias is 0 for a key that the query may see and HIDDEN_KEY for the rest, and softcap(x) = cap * tanh(x / cap).
 A sink is one more score in the softmax, which takes its share and has no value.
 """
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.graph.contract import MASKED, Span
+from onnxloss.graph.contract import HIDDEN_KEY, Span
 from onnxloss.graph.ops import BATCH_SEQUENCE, INT64, Ops, input_of
 
 SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
@@ -83,7 +83,7 @@ def mask_to_bias(op: Ops, visible: ir.Value, span: Span, query_depths: ir.Value,
 
 
 def to_bias(op: Ops, visible: ir.Value) -> ir.Value:
-    return op.Where(visible, 0.0, MASKED)
+    return op.Where(visible, 0.0, HIDDEN_KEY)
 
 
 def _within_span(op: Ops, visible: ir.Value, span: Span, query_depths: ir.Value, key_depths: ir.Value) -> ir.Value:

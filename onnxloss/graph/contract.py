@@ -1,10 +1,10 @@
 """What the graphs and the code that runs them agree on. Importing this loads no ONNX library."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 IGNORE = -100  # a label that is not scored, as in transformers
-MASKED = -1e30  # added to the attention score of a hidden key: finite, so that no row of a softmax is all -inf
+HIDDEN_KEY = -1e30  # added to the attention score of a hidden key: finite, so that no row of a softmax is all -inf
 LAYER_PREFIX = "onnxloss.layer."  # the hidden states after layer N are the value of this name, plus N
 EMBEDDING_INDEX = "embedding_index"  # a body input; see `EmbeddingTable`
 ONE_TEXT_A_ROW = "one_text_a_row"  # a body input on a GPU: attention needs no mask in this batch
@@ -58,7 +58,7 @@ class Lowering:
     attention: AttentionLowering
     tile_width: int  # how many logits of a position the head computes at a time
     standard_operators: bool = False  # Gelu and RMSNorm are spelt out, and no head has an If
-    portable_int8: bool = False  # see graph/precision/int8/portable.py
+    portable_weights: bool = False  # see `WeightFormat.to_standard_operators`
     stay_in_fp16: bool = False  # see graph/precision/fp16/stay_in_fp16.py
     uneven_rows: bool = False  # see graph/lowering/uneven_rows.py
     linear_attention: bool = False  # see graph/lowering/linear_attention.py
@@ -94,10 +94,10 @@ class EmbeddingTable:
 class BodySignature:
     """What a body needs beside its batch, and what it gives back."""
 
-    block_spans: list[Span]  # it takes attention blocks for each of these
-    embedding_tables: list[EmbeddingTable]
-    scored_only: bool  # it gives hidden states for the scored positions, and not for every position
-    widest_product: int  # the most numbers that a product with a weight takes or gives for one token
-    has_own_softmax: bool  # its attention is not marked, and may hold scores [rows, heads, width, width]
-    masks_lose_the_kernel: bool  # its attention is fused only while each row holds one text
+    block_spans: list[Span] = field(default_factory=list)  # it takes attention blocks for each of these
+    embedding_tables: list[EmbeddingTable] = field(default_factory=list)
+    scored_only: bool = False  # it gives hidden states for the scored positions, and not for every position
+    widest_product: int = 1  # the most numbers that a product with a weight takes or gives for one token
+    has_own_softmax: bool = False  # its attention is not marked, and may hold scores [rows, heads, width, width]
+    masks_lose_the_kernel: bool = False  # its attention is fused only while each row holds one text
     shares_head_weight: bool = False  # it also reads the output projection's matrix, as a tied embedding table does

@@ -1,7 +1,7 @@
 """The marked nodes of a core graph, and the lowering of the simple ones.
 
 A causal core takes `input_ids` (and perhaps `position_ids`) of shape [batch, sequence], padded on the right only,
-and gives `logits`. graph/public/pass_through.py has the inputs of the other tasks. Beside standard operators a core holds
+and gives `logits`. Another task's graph.py lists its own. Beside standard operators a core holds
 these, in the domain `onnxloss`:
 
 - Attention(query, key, value, sinks?; scale, window, chunk, softcap, heads, kv_heads, head_size, value_size):

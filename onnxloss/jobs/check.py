@@ -1,145 +1,135 @@
 """The parity gate: a folder against PyTorch, live or from a stored reference."""
 
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, stages
-from onnxloss.checks.parity import cases, diagnosis, judge, lossy, ties, tolerances
-from onnxloss.checks.parity import reference_file as stored_references
+from onnxloss.checks.parity import cases, diagnosis, judge, lossy, reference_file, ties, tolerances
 from onnxloss.checks.parity.judge import CaseResult
 from onnxloss.checks.parity.reference import Reference
 from onnxloss.checks.parity.report import Report
-from onnxloss.errors import OnnxLossError, check_count
-from onnxloss.graph import onnx_io
+from onnxloss.errors import OnnxLossError
+from onnxloss.exporters.load.origin import Origin
+from onnxloss.graph import onnx_io, precision
+from onnxloss.graph.precision import fp16
 from onnxloss.jobs.live_reference import LayerOutputs, ReferenceOptions, ask_pytorch
-from onnxloss.jobs.load import NO_TF32, LoadOptions, find_folder
+from onnxloss.jobs.load import NO_TF32, find_folder
 from onnxloss.notices import Notice, warn
-from onnxloss.runtime.providers import CPU, CUDA, OptionPairs, RunOptions, option_pairs
+from onnxloss.options.group import keywords_of
+from onnxloss.options.jobs import CheckJob
+from onnxloss.options.models import LoadOptions, RunOptions
+from onnxloss.runtime import backends
 from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_texts
 from onnxloss.scoring.text.tokenizer import Tokenizer
-from onnxloss.store.manifest import TASK_TITLES, TOKENIZER_FILE, Manifest, read_manifest
+from onnxloss.store.manifest import TOKENIZER_FILE, Manifest, read_manifest
 
 _DIAGNOSED_TOKENS = 256  # of the worst row, when looking for the layer that diverges
 
 
-@notices.gathers
-def check(
-    model: Any,
-    reference: Any = None,
-    *,
-    reference_file: str | Path | None = None,
-    save_reference: str | Path | None = None,
-    provider: str | Sequence[str] = "cpu",
-    texts: str | Sequence[str] = (),
-    max_length: int | None = None,
-    tolerance: float | None = None,
-    tokenizer: Any = None,
-    threads: int | None = None,
-    batch_tokens: int | None = None,
-    tf32: bool = False,
-    trust_remote_code: bool = False,
-    revision: str | None = None,
-    subfolder: str | None = None,
-    base: str | Path | None = None,
-    provider_options: Mapping[str, object] | None = None,
-    task: str | None = None,
-    allow: notices.Words = None,
-) -> Report:
-    """Compare every graph of `model` with PyTorch: with `reference`, or else with the model's recorded source.
+@dataclass(frozen=True)
+class _CheckCall(CheckJob):
+    model: Any
+    reference: Any = None
+    _: KW_ONLY
+    texts: str | Sequence[str] = ()
 
-    `revision`, `subfolder` and `base` go with `reference` where that is given, and else with `model`.
-    """
-    providers = [provider] if isinstance(provider, str) else list(provider) or [CPU.name]
-    shared = RunOptions(CPU.name, threads, batch_tokens, tf32)
-    runs = _runs(providers, shared, option_pairs(provider_options))
-    for run in runs:
-        run.ensure_usable()
-    if tf32 and not any(run.name == CUDA.name for run in runs):
-        warn(NO_TF32)
-    check_count("max_length", max_length, least=2)
-    if tolerance is not None and not 0 < tolerance < math.inf:
-        raise OnnxLossError(f"The tolerance must be a positive number, not {tolerance}.")
-    texts = list(as_texts(texts))
-    if reference_file is not None and (reference is not None or texts or max_length):
+
+@keywords_of(_CheckCall)
+def check(call: _CheckCall) -> Report:
+    """Compare every graph of `model` with PyTorch: with `reference`, or else with the model's recorded source."""
+    with stages.shown(call.progress):
+        return _check(call)
+
+
+def _check(call: _CheckCall) -> Report:
+    runs, texts = _runs(call), list(as_texts(call.texts))
+    if call.reference_file is not None and (call.reference is not None or texts or call.max_length):
         raise OnnxLossError("A reference file fixes the cases. Leave out --reference, --text-file and --max-length.")
-    if save_reference is not None:
-        stored_references.refuse_overwrite(Path(save_reference))
+    if call.save_reference is not None:
+        reference_file.refuse_overwrite(Path(call.save_reference))
 
-    loading = LoadOptions(runs[0], None, tokenizer, trust_remote_code, revision, subfolder, base, task)
-    reference_origin = None if reference is None else loading.origin(reference)
-    folder = find_folder(model, loading if reference is None else loading.without_place())
+    loading = call.part(LoadOptions, **vars(runs[0]))
+    reference_origin = None if call.reference is None else Origin.of(call.reference, call)
+    folder = find_folder(call.model, loading if call.reference is None else loading.without_place(), runs[0])
     manifest = read_manifest(folder)
     onnx_io.load_core(folder)  # a damaged folder is bad input, not a failed check
     folder_tokenizer = _tokenizer_of(folder, manifest)
 
+    stored = precision.of(manifest)
+    in_halves = fp16.FORMAT  # TF32 keeps as many bits of a number
     layer_outputs = None
-    if reference_file is not None:
-        pytorch = stored_references.load(Path(reference_file))
-        if pytorch.task != manifest.model.task:
-            raise OnnxLossError(
-                f"{reference_file} is the reference of {TASK_TITLES[pytorch.task]}, and this is "
-                f"{TASK_TITLES[manifest.model.task]}. Save one from its own source."
-            )
+    if call.reference_file is not None:
+        pytorch = _stored_reference(Path(call.reference_file), manifest)
     else:
-        options = ReferenceOptions(
-            origin=reference_origin,
-            texts=texts,
-            max_length=max_length or cases.DEFAULT_MAX_LENGTH,
-            trust_remote_code=trust_remote_code,
-            # A saved reference may later be used on any precision.
-            with_fp16_rounding=save_reference is not None or tf32 or manifest.options.precision == "fp16",
-        )
+        # A saved reference may later be used on any precision.
+        roundings = tolerances.roundings(in_halves if call.save_reference is not None or call.tf32 else stored)
+        max_length = call.max_length or cases.DEFAULT_MAX_LENGTH
+        options = ReferenceOptions(reference_origin, texts, max_length, call.trust_remote_code, roundings)
         pytorch, layer_outputs = ask_pytorch(folder, manifest, folder_tokenizer, options)
-    if save_reference is not None:
-        stored_references.save(pytorch, Path(save_reference))
+    if call.save_reference is not None:
+        reference_file.save(pytorch, Path(call.save_reference))
 
     results = _check_tokenizer(folder_tokenizer, pytorch)
+    is_lossy = stored.against_pytorch.measure == "mean"
     for run in runs:
-        allowed = tolerances.for_precision(manifest.options.precision, pytorch, tf32 and run.name == CUDA.name)
-        if tolerance is not None:
-            allowed = dataclasses.replace(allowed, value=tolerance)
-        elif manifest.options.precision == "int4":
-            allowed = lossy.for_four_bits(allowed, pytorch, manifest.model.vocab_size)
+        rounds_more = call.tf32 and backends.of(run).takes_tf32 and not is_lossy
+        allowed = tolerances.for_reference((in_halves if rounds_more else stored).against_pytorch, pytorch)
+        allowed = lossy.for_trained_model(allowed, stored.share_of_knowledge, pytorch, manifest.model.vocab_size)
+        allowed = dataclasses.replace(allowed, value=call.tolerance or allowed.value)
         stages.begin(f"Comparing the model on {run.provider} with PyTorch")
         found = judge.check_folder(folder, manifest, run, pytorch, allowed)
-        is_lossy = allowed.measure == "mean"
-        results += lossy.judged(found, pytorch, allowed.value, tolerance is not None) if is_lossy else found
+        results += lossy.judged(found, pytorch, allowed.value, call.tolerance is not None) if is_lossy else found
     results = [_with_worst_token(result, pytorch, folder_tokenizer) for result in results]
 
-    is_recorded_source = reference is None and reference_file is None
+    is_recorded_source = call.reference is None and call.reference_file is None
     notes = {
         "not-checked": pytorch.notes,
         "other-weights": _notes_on_weights(manifest, pytorch, is_recorded_source),
         "ties": ties.notes([result.tokens_after_ties for result in results]),
     }
-    if allowed.measure == "mean":
+    if is_lossy:
         notes["lossy"] = [
             f"A mean error of up to {allowed.value:.2g} nats passes, whatever its cause. `compare` sizes it."
         ]
     if layer_outputs is not None and not manifest.source.attached:
         notes["diverging-layer"] = _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)
     notices.add([*manifest.notices, *(Notice(kind, note) for kind, own in notes.items() for note in own)])
-    name = str(model) if isinstance(model, str | Path) else str(folder)
+    name = str(call.model) if isinstance(call.model, str | Path) else str(folder)
     return Report(name, manifest.options.precision, allowed.measure, results, notices.so_far(), manifest.model.task)
 
 
-def _runs(providers: Sequence[str], shared: RunOptions, provider_options: OptionPairs) -> list[RunOptions]:
+def _runs(job: CheckJob) -> list[RunOptions]:
     """The provider options go to all but the CPU. If it is alone, it gets them, and refuses them."""
-    takers = [name for name in providers if name != CPU.name] or providers
-    return [
-        dataclasses.replace(shared, provider=name, provider_options=provider_options if name in takers else ())
+    providers = [job.provider] if isinstance(job.provider, str) else list(job.provider) or [RunOptions.provider]
+    takers = [name for name in providers if name != RunOptions.provider] or providers
+    runs = [
+        job.part(RunOptions, provider=name, provider_options=job.provider_options if name in takers else None)
         for name in providers
     ]
+    own_backends = list(map(backends.of, runs))
+    for backend in own_backends:
+        backend.ensure_usable()
+    if job.tf32 and not any(backend.takes_tf32 for backend in own_backends):
+        warn(NO_TF32)
+    return runs
+
+
+def _stored_reference(path: Path, manifest: Manifest) -> Reference:
+    stored = reference_file.load(path)
+    if stored.task != manifest.model.task:
+        its, ours = (tasks.named(name).title for name in (stored.task, manifest.model.task))
+        raise OnnxLossError(f"{path} is the reference of {its}, and this is {ours}. Save one from its own source.")
+    return stored
 
 
 def _tokenizer_of(folder: Path, manifest: Manifest) -> Tokenizer | None:
     """None for a folder that never had one. One that has gone missing is an error."""
     if TOKENIZER_FILE in manifest.files or (folder / TOKENIZER_FILE).exists():
-        return tasks.open_tokenizer(folder, manifest)
+        return tasks.named(manifest.model.task).open_tokenizer(folder, manifest)
     return None
 
 
@@ -197,4 +187,4 @@ def _notes_on_layers(
     ids = batch.ids[row, batch.is_real[row]][:_DIAGNOSED_TOKENS]
     run = next((run for run in runs if run.provider == failure.provider), runs[0])
     run = judge.where_model_onnx_runs(manifest, run)
-    return [diagnosis.find_diverging_layer(folder, run, manifest.options.precision, ids, layer_outputs(ids))]
+    return [diagnosis.find_diverging_layer(folder, run, precision.of(manifest).diverged_layer, ids, layer_outputs(ids))]

@@ -8,12 +8,11 @@ from typing import Any
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.load.origin import Origin
-from onnxloss.jobs.load import LoadOptions, load_model
+from onnxloss.jobs.load import load_model
 from onnxloss.notices import Notice, warn
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.options.models import LoadOptions
 from onnxloss.scoring.model import Model
 from onnxloss.store import layouts
-from onnxloss.store.manifest import TASK_TITLES
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Side:
 
     @property
     def _origin(self) -> Origin:
-        return dataclasses.replace(self.loading, base=None).origin(self.model)
+        return Origin.of(self.model, dataclasses.replace(self.loading, base=None))
 
     @property
     def is_exported(self) -> bool:
@@ -74,7 +73,7 @@ def load_all(base: Side, others: Sequence[Side]) -> tuple[LoadedSide, list[Loade
     for name, model in zip(names, models, strict=True):
         if model.task != base_model.task:
             raise OnnxLossError(
-                f"{base_name} is {TASK_TITLES[base_model.task]} and {name} {TASK_TITLES[model.task]}. Their figures "
+                f"{base_name} is {base_model.engine.task.title} and {name} {model.engine.task.title}. Their figures "
                 "measure different things, and do not compare. Give models of one task."
             )
     borrowed = Notice("borrowed-tokenizer", f"There is no tokenizer beside it, so it was given that of {base_name}.")
@@ -109,5 +108,5 @@ def _refuse_unused_options(sides: Sequence[Side]) -> None:
         raise OnnxLossError("The models are exported folders, with their own tokenizers. Leave out --tokenizer.")
     if loading.base is not None and not any(side.is_adapter for side in sides):
         raise OnnxLossError("No model here is an adapter. Leave out --adapter-base.")
-    if all(isinstance(side.model, Model) for side in sides) and loading != LoadOptions(RunOptions()):
+    if all(isinstance(side.model, Model) for side in sides) and loading != LoadOptions():
         warn("The models are loaded already, so the keywords for `load` have no effect.")

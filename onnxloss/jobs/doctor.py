@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from onnxloss.errors import OnnxLossError, install_command
+from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation
-from onnxloss.runtime.backends import plugins
-from onnxloss.runtime.providers import CUDA, CudaUnusableError, RunOptions
+from onnxloss.runtime.backends import cuda_driver, others
+from onnxloss.runtime.backends.cuda import CUDA, CudaUnusableError
 from onnxloss.store import cache
 from onnxloss.version import library_versions
 
@@ -21,7 +22,6 @@ _EXTRAS = {
     "lm-eval": ("eval", "lm_eval"),
     "Ray": ("ray", "ray"),
     "Parquet": ("parquet", "pyarrow"),
-    "Plots": ("plot", "matplotlib"),
 }
 _TRIAL_TOLERANCES = {"fp32": 1e-3, "fp16": 0.05}  # nats, between a token's loss on CUDA and on the CPU
 _TRIAL_LENGTHS = (2100, 200, 9, 5)  # one text that is long enough for every causal kernel, and some short ones
@@ -43,11 +43,11 @@ def diagnose() -> Findings:
     except OnnxLossError as error:
         problems.append(str(error))
     else:
-        obstacle = installation.cuda_obstacle() or _try_cuda()
+        obstacle = cuda_driver.obstacle() or _try_cuda()
         features["CUDA"] = "ready" if obstacle is None else f"no: {obstacle}"
-        if obstacle is not None and installation.CUDA_NAME in providers:
+        if obstacle is not None and cuda_driver.CUDA_NAME in providers:
             problems.append(str(CudaUnusableError(obstacle)))
-        features["Other providers"] = ", ".join(plugins.installed()) or "none"
+        features["Other providers"] = ", ".join(others.installed()) or "none"
     for feature, (extra, *modules) in _EXTRAS.items():
         ready = all(importlib.util.find_spec(name) for name in modules)
         features[feature] = "ready" if ready else f"no: run {install_command(extra)}"
@@ -59,7 +59,7 @@ def _try_cuda() -> str | None:
     """Score a small model there and on the CPU. Some libraries, such as cuDNN, load only when a kernel needs them."""
     for precision, tolerance in _TRIAL_TOLERANCES.items():
         try:
-            on_cpu, on_cuda = _trial_losses(precision, [RunOptions(), RunOptions(CUDA.name)])
+            on_cpu, on_cuda = _trial_losses(precision, [RunOptions(), RunOptions(provider=CUDA.name)])
         except CudaUnusableError as error:
             return error.reason
         except OnnxLossError as error:

@@ -1,29 +1,36 @@
 """The documents behind the file names that a user gave."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onnxloss.corpus.read import sources, wikitext
-from onnxloss.corpus.read.read_options import ReadOptions
-from onnxloss.corpus.read.reader import Reader
+from onnxloss.corpus.read.reader import Reader, Validator
+from onnxloss.corpus.read.sources import InputFile
 from onnxloss.errors import OnnxLossError
+from onnxloss.options.reading import ReadOptions
+from onnxloss.options.scoring import WindowOptions
 from onnxloss.scoring.arguments import as_documents
 from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.perplexity.documents import AnyDocument
-from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.perplexity.windowed_corpus import Method
+from onnxloss.scoring.tasks.task import Task
 from onnxloss.scoring.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class _FromFiles:
     first: Sequence[AnyDocument]
-    reader: Reader
+    files: Sequence[InputFile]
+    reading: ReadOptions
+    validate: Validator | None = None
 
     def __iter__(self) -> Iterator[AnyDocument]:
         yield from self.first
-        yield from self.reader.documents()
+        yield from Reader(self.files, self.reading, self.validate).documents()
 
 
 def documents(
@@ -39,31 +46,28 @@ def documents(
     if not names:
         reading.warn_if_unused("no file is read")
     if not wikitext.is_chosen(names):
-        return _FromFiles(first, Reader(sources.expand(names), reading))
+        return _FromFiles(first, sources.expand(names), reading)
     if reading.chat:
         raise OnnxLossError(f"{wikitext.NAME} holds no conversations. Leave out --chat.")
     reading.warn_if_unused(f"{wikitext.NAME} comes in the form that the protocol wants")
     return [*first, *wikitext.documents(protocol.wikitext_form)]
 
 
-def try_conversations(given: Iterable[object], tokenizer: Tokenizer, turns: str | None) -> None:
-    """If they come from files, one that the chat template refuses is named by its line, and can be skipped."""
-    if turns is not None and isinstance(given, _FromFiles):
-        given.reader.try_conversations_on(tokenizer, turns)
+def validator(task: Task, tokenizer: Tokenizer, options: WindowOptions) -> Validator | None:
+    return task.refuse_bad_row and functools.partial(task.refuse_bad_row, tokenizer, options)
 
 
-def try_pairs(given: Iterable[object], tokenizer: Tokenizer, options: PerplexityOptions) -> None:
-    """The same for a source or a target that is too long."""
-    if options.has_sources and isinstance(given, _FromFiles):
-        given.reader.try_pairs_on(tokenizer, options.window)
+def validated(given: Iterable[Any], validate: Validator | None) -> Iterable[Any]:
+    """If they come from files, one that the model cannot take is then named by its line, and can be skipped."""
+    return dataclasses.replace(given, validate=validate) if isinstance(given, _FromFiles) else given
 
 
 def files_behind(given: Iterable[object]) -> list[Path | None]:
-    return [file.path for file in given.reader.inputs] if isinstance(given, _FromFiles) else []
+    return [file.path for file in given.files] if isinstance(given, _FromFiles) else []
 
 
-def options_for(names: Sequence[str], options: PerplexityOptions) -> PerplexityOptions:
-    """`options`, with WikiText's spacing undone if the input is that data set and the protocol's own tool does so."""
-    if wikitext.is_chosen(names) and options.protocol.detokenizes_wikitext:
-        return dataclasses.replace(options, wikitext=True)
-    return options
+def method_for(names: Sequence[str], method: Method) -> Method:
+    """With WikiText's spacing undone, if the input is that data set and the protocol's own tool does so."""
+    if wikitext.is_chosen(names) and method.protocol.detokenizes_wikitext:
+        return dataclasses.replace(method, wikitext=True)
+    return method

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from onnxloss import notices, stages
-from onnxloss.checks.parity import cases, reference, task_cases
+from onnxloss.checks.parity import cases, reference
 from onnxloss.checks.parity.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.location import Location
-from onnxloss.store.manifest import SEQ2SEQ, Manifest, ModelFacts, Source
+from onnxloss.store.manifest import Manifest, ModelFacts, Source
 
 LayerOutputs = Callable[[np.ndarray], list[np.ndarray]]  # from one row's ids to its hidden states after each layer
 
@@ -27,7 +27,7 @@ class ReferenceOptions:
     texts: list[str]  # the user's own
     max_length: int
     trust_remote_code: bool
-    with_fp16_rounding: bool
+    roundings: list[str]
 
 
 def ask_pytorch(
@@ -38,7 +38,6 @@ def ask_pytorch(
     from onnxloss.exporters import recipes
     from onnxloss.exporters.load import hf_tokenizer, inspection, loading
     from onnxloss.exporters.quiet import quiet
-    from onnxloss.exporters.recipes import seq2seq_tokenizer
     from onnxloss.exporters.reference import torch_losses
 
     origin = options.origin or _recorded_origin(folder, manifest, options.trust_remote_code)
@@ -54,22 +53,19 @@ def ask_pytorch(
         facts = _facts_of_both(model, manifest)
         found = hf_tokenizer.load(origin)
         if facts.target_language is not None and found.tokenizer is not None:
-            found = seq2seq_tokenizer.prepare(found, facts.source_language, facts.target_language)
+            found, _ = recipe.prepare_tokenizer(found, facts.source_language, facts.target_language)
         source_tokenizer = found.tokenizer
         encode = _encoder(source_tokenizer, folder_tokenizer)
         if encode is None and options.texts:
             raise OnnxLossError("There is no tokenizer for your text. Export with --tokenizer.")
         all_cases, notes = cases.for_check(facts, encode, options.texts, options.max_length)
-        roundings = ["fp32", "fp16"] if options.with_fp16_rounding else ["fp32"]
         stages.begin("Computing PyTorch's losses, to compare with")
-        expected = reference.compute(
-            task_cases.recast(all_cases, facts), functools.partial(recipe.answer_row, model, roundings)
-        )
+        expected = reference.compute(all_cases, functools.partial(recipe.answer_row, model, options.roundings))
 
     tokenised, as_targets = {}, {}
     if source_tokenizer is not None and encode is not None:
         tokenised = {text: list(encode(text)) for text in (*cases.PROSE, *options.texts)}
-        if task == SEQ2SEQ and folder_tokenizer is not None:
+        if recipe.task.needs_contexts and folder_tokenizer is not None:
             as_targets = {text: source_tokenizer(text_target=text)["input_ids"] for text in tokenised}
     elif folder_tokenizer is not None:
         notes.append("The reference has no tokenizer, so the folder's was not compared with one.")

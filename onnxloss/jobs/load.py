@@ -3,21 +3,26 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, stages
-from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.load.origin import Origin
+from onnxloss.graph import precision
 from onnxloss.jobs import source_state
 from onnxloss.notices import warn
+from onnxloss.options.exporting import ExportOptions
+from onnxloss.options.group import Permissions, keywords_of
+from onnxloss.options.models import LoadOptions, RunOptions
 from onnxloss.progress import status
-from onnxloss.runtime.providers import CUDA, RunOptions, option_pairs
+from onnxloss.runtime import backends
+from onnxloss.scoring import tasks
 from onnxloss.scoring.model import Model
 from onnxloss.store import cache, layouts, staging
-from onnxloss.store.manifest import MANIFEST_FILE, PRECISIONS, ExportOptions, Manifest, read_manifest, wrong_task
+from onnxloss.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 
 # Part of each cached folder's name. Raise it when earlier releases' exports may be wrong: every cached model is then
 # exported again.
@@ -26,109 +31,45 @@ NO_TF32 = "--tf32 has no effect on a CPU, which multiplies in full fp32, or on a
 
 
 @dataclass(frozen=True)
-class LoadOptions:
-    """How to run a model, and how to prepare one that is not an exported folder yet."""
-
-    run: RunOptions
-    precision: str | None = None
-    tokenizer: Any = None  # in place of the model's own
-    trust_remote_code: bool = False
-    revision: str | None = None  # of a model on the Hub
-    subfolder: str | None = None
-    base: str | Path | None = None  # for an adapter, in place of the model that it names
-    task: str | None = None  # None leaves it to the checkpoint
-
-    def origin(self, model: Any) -> Origin:
-        return Origin.of(model, self.revision, self.subfolder, self.base, self.trust_remote_code, self.task)
-
-    def without_place(self) -> "LoadOptions":
-        """For another model than the one that the revision, the subfolder and the base are meant for."""
-        return dataclasses.replace(self, revision=None, subfolder=None, base=None)
-
-    @classmethod
-    def from_keywords(
-        cls,
-        provider: str = "cpu",
-        device: int | None = None,
-        threads: int | None = None,
-        batch_tokens: int | None = None,
-        tf32: bool = False,
-        precision: str | None = None,
-        tokenizer: Any = None,
-        trust_remote_code: bool = False,
-        revision: str | None = None,
-        provider_options: Mapping[str, object] | None = None,
-        subfolder: str | None = None,
-        base: str | Path | None = None,
-        task: str | None = None,
-    ) -> "LoadOptions":
-        """The keywords are those of `load`."""
-        if device is not None:
-            if provider != CUDA.name:
-                raise OnnxLossError('device picks a GPU, so it needs provider="cuda".')
-            provider = f"{provider}:{device}"
-        run = RunOptions(provider, threads, batch_tokens, tf32, option_pairs(provider_options))
-        return cls(run, precision, tokenizer, trust_remote_code, revision, subfolder, base, task)
+class _OfModel:
+    model: Any
 
 
-@notices.gathers
-def load(
-    model: Any,
-    provider: str = "cpu",
-    *,
-    device: int | None = None,
-    threads: int | None = None,
-    batch_tokens: int | None = None,
-    tf32: bool = False,
-    precision: str | None = None,
-    tokenizer: Any = None,
-    trust_remote_code: bool = False,
-    revision: str | None = None,
-    subfolder: str | None = None,
-    base: str | Path | None = None,
-    provider_options: Mapping[str, object] | None = None,
-    task: str | None = None,
-    allow: notices.Words = None,
-) -> Model:
+@dataclass(frozen=True)
+class _LoadCall(Permissions, LoadOptions, _OfModel):
+    provider: str = "cpu"
+
+
+@keywords_of(_LoadCall)
+def load(call: _LoadCall) -> Model:
     """Load an exported folder. Anything else is exported, or attached, into the cache once."""
-    options = LoadOptions.from_keywords(
-        provider,
-        device,
-        threads,
-        batch_tokens,
-        tf32,
-        precision,
-        tokenizer,
-        trust_remote_code,
-        revision,
-        provider_options,
-        subfolder,
-        base,
-        task,
-    )
-    return load_model(model, options)
+    return load_model(call.model, call.part(LoadOptions))
 
 
 def load_model(model: Any, options: LoadOptions, runs_elsewhere: bool = False) -> Model:
     """A model that `runs_elsewhere`, on a cluster's workers, needs only a CPU on this machine."""
-    here = dataclasses.replace(options, run=options.run.on_cpu()) if runs_elsewhere else options
-    loaded = Model(find_folder(model, here), options.run)
+    here = options.run.on_cpu() if runs_elsewhere else options.run
+    loaded = Model(find_folder(model, options, here), options.run)
     notices.repeat(loaded.manifest.notices)
-    if not here.run.find_provider().is_cpu:
+    if backends.of(here).is_device:
         loaded.open()  # only a session shows that the provider works
-    if options.run.tf32 and options.run.name != CUDA.name:
+    if options.tf32 and not backends.of(options.run).takes_tf32:
         warn(NO_TF32)
     return loaded
 
 
-def find_folder(model: Any, options: LoadOptions) -> Path:
+def find_folder(model: Any, options: LoadOptions, run: RunOptions) -> Path:
     """The exported folder for a folder, an ONNX file, a Hub name, a checkpoint or a live PyTorch model."""
-    options.run.ensure_usable()
+    backend = backends.of(run)
+    backend.ensure_usable()
+    # The self-check needs a provider that equals PyTorch. One that may round more coarsely is there to be measured.
+    self_check = dataclasses.replace(run, tf32=False) if backend.is_exact else run.on_cpu()
+    options = dataclasses.replace(options, **vars(self_check), device=None)
     if options.precision is not None:
-        check_choice("precision", options.precision, PRECISIONS)
+        precision.for_export(options.precision)
     if isinstance(model, Model):
         model = model.folder
-    origin = options.origin(model)
+    origin = Origin.of(model, options)
     if origin.is_live:
         return _exported(origin, options)
 
@@ -151,7 +92,7 @@ def _checked(folder: Path, options: LoadOptions) -> Path:
     manifest = read_manifest(folder)
     task, stored, wanted = manifest.model.task, manifest.options.precision, options.precision
     if options.task is not None and options.task != task:
-        raise wrong_task("This", task, options.task)
+        raise tasks.named(task).is_not(options.task, "This")
     if wanted not in (None, stored):
         raise OnnxLossError(
             f"This model is stored in {stored}. For {wanted}, export its source with --precision {wanted}."
@@ -163,7 +104,7 @@ def _attached(file: Path, options: LoadOptions) -> Path:
     def write(folder: Path) -> None:
         from onnxloss.jobs.export import attach
 
-        attach.write(file, folder, options.tokenizer, _for_self_check(options.run), options.trust_remote_code)
+        attach.write(file, folder, options, options.run)
 
     def is_stale(stored: Manifest) -> bool:
         return source_state.has_changed(stored.source)
@@ -174,13 +115,12 @@ def _attached(file: Path, options: LoadOptions) -> Path:
 
 
 def _exported(origin: Origin, options: LoadOptions) -> Path:
-    precision, tokenizer = options.precision or "fp32", options.tokenizer
+    stored_as, tokenizer = options.precision or ExportOptions.precision, options.tokenizer
 
     def write(folder: Path) -> None:
         from onnxloss.jobs.export import exporting
 
-        job = exporting.ExportJob(origin, ExportOptions(precision), _for_self_check(options.run), tokenizer)
-        exporting.write(job, folder)
+        exporting.write(options.part(exporting.Export, origin=origin, precision=stored_as), folder)
 
     def is_stale(stored: Manifest) -> bool:
         return source_state.has_tokenizer_now(stored, origin)
@@ -190,16 +130,11 @@ def _exported(origin: Origin, options: LoadOptions) -> Path:
     else:
         name, model_state = source_state.of_named_model(origin)
     tokenizer_name, tokenizer_state = source_state.of_tokenizer(tokenizer, options.trust_remote_code)
-    entry = _Entry(f"{Path(name).name}-{precision}", (name, tokenizer_name), (model_state, tokenizer_state), is_stale)
+    entry = _Entry(f"{Path(name).name}-{stored_as}", (name, tokenizer_name), (model_state, tokenizer_state), is_stale)
     # An export that was told its task cannot stand for one that must find it. The other way round, it can.
     if origin.task is not None and not (entry.is_usable() and read_manifest(entry.folder).model.task == origin.task):
         entry = dataclasses.replace(entry, identity=(entry.identity, origin.task))
     return _checked(entry.find_or_make(write), options)
-
-
-def _for_self_check(run: RunOptions) -> RunOptions:
-    """CUDA must equal PyTorch. Another provider may round more coarsely, and that is what its user wants to measure."""
-    return dataclasses.replace(run, tf32=False) if run.name == CUDA.name else run.on_cpu()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """One figure for a corpus, with each token's loss and a page if they are asked for."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,25 +11,17 @@ import numpy as np
 from onnxloss.checks.pages import page
 from onnxloss.checks.pages.passages import Passages
 from onnxloss.jobs import inputs
-from onnxloss.jobs.load import LoadOptions, load_model
-from onnxloss.scoring import tasks
-from onnxloss.scoring.perplexity.documents import AnyDocument
+from onnxloss.jobs.load import load_model
+from onnxloss.options.jobs import PerplexityJob
+from onnxloss.options.models import LoadOptions
+from onnxloss.options.reading import ReadOptions
 from onnxloss.scoring.perplexity.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.perplexity.protocols import WindowedText
-from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.perplexity.windowed_corpus import Method
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.text.tokenizer import Tokenizer
-from onnxloss.scoring.wording import figure_name
 
 SpeltToken = tuple[str, float | None]  # its text, and its loss; None for a token that is only context
-
-
-@dataclass(frozen=True)
-class PerplexityJob:
-    options: PerplexityOptions
-    per_token: bool = False
-    html: Path | None = None
-    show_progress: bool = True
 
 
 @dataclass(frozen=True)
@@ -38,12 +30,16 @@ class PerplexityResult:
     tokens: list[SpeltToken]  # empty without `per_token`
 
 
-def run(model: Any, documents: Iterable[AnyDocument], job: PerplexityJob, loading: LoadOptions) -> PerplexityResult:
+def run(model: Any, names: Sequence[str], given_texts: Sequence[str], job: PerplexityJob) -> PerplexityResult:
+    """Of `given_texts`, and then of the files that `names` stand for."""
+    method = inputs.method_for(names, Method.of(job, has_sources=job.context_field is not None))
+    method.protocol.windowing(None, job.window, bos=job.bos)  # refuses what it can before the model is loaded
+    documents = inputs.documents(names, job.part(ReadOptions), method.protocol, given_texts)
     page.refuse_overwrite(job.html)
-    loaded = load_model(model, loading)
-    options = tasks.fit(job.options, loaded.task)
-    inputs.try_conversations(documents, loaded.tokenizer, options.protocol.turns)
-    inputs.try_pairs(documents, loaded.tokenizer, options)
+    loaded = load_model(model, job.part(LoadOptions))
+    task = loaded.engine.task
+    options = task.fit(method)
+    documents = inputs.validated(documents, inputs.validator(task, loaded.tokenizer, options))
     passages = Passages()
     texts: list[WindowedText] = []
     window_losses: list[np.ndarray] = []
@@ -57,11 +53,11 @@ def run(model: Any, documents: Iterable[AnyDocument], job: PerplexityJob, loadin
     observe_text = texts.append if job.per_token else None
     with loaded.gathering():
         result = measure_perplexity(
-            loaded.engine, loaded.tokenizer, documents, options, job.show_progress, observe, observe_text
+            loaded.engine, loaded.tokenizer, documents, options, job.progress, observe, observe_text
         )
     if job.html is not None:
-        title = f"{figure_name('Perplexity', loaded.task)} of {model}"
-        page.write_for_one_model(job.html, title, result.table(), result.notices, passages, loaded.tokenizer)
+        title = f"{task.figure_name('Perplexity')} of {model}"
+        page.write_for_one_model(Path(job.html), title, result.table(), result.notices, passages, loaded.tokenizer)
     return PerplexityResult(result, list(_spell(loaded.tokenizer, texts, iter(window_losses))))
 
 

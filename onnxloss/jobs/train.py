@@ -15,29 +15,21 @@ import numpy as np
 
 from onnxloss import notices
 from onnxloss.errors import OnnxLossError
+from onnxloss.exporters.load.origin import Origin
 from onnxloss.jobs import train_setup
 from onnxloss.jobs.export import exporting
-from onnxloss.jobs.load import LoadOptions
 from onnxloss.jobs.train_setup import Setup
+from onnxloss.options.group import keywords_of
+from onnxloss.options.jobs import TrainJob
+from onnxloss.options.training import TrainSettings
 from onnxloss.progress import status
-from onnxloss.runtime.providers import RunOptions
 from onnxloss.scoring.perplexity.totals import exp
 from onnxloss.store import staging
 from onnxloss.store.manifest import read_manifest, write_manifest
 from onnxloss.training import loop, range_test
 from onnxloss.training.range_test import RangeTest
-from onnxloss.training.settings import TrainSettings
 from onnxloss.training.trainer import Trainer
 from onnxloss.training.training_data import TrainingData
-
-
-@dataclass(frozen=True)
-class TrainJob:
-    model: Any
-    corpus: Any  # texts, conversations, or an iterable of dict batches
-    settings: TrainSettings
-    loading: LoadOptions
-    show_progress: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,61 +44,30 @@ class Trained:
     notices: list[notices.Notice]
 
 
-@notices.gathers
-def train(
-    model: Any,
-    corpus: Any,
-    output: str | Path,
-    *,
-    tokenizer: Any = None,
-    provider: str = "cpu",
-    threads: int | None = None,
-    trust_remote_code: bool = False,
-    revision: str | None = None,
-    subfolder: str | None = None,
-    base: str | Path | None = None,
-    progress: bool = False,
-    allow: notices.Words = None,
-    **settings: Any,
-) -> Trained:
-    """Fine-tune on texts, on conversations with `chat=True`, or on an iterable of dict batches.
-
-    docs/training.md lists the settings.
-    """
-    loading = LoadOptions(RunOptions(provider, threads), None, tokenizer, trust_remote_code, revision, subfolder, base)
-    return run(TrainJob(model, corpus, TrainSettings.from_keywords(settings), loading, progress), Path(output))
+@dataclass(frozen=True)
+class _Call(TrainJob):
+    model: Any
+    corpus: Any  # texts, conversations, or an iterable of dict batches
 
 
-@notices.gathers
-def find_lr(
-    model: Any,
-    corpus: Any,
-    *,
-    plot: str | Path | None = None,
-    tokenizer: Any = None,
-    provider: str = "cpu",
-    threads: int | None = None,
-    trust_remote_code: bool = False,
-    revision: str | None = None,
-    subfolder: str | None = None,
-    base: str | Path | None = None,
-    progress: bool = False,
-    allow: notices.Words = None,
-    **settings: Any,
-) -> RangeTest:
-    """Run a learning-rate range test on a throwaway copy of the weights."""
-    loading = LoadOptions(RunOptions(provider, threads), None, tokenizer, trust_remote_code, revision, subfolder, base)
-    job = TrainJob(model, corpus, TrainSettings.from_keywords(settings), loading, progress)
-    return run_range_test(job, Path(plot) if plot else None)
+@dataclass(frozen=True)
+class _TrainCall(_Call):
+    output: str | Path
 
 
-def run(job: TrainJob, output: Path) -> Trained:
-    started = time.perf_counter()
-    origin = job.loading.origin(job.model)
+@dataclass(frozen=True, kw_only=True)
+class _FindLrCall(_Call):
+    plot: str | Path | None = None
+
+
+@keywords_of(_TrainCall)
+def train(job: _TrainCall) -> Trained:
+    """Fine-tune on texts, on conversations with `chat=True`, or on an iterable of dict batches."""
+    started, output, origin = time.perf_counter(), Path(job.output), Origin.of(job.model, job)
     if not origin.is_live and origin.path.resolve() == output.resolve():
         raise OnnxLossError(f"{output} is the model that training starts from. Choose another -o.")
     staging.own_files(output)  # refuses somebody else's folder before the work
-    setup = train_setup.load(job.model, job.corpus, job.settings, job.loading)
+    setup = train_setup.load(job.model, job.corpus, job)
     work_folder = output.resolve().with_name(f"{output.resolve().name}.checkpoints")
     with staging.lock(work_folder.with_suffix(".training")):  # writing the work folder takes the lock of its own name
         train_setup.write_work_folder(setup, work_folder)
@@ -115,7 +76,7 @@ def run(job: TrainJob, output: Path) -> Trained:
         resumed_from = len(history.losses)
         try:
             data = train_setup.read_data(setup, work_folder)
-            _train(trainer, data, setup.settings, history, job.show_progress)
+            _train(trainer, data, setup.settings, history, job.progress)
         except OnnxLossError:
             if not history.losses:  # the data is at fault, and there is nothing to resume
                 shutil.rmtree(work_folder)
@@ -137,16 +98,17 @@ def run(job: TrainJob, output: Path) -> Trained:
     )
 
 
-def run_range_test(job: TrainJob, plot: Path | None) -> RangeTest:
-    job.settings.warn_of_unused(("lr", "warmup", "schedule", "held_out", "save_every"), "on the range test")
-    steps = job.settings.steps or range_test.DEFAULT_STEPS
-    settings = dataclasses.replace(job.settings, steps=steps, held_out=0)
-    setup = train_setup.load(job.model, job.corpus, settings, job.loading)
+@keywords_of(_FindLrCall)
+def find_lr(job: _FindLrCall) -> RangeTest:
+    """Run a learning-rate range test on a throwaway copy of the weights."""
+    job.warn_of_unused(("lr", "warmup", "schedule", "held_out", "save_every"), "on the range test")
+    steps, plot = job.steps or range_test.DEFAULT_STEPS, Path(job.plot) if job.plot else None
+    setup = train_setup.load(job.model, job.corpus, dataclasses.replace(job, steps=steps, held_out=0))
     with tempfile.TemporaryDirectory() as scratch:
         work_folder = Path(scratch) / "work"
         train_setup.write_work_folder(setup, work_folder)
         data = train_setup.read_data(setup, work_folder)
-        return range_test.run(Trainer(work_folder, setup.run.threads), data.batches, steps, plot, job.show_progress)
+        return range_test.run(Trainer(work_folder, setup.run.threads), data.batches, steps, plot, job.progress)
 
 
 def _train(

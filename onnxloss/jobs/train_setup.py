@@ -13,14 +13,17 @@ from onnxloss.exporters.load.origin import Origin
 from onnxloss.graph.public.trainable import AdamW
 from onnxloss.jobs import inputs
 from onnxloss.jobs.export import export_stages, exporting
-from onnxloss.jobs.load import LoadOptions
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.options.jobs import TrainJob
+from onnxloss.options.models import RunOptions
+from onnxloss.options.scoring import WindowOptions
+from onnxloss.options.training import TrainSettings
+from onnxloss.runtime import backends
+from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_documents, as_items, as_texts, refuse_table
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store import cache, layouts, staging
-from onnxloss.store.manifest import CAUSAL, TOKENIZER_FILE, ExportOptions, not_for_task, read_manifest, write_manifest
+from onnxloss.store.manifest import TOKENIZER_FILE, read_manifest, write_manifest
 from onnxloss.training import artifacts, training_data
-from onnxloss.training.settings import TrainSettings
 from onnxloss.training.trainer import SAVED_CHECKPOINT_FILE
 from onnxloss.training.training_data import TrainingData
 
@@ -41,16 +44,17 @@ class Setup:
     settings: TrainSettings  # with `block` filled in
     run: RunOptions
 
-    def export_job(self) -> exporting.ExportJob:
-        return exporting.ExportJob(Origin(self.model), ExportOptions(), self.run, self.tokenizer)
+    def export_job(self) -> exporting.Export:
+        return self.run.part(exporting.Export, origin=Origin(self.model), tokenizer=self.tokenizer)
 
 
-def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions) -> Setup:
-    if not options.run.find_provider().is_cpu:
+def load(model: Any, corpus: Any, options: TrainJob) -> Setup:
+    settings = options.part(TrainSettings)
+    if backends.of(options.run).is_device:
         raise OnnxLossError("Training runs on the CPU only: the train extra is the CPU wheel. Use --provider cpu.")
     artifacts.require_runtime()
     require_torch("Training")
-    if settings.turns is None:
+    if not settings.chat:
         corpus, corpus_is_text = _look_at(corpus)
     else:  # files are read once the chat template is at hand
         corpus, corpus_is_text = corpus if inputs.files_behind(corpus) else list(as_documents(corpus, chat=True)), True
@@ -59,25 +63,25 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
     from onnxloss.exporters.load import hf_tokenizer, inspection, kinds, lazy_weights, loading, parameters
     from onnxloss.exporters.quiet import quiet
 
-    patterns = artifacts.as_patterns(settings.trainable)
-    origin = options.origin(model)
+    patterns = settings.patterns
+    origin = Origin.of(model, options)
     folder = None if origin.is_live else layouts.our_folder(origin.path)
     with quiet():
         found = hf_tokenizer.load(origin, options.tokenizer)
         if folder is not None:
             manifest = read_manifest(folder)
-            _refuse_unless_causal(manifest.model.task)
+            _refuse_other_tasks(manifest.model.task)
             patterns = patterns or manifest.trainable
             rebuilt = parameters.rebuild(folder, manifest)
             if rebuilt is None:
                 raise OnnxLossError(f"{folder} does not hold all of its source's fp32 weights. Train from that source.")
             origin = Origin(rebuilt, base=origin.base)
         module = loading.for_export(loading.load(origin), origin)
-    _refuse_unless_causal(kinds.task_of_model(module))
+    _refuse_other_tasks(kinds.task_of_model(module))
     lazy_weights.replace_all(module, lazy_weights.values)
     if corpus_is_text and not found.can_be_saved:
         raise OnnxLossError(f"Training on text needs a tokenizer. {found.problem or 'Pass --tokenizer.'}")
-    if settings.turns is not None and not found.tokenizer.chat_template:
+    if settings.chat and not found.tokenizer.chat_template:
         raise OnnxLossError("This model has no chat template. Pass --tokenizer with that of a chat model.")
     block = _choose_block(settings, inspection.context_length(module))
     return Setup(
@@ -92,16 +96,16 @@ def load(model: Any, corpus: Any, settings: TrainSettings, options: LoadOptions)
     )
 
 
-def _refuse_unless_causal(task: str) -> None:
-    if task != CAUSAL:
-        raise not_for_task("`train`", task, "Fine-tune it in PyTorch, and export the result")
+def _refuse_other_tasks(task: str) -> None:
+    tasks.named(task).refuse({"`train`": True}, "Fine-tune it in PyTorch, and export the result")
 
 
 def write_work_folder(setup: Setup, work_folder: Path) -> None:
     """Export the model there with its training files, unless an earlier try of this very run has."""
-    settings = {name: value for name, value in vars(setup.settings).items() if name not in ("save_every", "trainable")}
+    settings = vars(setup.settings) | {"turns": setup.settings.chat_turns}
+    settings = {name: value for name, value in settings.items() if name not in ("save_every", "trainable", "chat")}
     identity = {"model": setup.fingerprint, "trainable": setup.trainable, **settings, **_digests(setup)}
-    if setup.settings.turns is not None:
+    if setup.settings.chat:
         identity["chat template"] = cache.digest(setup.tokenizer.chat_template)
     if (work_folder / IDENTITY_FILE).exists():
         earlier_identity = json.loads((work_folder / IDENTITY_FILE).read_text())
@@ -129,9 +133,11 @@ def read_data(setup: Setup, work_folder: Path) -> TrainingData:
     if not setup.corpus_is_text:
         return training_data.from_batches(setup.corpus, facts, setup.settings)
     tokenizer = Tokenizer(work_folder / TOKENIZER_FILE, facts)
-    if setup.settings.turns is not None:
-        inputs.try_conversations(setup.corpus, tokenizer, setup.settings.turns)
-        return training_data.from_conversations(setup.corpus, tokenizer, facts, setup.settings)
+    if setup.settings.chat:
+        validate = inputs.validator(tasks.named(facts.task), tokenizer, setup.settings.part(WindowOptions))
+        return training_data.from_conversations(
+            inputs.validated(setup.corpus, validate), tokenizer, facts, setup.settings
+        )
     return training_data.from_texts(setup.corpus, tokenizer, facts, setup.settings)
 
 
@@ -169,7 +175,7 @@ def _look_at(corpus: Any) -> tuple[Iterable[Any], bool]:
 
 
 def _choose_block(settings: TrainSettings, context_length: int | None) -> int:
-    block, default = settings.block, _DEFAULT_BLOCK if settings.turns is None else _DEFAULT_CHAT_BLOCK
+    block, default = settings.block, _DEFAULT_BLOCK if not settings.chat else _DEFAULT_CHAT_BLOCK
     if block is None:
         return min(default, context_length or default)
     if context_length is not None and block > context_length:

@@ -55,7 +55,7 @@ class Batch:
 class PlainBatch:
     """The batch of a masked or an encoder-decoder model: one text in each row, and the model's own attention."""
 
-    inputs: dict[str, np.ndarray]  # the core's (graph/public/pass_through.py), and those of each `TokenSet`
+    inputs: dict[str, np.ndarray]  # the core's, and those of each `TokenSet`
     attention_shapes: list[tuple[int, int, int]]  # as for a `Batch`
     token_count: int  # those that go through the model's layers
     scored_indices: np.ndarray  # [targets]: an index into the body's hidden states

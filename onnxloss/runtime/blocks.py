@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxloss.graph.contract import MASKED, Span
+from onnxloss.graph.contract import HIDDEN_KEY, Span
 from onnxloss.runtime.batch import Batch
 
 BLOCK_SIZE = 128  # queries; 96 to 192 are equally fast
@@ -27,7 +27,7 @@ class Block:
     queries: np.ndarray  # int64 [queries]: columns
     open_range: np.ndarray  # int64 [2]: the start and the stop
     edge_keys: np.ndarray  # int64 [edge keys]: columns
-    edge_bias: np.ndarray  # float32 [rows, 1, queries, edge keys]: 0 where visible, else MASKED
+    edge_bias: np.ndarray  # float32 [rows, 1, queries, edge keys]: 0 where visible, else HIDDEN_KEY
 
 
 def block_inputs(batch: Batch, span: Span) -> dict[str, list[np.ndarray]]:
@@ -69,7 +69,7 @@ def _block(batch: Batch, earliest: np.ndarray, queries: np.ndarray) -> Block:
         visible &= key_depths[:, None, keys] >= query_earliest[:, :, None]
         is_seen = visible.any(axis=(0, 1))
         keys, visible = keys[is_seen], visible[:, :, is_seen]
-    bias = np.where(visible[:, None], np.float32(0), np.float32(MASKED))
+    bias = np.where(visible[:, None], np.float32(0), np.float32(HIDDEN_KEY))
     return Block(
         queries=queries.astype(np.int64),
         open_range=np.array([open_start, open_stop], np.int64),

@@ -17,13 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.errors import MachineError, OnnxLossError
+from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, BodySignature, Reduction
-from onnxloss.runtime import blocks, installation, lowered
-from onnxloss.runtime.backends.cuda_limit import CudaLimit
+from onnxloss.options.models import MappedWeights, RunOptions
+from onnxloss.runtime import backends, blocks, installation, lowered
+from onnxloss.runtime.backends.backend import Backend
 from onnxloss.runtime.batch import AnyBatch, Batch
 from onnxloss.runtime.embedding_reader import EmbeddingReader
-from onnxloss.runtime.providers import CPU, CUDA, Provider, RunOptions
 from onnxloss.runtime.question import Question
 from onnxloss.runtime.session import Session
 from onnxloss.store import identity
@@ -57,27 +57,23 @@ class Sessions:
 class Runner:
     """Safe to share between threads. The weights load when they are first needed."""
 
-    def __init__(self, folder: Path, manifest: Manifest, options: RunOptions, tuned_for: Provider | None = None):
-        """`tuned_for` takes another provider's graphs and sizes, which lets a CPU test those of a GPU."""
+    def __init__(self, folder: Path, manifest: Manifest, options: RunOptions, tuned_for: Backend | None = None):
+        """`tuned_for` takes another backend's graphs and sizes, which lets a CPU test those of a GPU."""
         self.folder, self.manifest, self.options = folder, manifest, options
-        self.provider = tuned_for or options.find_provider()
-        if options.name == CPU.name and manifest.options.precision == "int8" and installation.has_wrong_int8_products():
-            raise MachineError(
-                "This ONNX Runtime can get int8 products wrong on this processor, which has AMX. "
-                'Run: pip install "onnxruntime>=1.25", or use a model in fp32.'
-            )
+        self._running_on = backends.of(options)
+        self._running_on.refuse_model(manifest)
+        self.backend = tuned_for or self._running_on
         self._lock = threading.Lock()
         self._sessions: Sessions | None = None
         self._was_forked_from_device = False
         self._slice_halvings = 0
         self.identity = identity.of_model(folder, manifest)
         self.loaded_stamp = identity.of_files(folder)
-        self._lowered = lowered.lower(folder, manifest, self.provider.lowering)  # refuses a damaged folder at once
-        self._cuda_limit = CudaLimit(folder, self.signature) if self.provider.is_cuda else None
+        self._lowered = lowered.lower(folder, manifest, self.backend.lowering)  # refuses a damaged folder at once
         # Somebody else's graph may hold a window of logits for each batch, and mapped weights mean scarce memory.
-        runs_together = self.provider.is_cpu and options.name == CPU.name
-        runs_alone = manifest.source.attached or options.maps_weights or installation.is_old()
-        self.batches_at_once = options.thread_count if runs_together and not runs_alone else 1
+        runs_alone = manifest.source.attached or isinstance(options, MappedWeights) or installation.is_old()
+        on_device = self.backend.is_device or self._running_on.is_device
+        self.batches_at_once = 1 if runs_alone or on_device else self.backend.thread_count(options)
         _runners.add(self)
 
     def open(self) -> Sessions:
@@ -91,11 +87,11 @@ class Runner:
         return self._lowered.signature
 
     def use_less_memory(self) -> bool:
-        """After a GPU has run out. Returns whether even a batch of one text will now take less.
+        """After memory has run out. Returns whether even a batch of one text will now take less.
 
-        A session keeps the memory that its largest batch took, so both are closed. They open again when needed.
+        Where a session keeps the memory that its largest batch took, both are closed. They open again when needed.
         """
-        if not self.provider.is_cuda:
+        if not self.backend.keeps_memory:
             return False
         with self._lock:
             self._sessions = None
@@ -120,7 +116,7 @@ class Runner:
         if self._sessions is not None:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._sessions))
             self._sessions = None
-            self._was_forked_from_device = not self.provider.is_cpu
+            self._was_forked_from_device = self.backend.is_device
 
     def run(self, batches: Sequence[AnyBatch], question: Question) -> list[TargetValues]:
         """The values for each batch's targets. Pass at most `batches_at_once` batches, the largest first."""
@@ -141,20 +137,14 @@ class Runner:
 
     def slice_size(self, reduction: Reduction) -> int:
         """The most targets to pass to `run_head` at once."""
-        size = self.provider.loss_slice if reduction is Reduction.LOSS else self.provider.logits_slice
+        size = self.backend.loss_slice if reduction is Reduction.LOSS else self.backend.logits_slice
         size >>= self._slice_halvings
         # If the whole vocabulary is 1/k of a tile, k times as many targets fit in the same memory.
-        return size * max(self.provider.lowering.tile_width // self.manifest.model.vocab_size, 1)
+        return size * max(self.backend.lowering.tile_width // self.manifest.model.vocab_size, 1)
 
     def run_bodies(self, batches: Sequence[AnyBatch]) -> list[HiddenStates]:
         all_feeds = [self._body_feeds(batch) for batch in batches]
-        body = self.open().body
-        if self.options.name == CUDA.name:
-            all_outputs = [body.run_on_device(feeds) for feeds in all_feeds]
-        else:
-            all_outputs = body.run_together(all_feeds)
-            for outputs in all_outputs:
-                outputs["hidden"] = outputs["hidden"].reshape(-1, outputs["hidden"].shape[-1])
+        all_outputs = self._running_on.run_bodies(self.open().body, all_feeds)
 
         def hidden_indices(batch: AnyBatch) -> np.ndarray:
             return batch.scored_indices if self.signature.scored_only else batch.inputs["scored"][batch.scored_indices]
@@ -170,9 +160,7 @@ class Runner:
         return _asked_values(outputs, question.reduction)
 
     def _body_feeds(self, batch: AnyBatch) -> dict[str, Any]:
-        if self._cuda_limit is not None:
-            for shape in batch.attention_shapes:
-                self._cuda_limit.refuse_overflow(*shape)
+        self.backend.refuse_batch(batch, self.signature, self.folder)
         sessions = self.open()
         feeds: dict[str, Any] = dict(batch.inputs)
         if isinstance(batch, Batch):
@@ -207,7 +195,7 @@ class Runner:
     @property
     def _head_has_threads(self) -> bool:
         """A head of one tile is so little work that waking threads for it would cost more than they save."""
-        return self.manifest.model.vocab_size > self.provider.lowering.tile_width
+        return self.manifest.model.vocab_size > self.backend.lowering.tile_width
 
     def _head_for(self, reduction: Reduction) -> Session:
         sessions = self.open()
@@ -229,7 +217,7 @@ class Runner:
         self.ensure_same_model()
         # The lowered graphs hold offsets into the weights file as it was when they were made.
         if identity.of_files(self.folder) != self.loaded_stamp:
-            self._lowered = lowered.lower(self.folder, self.manifest, self.provider.lowering)
+            self._lowered = lowered.lower(self.folder, self.manifest, self.backend.lowering)
         signature = self._lowered.signature
         tables = signature.embedding_tables
         embeddings = EmbeddingReader(self.folder / WEIGHTS_FILE, tables) if tables else None
@@ -247,7 +235,7 @@ class Runner:
             return self._open_head(Reduction.LOSS, head_options, takes_turns=head_has_threads)
 
         # Opening on another provider redirects standard output, which two threads must not do at once.
-        if not self.provider.is_cpu or not head_has_threads or self.options.thread_count == 1:
+        if self.backend.is_device or not head_has_threads or self.backend.thread_count(self.options) == 1:
             return open_body(), open_head()
         # A CPU session repacks its weights on one core as it opens, so two can open in the time of one.
         with ThreadPoolExecutor(max_workers=1) as pool:

@@ -1,10 +1,8 @@
-"""Open and run ONNX Runtime sessions. Another provider never turns into the CPU unannounced."""
+"""Open and run ONNX Runtime sessions."""
 
 import contextlib
-import io
 import queue
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,19 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.errors import MachineError, OnnxLossError, first_line, install_command, raise_if_out_of_memory
+from onnxloss.errors import OnnxLossError, raise_if_out_of_memory
+from onnxloss.options.models import MappedWeights, RunOptions
 from onnxloss.progress import is_verbose
-from onnxloss.runtime import installation
-from onnxloss.runtime.backends import denormals, placement, plugins
-from onnxloss.runtime.providers import CudaUnusableError, RunOptions
+from onnxloss.runtime import backends, installation
 
 _LOG_WARNINGS, _LOG_ONLY_FATAL = 2, 4
-_TRY_THE_CPU = "Try --provider cpu. It said:"
-_LONGEST_CAUSE = 600  # characters
-_CUDA_LIBRARY = re.compile("CUDA|cuDNN|cublas")
-_MISSING_LIBRARY = re.compile("cuDNN is unavailable|Failed to load|cannot open shared object", re.IGNORECASE)
-_BEFORE_THE_CAUSE = re.compile(r"Status Message: |\[ONNXRuntimeError\] : \d+ : \w+ : ")
-_PLACE_IN_CODE = re.compile(r"\S+\.(cc|h|cu):\d+ ([^()]*\([^()]*\) )?")
 
 
 @dataclass(frozen=True)
@@ -53,27 +44,24 @@ class Session:
         ONNX Runtime turns a product with a dequantised weight into one that rounds its input to int8, unless another
         node reads that weight too. A head has lost the other reader, so it then needs `keeps_float_products`.
         """
-        options.ensure_usable()
-        self._provider, self._device = options.find_provider(), options.device
+        self.options, self._backend = options, backends.of(options)
+        self._backend.ensure_usable()
         ort = installation.runtime()
         settings = ort.SessionOptions()
         settings.log_severity_level = _LOG_WARNINGS if is_verbose() else _LOG_ONLY_FATAL
-        self._threads = options.thread_count if self._provider.is_cpu else options.threads or 0
+        self._threads = self._backend.thread_count(options)
         settings.intra_op_num_threads = self._threads
         settings.enable_mem_pattern = False  # it plans a block for each shape, and shapes keep changing
-        flushes = denormals.CAN_FLUSH and self._provider.is_cpu
-        self._arithmetic = denormals.flushed if flushes else contextlib.nullcontext
-        if flushes:
-            settings.add_session_config_entry("session.set_denormal_as_zero", "1")
         if takes_turns:
             settings.add_session_config_entry("session.force_spinning_stop", "1")
         if keeps_float_products:
             settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-        if options.maps_weights:
+        maps_weights = isinstance(options, MappedWeights)
+        if maps_weights:
             settings.add_session_config_entry("session.disable_prepacking", "1")
             # The level above this one would hold a float32 copy of each fp16 weight.
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        if is_head or options.maps_weights:  # depth first, a CPU widens every fp16 weight before it uses one
+        if is_head or maps_weights:  # depth first, a CPU widens every fp16 weight before it uses one
             settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         if isinstance(graph, SerialisedGraph):
             folder_key = "session.model_external_initializers_file_folder_path"
@@ -83,16 +71,15 @@ class Session:
             if self._lent_weights:
                 settings.add_external_initializers(list(graph.arrays), self._lent_weights)
         source = graph.content if isinstance(graph, SerialisedGraph) else str(graph)
-        with self._arithmetic():  # undoes what the first session does to this thread
-            self._session = _open(source, settings, options)
-        if not self._provider.is_cpu:
-            placement.report(self._session, self._provider, is_head)
+        shortage = f"Out of memory while loading {self._backend.weights_shortage}."
+        with self._guarded(shortage, lambda error: self._backend.load_error(error, options)):
+            self._session = self._backend.open(source, settings, options, is_head)
         self.inputs = {value.name: value for value in self._session.get_inputs()}
         self.outputs = [value.name for value in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run on those of `feeds` that the graph takes."""
-        with self._translated_errors(), self._arithmetic():
+        with self._running():
             results = self._session.run(None, {name: feeds[name] for name in self.inputs})
         return dict(zip(self.outputs, results, strict=True))
 
@@ -115,100 +102,36 @@ class Session:
         # and `timeout`, which it ignores. A callback in Python could lose the interpreter's lock halfway, and a session
         # that closed just then would wait for it for ever.
         finished: queue.SimpleQueue[list[np.ndarray]] = queue.SimpleQueue()
-        with self._translated_errors():
+        with self._running():
             self._session.run_async(self.outputs, {name: feeds[name] for name in self.inputs}, finished.put, None)
         results = finished.get()
         if not results:  # it failed, and an ordinary run raises the error
             return self.run(feeds)
         return dict(zip(self.outputs, results, strict=True))
 
-    def run_on_device(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        """Like `run`, but the results stay on the provider's device, where another session can take them."""
-        with self._translated_errors():
+    def run_on_device(self, feeds: Mapping[str, np.ndarray], device_type: str, device: int) -> dict[str, Any]:
+        """Like `run`, but the results stay on a device, where another session can take them."""
+        with self._running():
             binding = self._session.io_binding()
             for name in self.inputs:
                 binding.bind_cpu_input(name, feeds[name])
             for name in self.outputs:
-                binding.bind_output(name, self._provider.name, self._device)
+                binding.bind_output(name, device_type, device)
             self._session.run_with_iobinding(binding)
         return dict(zip(self.outputs, binding.get_outputs(), strict=True))
 
+    def _running(self) -> contextlib.AbstractContextManager:
+        advice = "Use a smaller --batch-tokens or --window, or a lower --precision."
+        return self._guarded(f"Out of memory{self._backend.where}. {advice}", self._backend.run_error)
+
     @contextlib.contextmanager
-    def _translated_errors(self) -> Iterator[None]:
+    def _guarded(self, shortage: str, translate: Callable[[Exception], OnnxLossError]) -> Iterator[None]:
+        """With the backend's arithmetic, which also undoes what opening a session does to this thread."""
         try:
-            yield
+            with self._backend.arithmetic():
+                yield
+        except OnnxLossError:
+            raise
         except Exception as error:  # ONNX Runtime's exceptions share no base class
-            where = " on the GPU" if self._provider.is_cuda else ""
-            raise_if_out_of_memory(
-                error, f"Out of memory{where}. Use a smaller --batch-tokens or --window, or a lower --precision."
-            )
-            if self._provider.is_cuda and _MISSING_LIBRARY.search(str(error)):  # cuDNN loads at its first use
-                raise _cuda_failed(_cause(error)) from error
-            if not self._provider.is_cpu:
-                raise OnnxLossError(
-                    f"{self._provider.title} could not run the model. {_TRY_THE_CPU} {_cause(error)}"
-                ) from error
-            raise OnnxLossError(f"ONNX Runtime could not run the model: {first_line(error)}") from error
-
-
-def _open(source: bytes | str, settings: Any, options: RunOptions) -> Any:
-    ort, provider = installation.runtime(), options.find_provider()
-    try:
-        runtime_name, wanted = _add_provider(settings, options)
-        with contextlib.nullcontext() if provider.is_cpu else contextlib.redirect_stdout(io.StringIO()):
-            session = ort.InferenceSession(source, settings, providers=wanted, enable_fallback=0)
-    except OnnxLossError:
-        raise
-    except Exception as error:
-        raise _load_failed(error, options) from error
-    if provider.is_cpu:
-        return session
-    if runtime_name not in session.get_providers():
-        if provider.is_cuda:
-            raise _cuda_failed("its libraries did not load, or there is no such GPU")
-        raise MachineError(f"{provider.title} did not start. Check its libraries and options; --verbose shows its log.")
-    return session
-
-
-def _add_provider(settings: Any, options: RunOptions) -> tuple[str, list[Any] | None]:
-    """Returns ONNX Runtime's name for the provider, and the session's `providers`."""
-    ort, provider = installation.runtime(), options.find_provider()
-    if provider.is_cpu:
-        return placement.CPU_NAME, [placement.CPU_NAME]
-    ort.set_default_logger_severity(settings.log_severity_level)  # providers log there too
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if not provider.is_cuda:
-        return plugins.add_to_session(provider.name, options.provider_settings(), settings)
-    with contextlib.redirect_stdout(io.StringIO()):  # it prints advice, and standard output may be JSON
-        ort.preload_dlls()
-    settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # with no rounding up
-    # The CPU does the arithmetic on shapes.
-    return installation.CUDA_NAME, [(installation.CUDA_NAME, options.provider_settings()), placement.CPU_NAME]
-
-
-def _load_failed(error: Exception, options: RunOptions) -> OnnxLossError:
-    provider = options.find_provider()
-    if provider.is_cuda:
-        shortage = "the model's weights onto the GPU. Free some of its memory, or use a lower --precision"
-    else:
-        shortage = "the model's weights. Free some memory, or use a folder that was exported in int8"
-    raise_if_out_of_memory(error, f"Out of memory while loading {shortage}.")
-    if provider.is_cpu:
-        return OnnxLossError(f"ONNX Runtime could not load the model: {first_line(error)}")
-    if provider.is_cuda and "Invalid device" in str(error):
-        return CudaUnusableError(f"there is no GPU {options.device}. They count from 0, and `nvidia-smi -L` lists them")
-    if options.provider_options and "option" in str(error).lower():
-        return MachineError(f"{provider.title} refused a --provider-option: {_cause(error)}")
-    if provider.is_cuda and _CUDA_LIBRARY.search(str(error)):
-        return _cuda_failed(_cause(error))
-    return OnnxLossError(f"{provider.title} could not load the model. {_TRY_THE_CPU} {_cause(error)}")
-
-
-def _cause(error: Exception) -> str:
-    """A provider's error comes at the end of the names of each node and C++ function that it passed through."""
-    innermost = _BEFORE_THE_CAUSE.split(str(error))[-1]
-    return " ".join(_PLACE_IN_CODE.sub("", innermost).split())[:_LONGEST_CAUSE]
-
-
-def _cuda_failed(cause: str) -> CudaUnusableError:
-    return CudaUnusableError(f"{cause.rstrip('.')}. {install_command('gpu')} brings the libraries")
+            raise_if_out_of_memory(error, shortage)
+            raise translate(error) from error

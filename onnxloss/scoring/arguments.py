@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from onnxloss.errors import OnnxLossError
+from onnxloss.options.reading import MESSAGES_FIELD
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation, Document
 from onnxloss.scoring.perplexity import documents
-from onnxloss.scoring.rows.texts import ContextAndText
+from onnxloss.scoring.rows.prepared import ContextAndText
 
 
 def as_items(given: Any) -> Iterable[Any]:
@@ -88,7 +89,7 @@ def _conversation(item: Any, index: int, *reply: Any) -> Conversation:
     if isinstance(item, Conversation):
         return item
     row = item if isinstance(item, Mapping) else None
-    messages = item if row is None else row.get(conversations.FIELD, row.get(conversations.SHAREGPT_FIELD, row))
+    messages = item if row is None else row.get(MESSAGES_FIELD, row.get(conversations.SHAREGPT_FIELD, row))
     try:
         return conversations.reply_to(messages, reply[0], row) if reply else conversations.read(messages, row)
     except BadConversationError as error:

@@ -3,29 +3,47 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxloss import notices
 from onnxloss.errors import OnnxLossError
 from onnxloss.notices import Notice
+from onnxloss.options.group import method_keywords_of
+from onnxloss.options.models import RunOptions
+from onnxloss.options.scoring import PerplexityOptions, ScoreOptions
 from onnxloss.progress import bar
-from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.runner import Runner, another_model
-from onnxloss.scoring import arguments, tasks, tensors
-from onnxloss.scoring.chat.conversations import chosen_turns, turns_to_score
+from onnxloss.scoring import arguments, tensors
 from onnxloss.scoring.engine import Engine
-from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.perplexity.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.perplexity.totals import warn_if_guessing
-from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.perplexity.windowed_corpus import Method
 from onnxloss.scoring.rows import scores
+from onnxloss.scoring.rows.answers import AnsweredText, answer, count_predictions
+from onnxloss.scoring.rows.prepared import PreparedText
 from onnxloss.scoring.rows.scores import Choices, LogLikelihood, Score
-from onnxloss.scoring.rows.texts import AnsweredText, PreparedText, ScoreOptions, answer, count_predictions
 from onnxloss.scoring.text.row_notices import RowCounts
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import read_manifest
 from onnxloss.version import VERSION
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Call:
+    contexts: Iterable[Any] | None = None
+    progress: bool = False
+
+
+@dataclass(frozen=True)
+class _PerplexityCall(_Call, PerplexityOptions):
+    text: Any
+
+
+@dataclass(frozen=True)
+class _ScoreCall(_Call, ScoreOptions):
+    texts: Any
 
 
 class Model:
@@ -67,63 +85,29 @@ class Model:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         self.engine.runner.ensure_same_model()
-        return tasks.open_tokenizer(self.folder, self.manifest)
+        return self.engine.task.open_tokenizer(self.folder, self.manifest)
 
-    def perplexity(
-        self,
-        text: Any,
-        *,
-        protocol: str = "sliding",
-        window: int | None = None,
-        stride: int | None = None,
-        bos: bool | None = None,
-        max_windows: int | None = None,
-        wikitext: bool = False,
-        chat: bool = False,
-        turns: str | None = None,
-        contexts: Iterable[str] | None = None,
-        masking: str | None = None,
-        progress: bool = False,
-    ) -> Perplexity:
+    @method_keywords_of(_PerplexityCall)
+    def perplexity(self, call: _PerplexityCall) -> Perplexity:
         """One figure for a text, or for several. With `chat` they are conversations, and with `contexts` targets."""
-        method = protocols.by_name(protocol, chosen_turns(chat, turns))
-        options = PerplexityOptions(method, window, stride, bos, max_windows, wikitext, masking, contexts is not None)
-        options = tasks.fit(options, self.task)
+        method = self.engine.task.fit(Method.of(call, has_sources=call.contexts is not None))
         with self.gathering():
-            documents = arguments.as_corpus(text, contexts, chat)
-            return measure_perplexity(self.engine, self.tokenizer, documents, options, progress)
+            documents = arguments.as_corpus(call.text, call.contexts, call.chat)
+            return measure_perplexity(self.engine, self.tokenizer, documents, method, call.progress)
 
-    def score(
-        self,
-        texts: Any,
-        *,
-        contexts: Iterable[Any] | None = None,
-        bos: bool = False,
-        window: int | None = None,
-        stride: int | None = None,
-        per_token: bool = False,
-        per_word: bool = False,
-        rank: bool = False,
-        entropy: bool = False,
-        top_k: int | None = None,
-        word_boundary: bool = False,
-        chat: bool = False,
-        turns: str | None = None,
-        masking: str | None = None,
-        progress: bool = False,
-    ) -> list[Score]:
+    @method_keywords_of(_ScoreCall)
+    def score(self, call: _ScoreCall) -> list[Score]:
         """A result for each text, or with `chat` for each conversation.
 
         With `contexts`, each text is scored as the continuation of its own, as the reply to it, or as its target.
         """
-        turns = turns_to_score(chat, turns, has_context=contexts is not None)
-        options = ScoreOptions(
-            bos, window, stride, per_token, per_word, rank, entropy, top_k, word_boundary, turns, masking
-        )
+        call.refuse_turns_of_text(has_contexts=call.contexts is not None)
         with self.gathering():
-            prepared = tasks.prepare(self.tokenizer, arguments.with_contexts(texts, contexts, chat), options)
-            answered, of_the_call = self._answer(prepared, options, progress)
-        return [scores.to_score(self.tokenizer, text, options, of_the_call) for text in answered]
+            items = arguments.with_contexts(call.texts, call.contexts, call.chat)
+            answered, of_the_call = self._answer(
+                self.engine.task.prepare(self.tokenizer, items, call), call, call.progress
+            )
+        return [scores.to_score(self.tokenizer, text, call, of_the_call) for text in answered]
 
     def choose(
         self,
@@ -138,12 +122,11 @@ class Model:
         progress: bool = False,
     ) -> list[Choices]:
         """A result for each list of texts that compete. The texts of one list share one of `contexts`."""
-        options = ScoreOptions(
-            bos, window, turns=turns_to_score(chat, turns, has_context=contexts is not None), masking=masking
-        )
+        options = ScoreOptions(bos=bos, window=window, chat=chat, turns=turns, masking=masking)
+        options.refuse_turns_of_text(has_contexts=contexts is not None)
         with self.gathering():
             choice_lists = arguments.as_choice_lists(choices, contexts, chat)
-            prepared = tasks.prepare_choices(self.tokenizer, choice_lists, options)
+            prepared = self.engine.task.prepare_choices(self.tokenizer, choice_lists, options)
             answered, of_the_call = self._answer(prepared, options, progress)
         remaining = iter(answered)
         return [scores.to_choices([next(remaining) for _ in items], self.task, of_the_call) for items in choice_lists]
@@ -159,7 +142,7 @@ class Model:
         """A result for each (context, continuation). scoring/text/continuations.py says where the two are split."""
         options = ScoreOptions(window=window, masking=masking)
         with self.gathering():
-            prepared = tasks.prepare(self.tokenizer, arguments.as_pairs(pairs), options)
+            prepared = self.engine.task.prepare(self.tokenizer, arguments.as_pairs(pairs), options)
             answered, of_the_call = self._answer(prepared, options, progress)
         for index, continuation in enumerate(answered):
             if continuation.text and not continuation.is_target.any():  # its probability would be 1
@@ -176,8 +159,8 @@ class Model:
         """
         given = dict(input_ids) if isinstance(input_ids, Mapping) else {"input_ids": input_ids}
         with self.gathering():
-            read = tasks.BY_TASK[self.task].read_tensors(given | batch, self.manifest.model)
-            return tensors.loss(self.engine, read)
+            read = self.engine.task.read_tensors(given | batch, self.manifest.model)
+            return self.engine.loss(read)
 
     def open(self) -> "Model":
         """Load the weights now, rather than at the first call."""

@@ -2,10 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from onnxloss import grouping
+from onnxloss.errors import OnnxLossError
 
 
 @dataclass(frozen=True)
@@ -70,3 +73,22 @@ class Request:
         for start, stop in itertools.pairwise([0, *after_gaps.tolist(), self.target_count]):
             own = slice(start, stop)
             yield dataclasses.replace(self, positions=self.positions[own], targets=self.targets[own]), own
+
+
+def check_ids(ids: np.ndarray, vocab_size: int, first_index: int = 0) -> None:
+    """The runner reads embeddings from a file by their offset, so nothing later would notice an id past the table."""
+    if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
+        index = ids.argmin() if ids.min() < 0 else ids.argmax()
+        raise OnnxLossError(
+            f"The tokenizer gave id {ids[index]} at token {first_index + index}, and the model's "
+            f"vocabulary has {vocab_size} entries. Use the model's own tokenizer."
+        )
+
+
+def in_groups(requests: Iterable[Request], group_tokens: int) -> Iterator[list[Request]]:
+    """Consecutive requests. A group ends once it has `group_tokens` ids."""
+    return grouping.by_size(requests, lambda request: request.size, group_tokens)
+
+
+def count_targets(requests: Iterable[Request]) -> int:
+    return sum(request.target_count for request in requests)

@@ -10,7 +10,6 @@ import numpy as np
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
 from onnxloss.notices import Notice, so_far
-from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 from onnxloss.store.manifest import CAUSAL, Manifest, ModelFacts
 
@@ -95,6 +94,23 @@ class Loss:
     task: str = CAUSAL
     notices: list[Notice] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, tensors: Tensors, losses: np.ndarray, task: str) -> "Loss":
+        """`losses` are those of the counted labels, row by row."""
+        counted = tensors.counted
+        token_loss = np.zeros(counted.shape, np.float32)
+        token_loss[counted] = losses
+        row_sums, row_counts = token_loss.sum(axis=1, dtype=np.float64), counted.sum(axis=1)
+        return cls(
+            loss=float(row_sums.sum() / max(row_counts.sum(), 1)),
+            token_loss=token_loss,
+            token_count=int(row_counts.sum()),
+            sequence_loss=(row_sums / np.maximum(row_counts, 1)).astype(np.float32),
+            sequence_count=row_counts,
+            task=task,
+            notices=so_far(),
+        )
+
 
 class Given:
     """A caller's batch. Each value may be a list, ragged lists, a NumPy array or a torch tensor."""
@@ -142,25 +158,6 @@ def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_other_keys: bool = 
     check_vocabulary(tensors, facts, tensors.is_real)
     _check_positions(tensors, facts)
     return tensors
-
-
-def loss(engine: Engine, tensors: Tensors) -> Loss:
-    """What model.onnx would give, from the runner."""
-    counted = tensors.counted
-    requests = tensors.requests(engine.runner.manifest)
-    token_loss = np.zeros(counted.shape, np.float32)
-    token_loss[counted] = np.concatenate([answer["loss"] for answer in engine.answer(requests)])
-    row_sums = token_loss.sum(axis=1, dtype=np.float64)
-    row_counts = counted.sum(axis=1)
-    return Loss(
-        loss=float(row_sums.sum() / max(row_counts.sum(), 1)),
-        token_loss=token_loss,
-        token_count=int(row_counts.sum()),
-        sequence_loss=(row_sums / np.maximum(row_counts, 1)).astype(np.float32),
-        sequence_count=row_counts,
-        task=engine.facts.task,
-        notices=so_far(),
-    )
 
 
 def _requests_of_row(tensors: Tensors, row: int, counted: np.ndarray) -> Iterator[Request]:

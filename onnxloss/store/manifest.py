@@ -12,14 +12,12 @@ from typing import Any
 
 import msgspec
 
-from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.errors import OnnxLossError
 from onnxloss.notices import Notice
+from onnxloss.options.exporting import ExportOptions
 from onnxloss.version import library_versions
 
-CAUSAL, MASKED, SEQ2SEQ = TASKS = ("causal", "masked", "seq2seq")
-TASK_TITLES = {CAUSAL: "a causal model", MASKED: "a masked model", SEQ2SEQ: "an encoder-decoder model"}
-# A release that knows only version 1 would take any model for a causal one, so the other tasks are stored as 2.
-FORMAT_VERSION_BY_TASK = {CAUSAL: 1, MASKED: 2, SEQ2SEQ: 2}
+CAUSAL = "causal"  # the task of a folder or a file that names none
 FORMAT_VERSION = 2
 MANIFEST_FILE = "onnxloss.json"
 MODEL_FILE = "model.onnx"
@@ -35,47 +33,6 @@ SEQ2SEQ_TOKENIZER_FILES = (TARGET_TOKENIZER_FILE, *SENTENCEPIECE_FILES.values())
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
-PRECISIONS = ("fp32", "fp16", "int8")
-OPSETS = range(18, 24)
-_NEWEST_TRAINING_OPSET = 21
-
-
-@dataclass(frozen=True)
-class ExportOptions:
-    """The form of model.onnx. Each field is a flag of `onnxloss export`."""
-
-    precision: str = "fp32"
-    opset: int = 18
-    position_ids: bool = False
-    logits: bool = False
-    with_past: bool = False
-    int32: bool = False
-    single_file: bool = False
-    for_training: bool = False
-    shift: bool = field(default=True, repr=False)
-    token_type_ids: bool = field(default=False, repr=False)
-
-    def validate(self) -> None:
-        check_choice("precision", self.precision, PRECISIONS)
-        if self.opset not in OPSETS:
-            raise OnnxLossError(f"Opset {self.opset} is not supported. Choose {OPSETS[0]} to {OPSETS[-1]}.")
-        if self.for_training and (self.precision != "fp32" or self.opset > _NEWEST_TRAINING_OPSET):
-            raise OnnxLossError("Training needs fp32, and an opset of 21 or lower. Leave out --precision and --opset.")
-        if self.for_training and not self.shift:
-            raise OnnxLossError("Training takes labels as transformers does. Leave out --no-shift.")
-
-    def refuse_for(self, task: str) -> None:
-        """Refuse a form that belongs to another task."""
-        forms = {
-            "--with-past": (self.with_past, CAUSAL),
-            "--position-ids": (self.position_ids, CAUSAL),
-            "--no-shift": (not self.shift, CAUSAL),
-            "--for-training": (self.for_training, CAUSAL),
-            "--token-type-ids": (self.token_type_ids, MASKED),
-        }
-        for flag, (is_given, own_task) in forms.items():
-            if is_given and task != own_task:
-                raise not_for_task(flag, task)
 
 
 @dataclass(frozen=True)
@@ -90,9 +47,9 @@ class Source:
     live: bool = False  # it was a model in memory, which need not equal the checkpoint that `name` stands for
     state: str | None = None  # a digest of the PyTorch buffers, or of the sizes and times of `files`
     files: list[str] = field(default_factory=list)  # an ONNX model's own, and those of its weights
-    subfolder: str | None = field(default=None, repr=False)
-    base: str | None = field(default=None, repr=False)  # where `name` is an adapter, the model that it was merged into
-    base_revision: str | None = field(default=None, repr=False)
+    subfolder: str | None = None
+    base: str | None = None  # where `name` is an adapter, the model that it was merged into
+    base_revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -107,16 +64,16 @@ class ModelFacts:
     length_switch: int | None = None  # rotary scaling changes for rows longer than this
     embedded_ids: int | None = None  # read it as `input_vocab_size`
     why_no_tokenizer: str | None = None  # with the fix, where the source's own could not be stored
-    key_budget: int | None = field(default=None, repr=False)  # past this many tokens, a sparse indexer drops keys
-    task: str = field(default=CAUSAL, repr=False)
+    key_budget: int | None = None  # past this many tokens, a sparse indexer drops keys
+    task: str = CAUSAL
     # Of a masked model.
-    mask_token_id: int | None = field(default=None, repr=False)
-    token_types: int = field(default=0, repr=False)  # how many it has; 0 if it takes no token_type_ids
+    mask_token_id: int | None = None
+    token_types: int = 0  # how many it has; 0 if it takes no token_type_ids
     # Of an encoder-decoder model. Its decoder reads the start id, and then the labels, with the pad id for -100.
-    decoder_start_id: int | None = field(default=None, repr=False)  # None for mBART's rule: the target's last token
-    pad_token_id: int = field(default=0, repr=False)
-    source_language: str | None = field(default=None, repr=False)  # where its tokenizer marks texts with one
-    target_language: str | None = field(default=None, repr=False)
+    decoder_start_id: int | None = None  # None for mBART's rule: the target's last token
+    pad_token_id: int = 0
+    source_language: str | None = None  # where its tokenizer marks texts with one
+    target_language: str | None = None
 
     @property
     def context_length(self) -> int | None:
@@ -163,11 +120,16 @@ class Manifest:
     files: list[str] = field(default_factory=list)  # those that we wrote, and so may replace
 
 
+def format_version(task: str) -> int:
+    """A release that knows only version 1 would take any model for a causal one."""
+    return 1 if task == CAUSAL else 2
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write it last: it lists the folder's files, and marks the folder as whole."""
     files = sorted({MANIFEST_FILE, *(entry.name for entry in folder.iterdir())})
     complete = dataclasses.replace(manifest, versions=library_versions(), files=files)
-    document = {"format_version": FORMAT_VERSION_BY_TASK[manifest.model.task], **dataclasses.asdict(complete)}
+    document = {"format_version": format_version(manifest.model.task), **dataclasses.asdict(complete)}
     (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
@@ -189,8 +151,6 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged(path, _with_the_value(error, document)) from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path, f"{type(error).__name__}: {error}") from error
-    if manifest.model.task not in TASKS:
-        raise damaged(path, f"it names the task {manifest.model.task!r}")
     for name in manifest.files:
         if name in ("", "..") or Path(name).name != name:
             raise damaged(path, f"it lists {name!r}, which is outside the folder")
@@ -201,14 +161,6 @@ def _with_notices(document: dict[str, Any]) -> dict[str, Any]:
     """Up to release 0.6, a manifest had `warnings`: the messages from loading its source, with no kinds."""
     earlier = [{"kind": "export-warning", "message": message} for message in document.get("warnings", [])]
     return {"notices": earlier} | document
-
-
-def not_for_task(flag: str, task: str, fix: str = "Leave it out") -> OnnxLossError:
-    return OnnxLossError(f"{flag} does not apply to {TASK_TITLES[task]}. {fix}.")
-
-
-def wrong_task(subject: str, task: str, wanted: str) -> OnnxLossError:
-    return OnnxLossError(f"{subject} is {TASK_TITLES[task]}, so its task is {task}, and cannot be {wanted}.")
 
 
 def damaged(path: Path, reason: str) -> OnnxLossError:

@@ -56,10 +56,10 @@ def refuse_overwrite(path: Path, signature: str, kind: str) -> None:
                 raise OnnxLossError(f"{path} exists and is not {kind}. Choose another name.")
 
 
-def refuse_clashes(inputs: Sequence[str | Path | None], outputs: Sequence[Path | None]) -> None:
+def refuse_clashes(inputs: Sequence[str | Path | None], outputs: Sequence[str | Path | None]) -> None:
     """No output may land on an input, or on another output."""
     taken = {Path(name).resolve(): "an input" for name in inputs if name}
-    for output in filter(None, outputs):
+    for output in map(Path, filter(None, outputs)):
         role = taken.get(output.resolve())
         if role is not None:
             raise OnnxLossError(f"{output} is also {role}, and is never overwritten. Choose another name.")

@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,6 @@ def require_runtime() -> None:
             f"run: {install_command('train')}"
         )
     installation.runtime()
-
-
-def as_patterns(given: str | Iterable[str] | None) -> list[str]:
-    """The `trainable` keyword takes one pattern, several, or None."""
-    return [given] if isinstance(given, str) else list(given or ())
 
 
 def choose_parameters(first_names: Mapping[str, str], patterns: Sequence[str]) -> list[str]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from onnxloss import progress
 from onnxloss.errors import OnnxLossError
+from onnxloss.options.training import TrainSettings
 from onnxloss.scoring.tensors import Tensors
-from onnxloss.training.settings import TrainSettings
 from onnxloss.training.trainer import Trainer
 from onnxloss.training.training_data import StepBatches
 

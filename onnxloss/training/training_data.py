@@ -12,6 +12,7 @@ import numpy as np
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
 from onnxloss.notices import tell
+from onnxloss.options.training import TrainSettings
 from onnxloss.scoring import tensors
 from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import NO_TURNS, Conversation
@@ -20,7 +21,6 @@ from onnxloss.scoring.tensors import Tensors
 from onnxloss.scoring.text import row_notices
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import ModelFacts
-from onnxloss.training.settings import TrainSettings
 
 _Block = dict[str, np.ndarray]  # one example's `input_ids`, and its `labels` if they are not all of those
 
@@ -100,11 +100,11 @@ def from_conversations(
     conversations: Iterable[Conversation], tokenizer: Tokenizer, facts: ModelFacts, settings: TrainSettings
 ) -> TrainingData:
     """Each is a block, with labels on the tokens that `score --chat` scores. A longer one is cut as that cuts it."""
-    assert settings.block is not None and settings.turns is not None
+    assert settings.block is not None
     windowing = Windowing(settings.block, stride=max(settings.block // 2, 1))
     blocks, cut_count, unused_count = [], 0, 0
     for conversation in conversations:
-        chat = chat_tokens.encode(tokenizer, conversation, settings.turns)
+        chat = chat_tokens.encode(tokenizer, conversation, settings.counted_turns)
         requests = list(chat.requests(windowing, tokenizer.added_bos_id))
         cut_count += any(request.start for request in requests)
         unused_count += not requests

@@ -8,9 +8,9 @@ import pytest
 
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
+from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation, question
 from onnxloss.runtime.backends import denormals
-from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.session import Session
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request

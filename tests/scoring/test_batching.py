@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
-from onnxloss.runtime.providers import CPU, CUDA
+from onnxloss.runtime.backends.cpu import CPU
+from onnxloss.runtime.backends.cuda import CUDA
 from onnxloss.scoring import batching
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request

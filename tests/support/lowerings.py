@@ -8,7 +8,7 @@ import numpy as np
 from onnxloss.graph import onnx_io
 from onnxloss.graph.precision.fp16 import halves
 from onnxloss.jobs.export import folders
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.options.models import RunOptions
 from onnxloss.runtime.runner import Runner
 from onnxloss.scoring import tasks, tensors
 from onnxloss.scoring.engine import Engine
@@ -32,7 +32,7 @@ def errors(model, folder, provider):
     expected = truth.token_loss(model, ids, mask)
     gaps = []
     for rows in (slice(None), slice(2, 3)):
-        found = tensors.loss(scorer, tensors.Tensors(ids[rows], mask[rows], ids[rows])).token_loss
+        found = scorer.loss(tensors.Tensors(ids[rows], mask[rows], ids[rows])).token_loss
         gaps.append(np.abs(found - expected[rows])[mask[rows] == 1])
     return np.concatenate(gaps)
 
@@ -40,7 +40,7 @@ def errors(model, folder, provider):
 def _errors_of_task(model, scorer, longest):
     facts = scorer.facts
     for batch in truth.batches_for(facts.task, facts.input_vocab_size, longest):
-        found = tensors.loss(scorer, tasks.BY_TASK[facts.task].read_tensors(batch, facts)).token_loss
+        found = scorer.loss(tasks.BY_TASK[facts.task].read_tensors(batch, facts)).token_loss
         yield np.abs(found - truth.own_token_loss(model, **batch)[0])[batch["labels"] != -100]
 
 

@@ -16,7 +16,7 @@ from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity.documents import AnyDocument
 from onnxloss.scoring.perplexity.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.perplexity.protocols import WindowedText
-from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions
+from onnxloss.scoring.perplexity.windowed_corpus import Method
 from onnxloss.scoring.text import scored_text
 from onnxloss.scoring.text.tokens import Tokens
 
@@ -70,7 +70,7 @@ def compare(
     base: Model,
     others: Sequence[Model],
     documents: Sequence[AnyDocument],
-    options: PerplexityOptions,
+    options: Method,
     show_progress: bool,
 ) -> list[Comparison]:
     def run(model: Model, bos: bool | None) -> _Run:

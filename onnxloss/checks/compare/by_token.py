@@ -12,13 +12,12 @@ from onnxloss.checks.compare.comparison import Comparison, OwnFigures, compariso
 from onnxloss.checks.compare.side_by_side import PairedTargets
 from onnxloss.checks.compare.tokenizer_watch import TokenizerWatch
 from onnxloss.notices import Notice
-from onnxloss.scoring.engine import count_targets, in_groups
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity.documents import AnyDocument
 from onnxloss.scoring.perplexity.protocols import WindowedText
 from onnxloss.scoring.perplexity.totals import Totals, exp, warn_if_guessing
-from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions, WindowedCorpus
-from onnxloss.scoring.request import Request
+from onnxloss.scoring.perplexity.windowed_corpus import Method, WindowedCorpus
+from onnxloss.scoring.request import Request, count_targets, in_groups
 
 PairObserver = Callable[[Request, PairedTargets], None]  # is shown each request and one model's figures, in order
 
@@ -70,7 +69,7 @@ def compare(
     base: Model,
     others: Sequence[Model],
     documents: Iterable[AnyDocument],
-    options: PerplexityOptions,
+    options: Method,
     show_progress: bool,
     observers: Sequence[PairObserver] = (),
 ) -> list[Comparison]:

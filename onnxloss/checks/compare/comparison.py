@@ -5,10 +5,10 @@ from typing import Any
 
 from onnxloss.checks.pages import job_summary
 from onnxloss.notices import Notice
+from onnxloss.scoring import tasks
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity.protocols import Protocol
 from onnxloss.scoring.perplexity.windows import Windowing
-from onnxloss.scoring.wording import describe_method, figure_name
 from onnxloss.store.manifest import CAUSAL, MODEL_FILE, WEIGHTS_FILE
 
 
@@ -78,7 +78,7 @@ class Comparison:
             return f"FAILED: {', '.join(failed)} did not pass against {self.base_name}."
         if not self.has_limits:
             return f"MEASURED: {names} against {self.base_name}, with no limit set."
-        figure = figure_name("perplexity", self.task)
+        figure = self.figure_name("perplexity")
         limits = [] if self.max_ppl_increase is None else [f"a {figure} rise of {self.max_ppl_increase:g}%"]
         limits += [] if self.max_kl is None else [f"a mean KL divergence of {self.max_kl:g}"]
         return f"PASSED: {names} stayed within {' and '.join(limits)} against {self.base_name}."
@@ -91,8 +91,11 @@ class Comparison:
             return methods[0]
         return ". ".join(f"{own.other_name}: {method}" for own, method in zip(self.variants, methods, strict=True))
 
+    def figure_name(self, name: str) -> str:
+        return tasks.named(self.task).figure_name(name)
+
     def _own_method(self) -> str:
-        protocol = describe_method(self.task, self.protocol, self.masking, self.window, self.stride)
+        protocol = tasks.named(self.task).method.format_map(vars(self))
         turns = f" of chat turns ({self.turns})" if self.turns else ""
         return f"{self.tokens:,} tokens{turns}; {protocol}; {self.provider}"
 
@@ -124,8 +127,8 @@ class Comparison:
         return {
             "": own["name"],
             "Precision": own["precision"],
-            figure_name("Perplexity", self.task): f"{own['perplexity']:.4f}",
-            figure_name("Bits per byte", self.task): f"{own['bits_per_byte']:.4f}",
+            self.figure_name("Perplexity"): f"{own['perplexity']:.4f}",
+            self.figure_name("Bits per byte"): f"{own['bits_per_byte']:.4f}",
             "Tokens a second": f"{own['tokens_per_second']:,.0f}",
             "Size": f"{own['bytes'] / 1e6:,.1f} MB",
         }
@@ -133,9 +136,7 @@ class Comparison:
     def _base_cells(self) -> dict[str, str]:
         """Those that depend on the other model, whose context length and tokenizer decide what is scored."""
         cells = self._own_cells("base")
-        return {
-            name: cells[name] for name in (figure_name(name, self.task) for name in ("Perplexity", "Bits per byte"))
-        }
+        return {name: cells[name] for name in (self.figure_name(name) for name in ("Perplexity", "Bits per byte"))}
 
     def _paired_cells(self) -> dict[str, str]:
         if self.kl_mean is None:
@@ -143,7 +144,7 @@ class Comparison:
         stderr = "" if self.perplexity_ratio_stderr is None else f" ± {self.perplexity_ratio_stderr:.2g}"
         change = f"{self.probability_change_mean:+z.3%} (rms {self.probability_change_rms:.3%})"
         return {
-            figure_name("Perplexity ratio", self.task): f"{self.perplexity_ratio:.4f}{stderr}",
+            self.figure_name("Perplexity ratio"): f"{self.perplexity_ratio:.4f}{stderr}",
             "KL mean": f"{self.kl_mean:.3g}",
             **({"KL of unshared ids": f"{self.kl_unshared:.3g}"} if self.kl_unshared else {}),
             "KL median, 99%, max": f"{self.kl_median:.3g}, {self.kl_p99:.3g}, {self.kl_max:.3g}",

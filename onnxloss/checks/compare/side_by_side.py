@@ -14,8 +14,8 @@ import numpy as np
 from onnxloss.graph.contract import Reduction
 from onnxloss.runtime import question
 from onnxloss.runtime.runner import HiddenStates, TargetValues, cut_into_slices
-from onnxloss.scoring.engine import Engine, count_targets
-from onnxloss.scoring.request import Request
+from onnxloss.scoring.engine import Engine
+from onnxloss.scoring.request import Request, count_targets
 
 _LOWEST_LOG_PROB = -1e30  # stands for -inf, which would make 0 * inf
 _KL_BLOCK_ENTRIES = 2**18  # this many log-probabilities at a time stay in the processor's cache

@@ -9,9 +9,9 @@ from typing import Any
 from onnxloss.checks.compare.comparison import Comparison
 from onnxloss.checks.pages.passages import KL_BIN_EDGES, SHOWN_TOKENS, Passage, Passages
 from onnxloss.notices import Notice
+from onnxloss.scoring import tasks
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store import staging
-from onnxloss.store.manifest import CAUSAL
 
 SHADE_COUNT = 8
 _DARKEST_LOSS = 12.0  # nats
@@ -48,9 +48,9 @@ def shade(figure: float, darkest: float = _DARKEST_LOSS) -> int:
     return int(min(figure / darkest, 1) * (SHADE_COUNT - 1) + 0.5)
 
 
-def refuse_overwrite(path: Path | None) -> None:
+def refuse_overwrite(path: str | Path | None) -> None:
     if path is not None:
-        staging.refuse_overwrite(path, _SIGNATURE, "an onnxloss page")
+        staging.refuse_overwrite(Path(path), _SIGNATURE, "an onnxloss page")
 
 
 def write_for_one_model(
@@ -119,7 +119,7 @@ def _write(path: Path, **content: Any) -> None:
 
 
 def _position_label(tokenizer: Tokenizer) -> str:
-    return "tokens of context" if tokenizer.facts.task == CAUSAL else "position"
+    return tasks.named(tokenizer.facts.task).position_label
 
 
 def _darkest_kl(comparison: Comparison) -> float:

@@ -1,13 +1,14 @@
 """The inputs on which a graph is compared with PyTorch. docs/parity.md says what each kind catches."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
-from onnxloss.scoring.engine import check_ids
+from onnxloss.scoring import tasks
+from onnxloss.scoring.request import check_ids
+from onnxloss.scoring.tasks.task import SHARED_PREFIXES, Case
 from onnxloss.scoring.tensors import Tensors
 from onnxloss.store.manifest import ModelFacts
 
@@ -22,7 +23,6 @@ PROSE = (
     "def mean(values):\n    return sum(values) / len(values)\n\nprint(mean([1, 2, 3]))  # 2.0",
     "Zoë's café in São Paulo charges €4,50 — 東京 is dearer 🙂.",
 )
-SHARED_PREFIXES = "shared prefixes"
 _SELF_CHECK_MAX_LENGTH = 600
 _SHORT_THRESHOLD = 100  # tokens; around a threshold this low, several rows cost little
 _PAST_KEY_BUDGET = 64  # tokens
@@ -31,19 +31,12 @@ _NO_LIMIT = 2**62
 Encode = Callable[[str], Sequence[int]]
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    tensors: Tensors
-    natural: bool = False  # real text, as against random ids
-
-
 def for_self_check(facts: ModelFacts, doubtful_lengths: Sequence[int] = ()) -> list[Case]:
     """The short set that every export must pass. exporters/trace/guards.py finds the `doubtful_lengths`."""
     make = _CaseMaker(facts)
     # A branch may change only the positions past its threshold, and a row's last position is not scored.
     well_past = [length + max(length // 4, 8) for length in doubtful_lengths]
-    return [
+    cases = [
         *(make.one_row(length) for length in (1, 2, 7, 133)),
         make.random_batch("padding on both sides", lengths=(17, 8, 12, 1), left_padded=[1]),
         make.ignored_labels(),
@@ -52,6 +45,7 @@ def for_self_check(facts: ModelFacts, doubtful_lengths: Sequence[int] = ()) -> l
         *make.past_key_budget(),
         *(make.one_row(length, ", off the traced path") for length in (*doubtful_lengths, *well_past)),
     ]
+    return tasks.named(facts.task).recast(cases, facts)
 
 
 def for_check(
@@ -77,7 +71,13 @@ def for_check(
     else:
         cases += make.built_in_text(encode, max_length)
         cases += make.user_text(encode, user_texts, max_length)
-    return cases, notes
+    return tasks.named(facts.task).recast(cases, facts), notes
+
+
+def of_one_text(ids: np.ndarray, facts: ModelFacts) -> Tensors:
+    """A batch of one row that is typical of this task's work."""
+    case = Case("text", Tensors(ids[None], np.ones_like(ids)[None], ids[None]), natural=True)
+    return tasks.named(facts.task).recast([case], facts)[0].tensors
 
 
 def _thresholds(facts: ModelFacts) -> dict[str, int]:

@@ -5,18 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxloss.checks.parity.cases import Case
 from onnxloss.checks.parity.judge import WorstToken
 from onnxloss.graph import onnx_io
 from onnxloss.graph.contract import LAYER_PREFIX
+from onnxloss.options.models import RunOptions
 from onnxloss.runtime import bare, lowered
-from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.session import Session
+from onnxloss.scoring.tasks.task import Case
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import MODEL_FILE
 
 _TOKENS_AROUND = 8
-_DIVERGED = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.1}  # the relative error at which a layer counts as diverged
 
 
 def describe_worst_token(case: Case, worst: WorstToken, tokenizer: Tokenizer | None) -> str:
@@ -35,7 +34,7 @@ def describe_worst_token(case: Case, worst: WorstToken, tokenizer: Tokenizer | N
 
 
 def find_diverging_layer(
-    folder: Path, options: RunOptions, precision: str, ids: np.ndarray, expected_layers: Sequence[np.ndarray]
+    folder: Path, options: RunOptions, diverged: float, ids: np.ndarray, expected_layers: Sequence[np.ndarray]
 ) -> str:
     """`expected_layers` is PyTorch's hidden states after each layer, for the one row `ids`."""
     model = onnx_io.load(folder / MODEL_FILE)
@@ -50,7 +49,7 @@ def find_diverging_layer(
         if found.size != expected.size:
             return f"First layer that diverges: layer {index}, which has another width."
         error = _relative_error(found, expected)
-        if not error <= _DIVERGED[precision]:  # NaN has diverged too
+        if not error <= diverged:  # NaN has diverged too
             return f"First layer that diverges: layer {index} (counting from 0), by {error:.1e} of its size."
     return "No layer of model.onnx diverges on that row alone: look at the head, the mask and the labels."
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxloss.checks.parity import ties
-from onnxloss.checks.parity.cases import SHARED_PREFIXES
+from onnxloss.checks.parity import ties, tolerances
 from onnxloss.checks.parity.model_onnx import ModelOnnx
 from onnxloss.checks.parity.reference import Reference
-from onnxloss.checks.parity.tolerances import Tolerance
 from onnxloss.errors import MachineError, OnnxLossError, OutOfMemoryError
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.graph import precision
+from onnxloss.graph.precision.weight_format import Tolerance
+from onnxloss.options.models import RunOptions
 from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import Session
-from onnxloss.scoring import tensors
 from onnxloss.scoring.engine import Engine
+from onnxloss.scoring.tasks.task import SHARED_PREFIXES
 from onnxloss.scoring.tensors import Tensors
 from onnxloss.store.manifest import MODEL_FILE, Manifest
 
@@ -83,9 +83,9 @@ def check_model_onnx(
 
 
 def where_model_onnx_runs(manifest: Manifest, options: RunOptions) -> RunOptions:
-    """Our int8 model.onnx is made for the CPU. On other providers, only the runner has products that they take."""
-    is_our_int8 = manifest.options.precision == "int8" and not manifest.source.attached
-    return options.on_cpu() if is_our_int8 else options
+    """Some of our formats' model.onnx is made for the CPU. Elsewhere, only the runner has products that will run."""
+    needs_cpu = precision.of(manifest).to_standard_operators and not manifest.source.attached
+    return options.on_cpu() if needs_cpu else options
 
 
 def check_runner(
@@ -96,7 +96,7 @@ def check_runner(
     judge = _Judge(reference, tolerance, "runner", options.provider)
 
     def run(batch: Tensors) -> np.ndarray:
-        return tensors.loss(engine, batch).token_loss
+        return engine.loss(batch).token_loss
 
     results = [judge.case(index, run) for index in range(len(reference.cases))]
     # Once more with a row for each text, and all of them in one batch however much padding that takes.
@@ -130,7 +130,7 @@ class _Judge:
         if unscored_column is not None:
             expected[:, unscored_column] = 0
         target_count = int(case.tensors.counted.sum())
-        allowed = self.tolerance.allowed(target_count)
+        allowed = tolerances.allowed(self.tolerance, target_count)
         result = functools.partial(
             CaseResult,
             name=f"{self.graph} on {self.provider}: {case.name}{remark}",
@@ -153,7 +153,7 @@ class _Judge:
             return result(error=math.inf, passed=False, detail=str(failure))
         differences = np.nan_to_num(np.abs(found - expected), nan=math.inf, posinf=math.inf)
         tokens_after_ties = self._discount_ties(index, differences)
-        error = self.tolerance.error(differences, target_count)
+        error = tolerances.error(self.tolerance, differences, target_count)
         row, column = map(int, np.unravel_index(differences.argmax(), differences.shape))
         worst = WorstToken(row, column, float(expected[row, column]), float(found[row, column]))
         return result(error=error, passed=error <= allowed, worst=worst, tokens_after_ties=tokens_after_ties)

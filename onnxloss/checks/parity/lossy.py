@@ -12,20 +12,19 @@ import numpy as np
 
 from onnxloss.checks.parity.judge import CaseResult
 from onnxloss.checks.parity.reference import Reference
-from onnxloss.checks.parity.tolerances import Tolerance
+from onnxloss.graph.precision.weight_format import Tolerance
 
 _TIMES_THE_TEXTS_ERROR = 2
 _ONE_TOKEN_MORE = 20  # a single token may be this many times further off than the mean
-_SHARE_OF_KNOWLEDGE = 0.125  # that four bits may lose
 
 
-def for_four_bits(tolerance: Tolerance, reference: Reference, vocab_size: int) -> Tolerance:
-    """A trained model has more to lose. What it knows is how far its loss on text lies below that of a blind guess."""
+def for_trained_model(tolerance: Tolerance, share: float, reference: Reference, vocab_size: int) -> Tolerance:
+    """It may lose `share` of what it knows, which is how far its loss on text lies below that of a blind guess."""
     losses = [
         own[case.tensors.counted] for case, own in zip(reference.cases, reference.losses, strict=True) if case.natural
     ]
     knowledge = math.log(vocab_size) - float(np.concatenate(losses).mean()) if losses else 0
-    return dataclasses.replace(tolerance, value=max(tolerance.value, _SHARE_OF_KNOWLEDGE * knowledge))
+    return dataclasses.replace(tolerance, value=max(tolerance.value, share * knowledge))
 
 
 def judged(results: Sequence[CaseResult], reference: Reference, limit: float, is_the_users: bool) -> list[CaseResult]:

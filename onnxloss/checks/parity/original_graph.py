@@ -12,9 +12,9 @@ from onnxloss.graph import cleanup, foreign
 from onnxloss.graph.contract import IGNORE
 from onnxloss.graph.ops import FLOAT, Ops
 from onnxloss.notices import refuse_unless_allowed
+from onnxloss.options.models import RunOptions
 from onnxloss.row_answer import RowAnswer
 from onnxloss.runtime import lowered
-from onnxloss.runtime.providers import RunOptions
 from onnxloss.runtime.session import Session
 from onnxloss.store.manifest import ModelFacts
 
@@ -61,7 +61,7 @@ class OriginalGraph:
             )
         return logits.shape[2]
 
-    def refuse_seeing_ahead(self, precision: str, scales_by_batch: bool, has_fixed_batch: bool) -> None:
+    def refuse_seeing_ahead(self, allowed_change: float, scales_by_batch: bool, has_fixed_batch: bool) -> None:
         """Two rows must be rounded alike. Where activation scales follow the batch, that takes one batch for both."""
         if scales_by_batch and not has_fixed_batch:
             logits = self._logits([_PROBE, _OTHER_ENDING])
@@ -78,7 +78,6 @@ class OriginalGraph:
             logits = np.concatenate([graph._logits([_PROBE]), graph._logits([_OTHER_ENDING])])
         first, other = logits[:, :_SHARED_LENGTH].astype(np.float64)
         # As a share of the logits' spread. DistilBERT's move by 0.05 of it, and RoBERTa's by 0.35.
-        allowed_change = 1e-3 if precision == "fp32" else 1e-2
         if np.abs(first - other).mean() > allowed_change * first.std():
             raise OnnxLossError(
                 f"{self._file} sees ahead: a later token changes an earlier prediction, as in an encoder. "

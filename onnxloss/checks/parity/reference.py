@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxloss.checks.parity.cases import Case
 from onnxloss.errors import OnnxLossError
 from onnxloss.row_answer import RowAnswer, RowTies
+from onnxloss.scoring.tasks.task import Case
 from onnxloss.store.manifest import CAUSAL
 
 AnswerRow = Callable[..., RowAnswer]  # from what `Tensors.for_pytorch` gives for one row

@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from onnxloss.checks.parity.cases import Case
 from onnxloss.checks.parity.reference import Reference, TiedRow
 from onnxloss.errors import OnnxLossError
 from onnxloss.scoring import tasks
+from onnxloss.scoring.tasks.task import Case
 from onnxloss.store import staging
-from onnxloss.store.manifest import CAUSAL, FORMAT_VERSION, FORMAT_VERSION_BY_TASK, SEQ2SEQ
+from onnxloss.store.manifest import CAUSAL, FORMAT_VERSION, format_version
 
 _KIND = "onnxloss reference"
 
@@ -55,7 +55,7 @@ def save(reference: Reference, path: Path) -> None:
         cases.append(_StoredCase(case.name, case.natural, *(m.tolist() for m in matrices if m is not None)))
     others = {name: value for name, value in vars(reference).items() if name not in ("cases", "losses")}
     stored = _StoredReference(cases=cases, **others)
-    document = {"kind": _KIND, "format_version": FORMAT_VERSION_BY_TASK[reference.task], **msgspec.to_builtins(stored)}
+    document = {"kind": _KIND, "format_version": format_version(reference.task), **msgspec.to_builtins(stored)}
     staging.write_text(path, json.dumps(document))
 
 
@@ -77,12 +77,12 @@ def load(path: Path) -> Reference:
 def _to_reference(stored: _StoredReference) -> Reference:
     if not stored.cases:
         raise ValueError("it has no cases")
-    cases, losses = [], []
+    task, cases, losses = tasks.named(stored.task), [], []
     for case in stored.cases:
         ids, mask = np.array([case.input_ids, case.attention_mask], np.int64)
-        labels = np.array(case.labels, np.int64).reshape(len(ids), -1 if stored.task == SEQ2SEQ else ids.shape[1])
+        labels = np.array(case.labels, np.int64).reshape(len(ids), -1 if task.needs_contexts else ids.shape[1])
         types = None if case.token_type_ids is None else np.array(case.token_type_ids, np.int64).reshape(ids.shape)
-        tensors = tasks.BY_TASK[stored.task].tensors_type(ids, mask, labels, token_types=types)
+        tensors = task.tensors_type(ids, mask, labels, token_types=types)
         cases.append(Case(case.name, tensors, case.natural))
         losses.append(np.array(case.token_loss, np.float64).reshape(labels.shape))
     rounding = {precision: stored.rounding[precision] for precision in ("fp32", "fp16")}

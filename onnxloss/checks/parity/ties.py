@@ -1,4 +1,4 @@
-"""Judge a row in which a router's tie went the other way in ONNX Runtime. exporters/reference/choices.py finds the ties.
+"""Judge a row in which a router's tie went the other way in ONNX Runtime. exporters/reference/choices.py finds ties.
 
 That token then visits another expert, and its loss changes by far more than rounding. Every later token attends to it,
 and so moves a little, and a few of those change experts in turn. So up to that token the row is judged as any other.

@@ -5,7 +5,8 @@ import onnx_ir as ir
 
 from onnxloss.graph import cleanup, marks
 from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, describe
-from onnxloss.store.manifest import Capabilities, ExportOptions, Manifest, ModelFacts, Source
+from onnxloss.options.exporting import ExportOptions
+from onnxloss.store.manifest import Capabilities, Manifest, ModelFacts, Source
 
 VOCABULARY = 96
 _HEADS, _KV_HEADS, _HEAD_SIZE = 16, 4, 16
@@ -17,7 +18,7 @@ _OPSET, _IR_VERSION = 18, 10
 def manifest(precision: str) -> Manifest:
     return Manifest(
         source=Source(name="trial", model_type="trial"),
-        options=ExportOptions(precision, _OPSET),
+        options=ExportOptions(precision=precision, opset=_OPSET),
         model=ModelFacts(vocab_size=VOCABULARY, context=None),
         capabilities=Capabilities(fused=True, packed=True),
     )

@@ -10,17 +10,15 @@ from typing import IO, Any
 
 from onnxloss.corpus.read import arrow_format, csv_format, formats, groups, json_format, json_tables, records, streams
 from onnxloss.corpus.read.formats import Doubt, Entries, Fault
-from onnxloss.corpus.read.read_options import TEXT_FIELD, ReadOptions
 from onnxloss.corpus.read.records import Record
 from onnxloss.corpus.read.sources import InputFile
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import BadRowError, OnnxLossError
 from onnxloss.notices import refuse_unless_allowed, tell, warn
-from onnxloss.scoring.chat import chat_tokens
-from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
+from onnxloss.options.reading import TEXT_FIELD, ReadOptions
 from onnxloss.scoring.perplexity.documents import AnyDocument, as_document
-from onnxloss.scoring.rows.texts import ContextAndText
-from onnxloss.scoring.tasks.seq2seq import pairs
-from onnxloss.scoring.text.tokenizer import Tokenizer
+from onnxloss.scoring.rows.prepared import ContextAndText
+
+Validator = Callable[[ContextAndText], None]  # raises `BadRowError` for what the model cannot take
 
 _GUESSED_FROM_BYTES = 256
 
@@ -28,25 +26,14 @@ _GUESSED_FROM_BYTES = 256
 class Reader:
     """Each iteration reads the inputs anew, and counts its own bad records."""
 
-    def __init__(self, inputs: Sequence[InputFile], options: ReadOptions) -> None:
+    def __init__(self, inputs: Sequence[InputFile], options: ReadOptions, validate: Validator | None = None) -> None:
         self.inputs = inputs
         self.options = options
+        self._validate = validate
         self.record_starts = [0]  # after a whole iteration: the number of each input's first record, then their count
         self._skipped: list[int] = []  # for each bad row, how many records come before it
         self._first_fault = ""
-        self._render: Callable[[Conversation], object] | None = None
-        self._try_pair: Callable[[ContextAndText], None] | None = None
         self._refused: dict[tuple[str, str], Fault] = {}  # by the file's name and the place in it
-
-    def try_conversations_on(self, tokenizer: Tokenizer, turns: str) -> None:
-        """From now on, a conversation that the chat template refuses is a bad record."""
-        self._render = functools.partial(chat_tokens.render, tokenizer, turns=turns)
-
-    def try_pairs_on(self, tokenizer: Tokenizer, window: int | None) -> None:
-        """From now on, a source or a target that is too long is a bad record."""
-        # A target does not go on from its source, so no space is missing between the two.
-        self.options = dataclasses.replace(self.options, separator=self.options.separator or "")
-        self._try_pair = functools.partial(pairs.refuse_bad_pair, tokenizer, window)
 
     @property
     def skipped_count(self) -> int:
@@ -78,7 +65,7 @@ class Reader:
                     has_doubted = True
             starts.append(count)
         self.record_starts = starts
-        self._render = self._try_pair = None  # they are slow, and `_refused` now has their verdicts
+        self._validate = None  # it is slow, and `_refused` now has its verdicts
         if self.skipped_count and not count:
             raise OnnxLossError(f"All {self.skipped_count:,} rows are bad. The first: {self._first_fault}")
 
@@ -107,12 +94,10 @@ class Reader:
     def _to_record(self, value: Any, place: tuple[str, str]) -> Record | Fault:
         record = records.read(value, self.options)
         try:
-            for context, document in record.items if isinstance(record, Record) else ():
-                if self._render is not None and isinstance(document, Conversation):
-                    self._render(document)
-                if self._try_pair is not None:
-                    self._try_pair((context, document))
-        except (BadConversationError, pairs.BadPairError) as error:
+            if self._validate is not None and isinstance(record, Record):
+                for item in record.items:
+                    self._validate(item)
+        except BadRowError as error:
             self._refused[place] = Fault(str(error).removesuffix("."))
         return self._refused.get(place, record)
 
@@ -135,7 +120,7 @@ def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any
         first_bytes = stream.peek(_GUESSED_FROM_BYTES)[:_GUESSED_FROM_BYTES]
         named_format = options.format or file.format
         file_format = named_format or _guess_format(first_bytes)
-        if file_format == "text" and (options.chat or options.choices or options.group_by):
+        if file_format == "text" and (options.chat or options.choice_fields or options.group_fields):
             raise OnnxLossError(
                 f"{file.name} is plain text, and --chat, --choices and --group-by need rows with fields. "
                 "Save it as JSON Lines or CSV, or pass its --format."

@@ -11,11 +11,11 @@ from onnxloss.corpus.read import fields, formats
 from onnxloss.corpus.read.arrow_format import ArrowRow
 from onnxloss.corpus.read.fields import Fields
 from onnxloss.corpus.read.formats import Fault
-from onnxloss.corpus.read.read_options import ReadOptions
 from onnxloss.notices import tell, warn
+from onnxloss.options.reading import MESSAGES_FIELD, ReadOptions
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
-from onnxloss.scoring.rows.texts import ContextAndText
+from onnxloss.scoring.rows.prepared import ContextAndText
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORDS_WITH_NO_SPACE = re.compile(r"[A-Za-z.,:;?!][A-Za-z0-9]")
@@ -45,9 +45,9 @@ def read(value: Any, options: ReadOptions) -> Record | Fault:
         return Fault(f"it is {json.dumps(value)[:40]}, not an object or a text")
     try:
         meant = row.without_padding() if isinstance(row, ArrowRow) else row
-        scored = _choices(meant, options) if options.choices else [_main_field(meant, options)]
+        scored = _choices(meant, options) if options.choice_fields else [_main_field(meant, options)]
         items = [_item(name, own_value, meant, options) for name, own_value in scored]
-        group = [_find(row, name, "--group-by") for name in options.group_by] or None
+        group = [_find(row, name, "--group-by") for name in options.group_fields] or None
     except (_BadRecordError, BadConversationError) as error:
         return Fault(str(error))
     return Record(row, items, group)
@@ -58,13 +58,13 @@ def could_be_one(value: Any, options: ReadOptions) -> bool:
     if not isinstance(value, dict):
         return False
     scored = fields.find(value, _main_field_name(value, options))
-    holds_choices = len(options.choices) == 1 and isinstance(scored, list)
+    holds_choices = len(options.choice_fields) == 1 and isinstance(scored, list)
     return isinstance(scored, str) or conversations.looks_like_messages(scored) or holds_choices
 
 
 def _main_field_name(row: Fields, options: ReadOptions) -> str:
-    is_sharegpt = conversations.SHAREGPT_FIELD in row and row.get(conversations.FIELD) is None
-    uses_default = options.chat and options.field is None and not options.choices
+    is_sharegpt = conversations.SHAREGPT_FIELD in row and row.get(MESSAGES_FIELD) is None
+    uses_default = options.chat and options.field is None and not options.choice_fields
     return conversations.SHAREGPT_FIELD if uses_default and is_sharegpt else options.text_field
 
 
@@ -75,7 +75,7 @@ def _main_field(row: Fields, options: ReadOptions) -> tuple[str, Any]:
 
 def _choices(row: Fields, options: ReadOptions) -> list[tuple[str, Any]]:
     """The name and the value of each."""
-    named = [(name, _find(row, name, "--choices")) for name in options.choices]
+    named = [(name, _find(row, name, "--choices")) for name in options.choice_fields]
     if len(named) > 1:
         return named
     ((name, value),) = named
@@ -96,7 +96,7 @@ def _item(name: str, value: Any, row: Fields, options: ReadOptions) -> ContextAn
     if options.context_field is None:
         if options.chat:
             return None, _within_limit(conversations.read(_not_null(name, value), row))
-        return None, _text(name, conversations.from_cell(value) if options.choices else value, options)
+        return None, _text(name, conversations.from_cell(value) if options.choice_fields else value, options)
     context = _not_null(options.context_field, _find(row, options.context_field, "--context-field"))
     if options.chat or conversations.looks_like_messages(conversations.from_cell(context)):
         if options.separator is not None:
@@ -104,7 +104,7 @@ def _item(name: str, value: Any, row: Fields, options: ReadOptions) -> ContextAn
         return None, _within_limit(conversations.reply_to(context, _not_null(name, value), row))
     context = _text(options.context_field, context, options) + (options.separator or "")
     text = _text(name, value, options)
-    if options.choices and options.separator is None and _WORDS_WITH_NO_SPACE.fullmatch(context[-1:] + text[:1]):
+    if options.choice_fields and options.separator is None and _WORDS_WITH_NO_SPACE.fullmatch(context[-1:] + text[:1]):
         tell("no-space", "A choice follows its context with no space between them. For one, pass --separator ' '.")
     return context, text
 
@@ -116,7 +116,7 @@ def _find(row: Fields, name: str, flag: str) -> Any:
         problem = f"the field {name!r} is not text" if is_several_fields else f"there is no field {name!r}"
         present = ", ".join(map(repr, itertools.islice(fields.names_for_find(row), 100)))[:300] or "none"
         has_messages = flag == "--field" and any(map(conversations.looks_like_messages, row.values()))
-        chat_advice = ", or pass --chat" if has_messages and name != conversations.FIELD else ""
+        chat_advice = ", or pass --chat" if has_messages and name != MESSAGES_FIELD else ""
         raise _BadRecordError(f"{problem}. The fields are: {present}. Pick one with {flag}{chat_advice}")
     return value
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxloss.corpus.read.read_options import ReadOptions
 from onnxloss.corpus.read.reader import Reader
 from onnxloss.corpus.read.sources import InputFile
 from onnxloss.errors import OnnxLossError, require
+from onnxloss.options.reading import ReadOptions
 from onnxloss.scoring.perplexity.protocols import WikiTextForm
 from onnxloss.store import hub
 

@@ -10,13 +10,13 @@ import numpy as np
 from onnxloss import progress
 from onnxloss.corpus.figures import Figures, of_choices, of_text
 from onnxloss.corpus.run.chunks import Chunk, Unit
-from onnxloss.corpus.spec import Task
-from onnxloss.scoring import tasks
+from onnxloss.corpus.spec import ScoreSpec
 from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.rows import regions, texts
-from onnxloss.scoring.rows.texts import AnsweredText, PreparedText
+from onnxloss.scoring.rows import answers, regions
+from onnxloss.scoring.rows.answers import AnsweredText
+from onnxloss.scoring.rows.prepared import PreparedText
 from onnxloss.scoring.text.unread import Unread
 
 ScoredChunks = Iterator[tuple[Chunk, list[Figures]]]
@@ -31,36 +31,36 @@ class PreparedUnits:
     texts: list[PreparedText]  # one for each item of a unit, or one for a whole group
 
 
-def prepare(model: Model, task: Task, units: Sequence[Unit]) -> PreparedUnits:
-    if task.has_choices:
-        return PreparedUnits(units, tasks.prepare_choices(model.tokenizer, units, task.options))
+def prepare(model: Model, spec: ScoreSpec, units: Sequence[Unit]) -> PreparedUnits:
+    if spec.has_choices:
+        return PreparedUnits(units, model.engine.task.prepare_choices(model.tokenizer, units, spec.options))
     items = [item for unit in units for item in unit]
-    if task.has_groups:
+    if spec.has_groups:
         items = [(None, regions.join(_parts(unit))) for unit in units]
-    return PreparedUnits(units, tasks.prepare(model.tokenizer, items, task.options))
+    return PreparedUnits(units, model.engine.task.prepare(model.tokenizer, items, spec.options))
 
 
 def score(
     model: Model,
-    task: Task,
+    spec: ScoreSpec,
     prepared: PreparedUnits,
     advance: progress.Advance = progress.ignore,
     run_batches: RunBatches | None = None,
 ) -> list[Figures]:
     """Those of each record."""
-    answered = texts.answer(model.engine, model.tokenizer, prepared.texts, task.options, advance, run_batches)
+    answered = answers.answer(model.engine, model.tokenizer, prepared.texts, spec.options, advance, run_batches)
     results: list[Figures] = []
     start = 0
     for unit in prepared.units:
-        own = slice(start, start + (len(unit) if task.has_choices else 1))
+        own = slice(start, start + (len(unit) if spec.has_choices else 1))
         start = own.stop
-        if task.has_choices:
-            unit_results = [of_choices(answered[own], task)]
+        if spec.has_choices:
+            unit_results = [of_choices(answered[own], spec)]
         else:
             (whole,) = answered[own]
-            parts = regions.split(model.tokenizer, whole, _parts(unit)) if task.has_groups else [whole]
-            unit_results = [of_text(model.tokenizer, part, task) for part in parts]
-        results += [unit_results[0] | _notes(prepared.texts[own], answered[own], task), *unit_results[1:]]
+            parts = regions.split(model.tokenizer, whole, _parts(unit)) if spec.has_groups else [whole]
+            unit_results = [of_text(model.tokenizer, part, spec) for part in parts]
+        results += [unit_results[0] | _notes(prepared.texts[own], answered[own], spec), *unit_results[1:]]
     return results
 
 
@@ -68,12 +68,12 @@ def _parts(group: Unit) -> list[str]:
     return [str(text) for _, text in group]
 
 
-def _notes(prepared: Sequence[PreparedText], answered: Sequence[AnsweredText], task: Task) -> Figures:
+def _notes(prepared: Sequence[PreparedText], answered: Sequence[AnsweredText], spec: ScoreSpec) -> Figures:
     notes: Figures = {}
     unread = sum((text.unread for text in prepared), Unread())
     if unread != Unread():
         notes[_UNREAD_KEY] = vars(unread)
-    if task.keep_windows:
+    if spec.keep_windows:
         runs = [run for request in prepared[0].requests for run, _ in request.runs()]
         windows = [(run.lead_in.tolist() + run.targets.tolist(), len(run.lead_in)) for run in runs]
         notes[_WINDOWS_KEY] = [windows, answered[0].values["loss"].tolist()]
@@ -99,17 +99,21 @@ def take_unread(figures: Figures) -> Unread:
 
 
 def in_this_process(
-    model: Model, task: Task, chunks: Iterable[Chunk], advance: progress.Advance, run_batches: RunBatches | None = None
+    model: Model,
+    spec: ScoreSpec,
+    chunks: Iterable[Chunk],
+    advance: progress.Advance,
+    run_batches: RunBatches | None = None,
 ) -> ScoredChunks:
     """Score chunks in order. `advance` counts records."""
-    for chunk, prepared in _prepared_ahead(model, task, chunks):
-        advance_by_tokens = _as_share_of_records(advance, len(chunk.records), texts.count_predictions(prepared.texts))
-        figures = score(model, task, prepared, advance_by_tokens, run_batches)
+    for chunk, prepared in _prepared_ahead(model, spec, chunks):
+        advance_by_tokens = _as_share_of_records(advance, len(chunk.records), answers.count_predictions(prepared.texts))
+        figures = score(model, spec, prepared, advance_by_tokens, run_batches)
         advance_by_tokens(0)  # completes a chunk that had no token to score
         yield chunk, figures
 
 
-def _prepared_ahead(model: Model, task: Task, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, PreparedUnits]]:
+def _prepared_ahead(model: Model, spec: ScoreSpec, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, PreparedUnits]]:
     """Each chunk, tokenised. A thread works on the next one while the caller runs the model.
 
     The thread gets a copy of the caller's context, so that its notices reach the job.
@@ -117,7 +121,7 @@ def _prepared_ahead(model: Model, task: Task, chunks: Iterable[Chunk]) -> Iterat
     with ThreadPoolExecutor(1) as thread:
         waiting: list[tuple[Chunk, Future[PreparedUnits]]] = []
         for chunk in chunks:
-            waiting.append((chunk, thread.submit(contextvars.copy_context().run, prepare, model, task, chunk.units)))
+            waiting.append((chunk, thread.submit(contextvars.copy_context().run, prepare, model, spec, chunk.units)))
             if len(waiting) == 2:
                 earlier_chunk, prepared = waiting.pop(0)
                 yield earlier_chunk, prepared.result()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from onnxloss.corpus.read.fields import size_in_memory
 from onnxloss.corpus.read.records import Record
-from onnxloss.scoring.rows.texts import ContextAndText
+from onnxloss.scoring.rows.prepared import ContextAndText
 
 Unit = list[ContextAndText]  # what is scored together: one text, the choices of a record, or the parts of a group
 

@@ -19,9 +19,9 @@ from onnxloss.corpus.read.fields import size_in_memory
 from onnxloss.corpus.run import chunk_scoring
 from onnxloss.corpus.run.chunk_scoring import ScoredChunks
 from onnxloss.corpus.run.chunks import Chunk, Unit
-from onnxloss.corpus.spec import Task
+from onnxloss.corpus.spec import ScoreSpec
 from onnxloss.errors import OnnxLossError, first_line, require
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.options.models import RunOptions
 from onnxloss.scoring.model import Model
 
 _CHUNKS_IN_MEMORY = 2048  # the driver sends this many, and waits for them before it reads more
@@ -31,8 +31,8 @@ _BYTES_IN_MEMORY = 2**30  # or as many as have this much in their fields
 class _Worker:
     """Takes each chunk's units as a pickle, and gives back JSON: its `figures` and `notices`, or an `error`."""
 
-    def __init__(self, folder: Path, options: RunOptions, task: Task, allowed: frozenset[str]) -> None:
-        self._folder, self._options, self._task, self._allowed = folder, options, task, allowed
+    def __init__(self, folder: Path, options: RunOptions, spec: ScoreSpec, allowed: frozenset[str]) -> None:
+        self._folder, self._options, self._task, self._allowed = folder, options, spec, allowed
         self._model: Model | None = None
 
     def __call__(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -51,12 +51,14 @@ class _Worker:
             return {"error": str(error)}
 
 
-def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advance: progress.Advance) -> ScoredChunks:
+def score(
+    address: str, model: Model, spec: ScoreSpec, chunks: Iterable[Chunk], advance: progress.Advance
+) -> ScoredChunks:
     """Score chunks in order. Ray restarts a worker that dies, and runs its chunk again."""
     require("ray", "--ray", "ray", "pyarrow")
     runner = model.engine.runner
-    threads, on_gpu = runner.options.threads or 1, runner.provider.is_cuda
-    worker_options = dataclasses.replace(runner.options, provider=runner.provider.name, threads=threads)  # Ray picks N
+    threads, on_gpu = runner.options.threads or 1, runner.backend.gpus > 0
+    worker_options = dataclasses.replace(runner.options, provider=runner.backend.name, threads=threads)  # Ray picks N
     remaining = iter(chunks)
     with _connected(address) as ray:
         worker_count = _room_for_workers(ray.cluster_resources(), threads, on_gpu)
@@ -64,7 +66,7 @@ def score(address: str, model: Model, task: Task, chunks: Iterable[Chunk], advan
             items = [{"index": index, "units": pickle.dumps(chunk.units)} for index, chunk in enumerate(sent)]
             replies = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
                 _Worker,
-                fn_constructor_args=(model.folder, worker_options, task, notices.allowed()),
+                fn_constructor_args=(model.folder, worker_options, spec, notices.allowed()),
                 batch_size=1,  # one chunk; with GPUs, Ray insists on a number
                 compute=ray.data.ActorPoolStrategy(size=min(worker_count, len(items))),
                 num_cpus=threads,

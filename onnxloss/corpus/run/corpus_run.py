@@ -14,7 +14,7 @@ from onnxloss.corpus.run.chunk_scoring import ScoredChunks
 from onnxloss.corpus.run.chunks import Chunk
 from onnxloss.corpus.run.selection import NO_CUT, Filter, Rank
 from onnxloss.corpus.run.summary import Summary, Tally, count_tokens
-from onnxloss.corpus.spec import Task
+from onnxloss.corpus.spec import ScoreSpec
 from onnxloss.errors import OnnxLossError
 from onnxloss.notices import warn
 from onnxloss.scoring.chat.conversations import NO_TURNS
@@ -32,7 +32,7 @@ _LONG_FOR_FLAT_ROWS = 10_000  # characters
 class CorpusRun:
     model: Model
     reader: Reader
-    task: Task
+    spec: ScoreSpec
     filter: Filter
     ray_address: str | None = None
     observe: LossObserver | None = None  # needs `task.keep_windows`
@@ -42,11 +42,11 @@ class CorpusRun:
         self, waiting: Iterable[Chunk], tally: Tally, advance: progress.Advance, run_batches: RunBatches | None = None
     ) -> ScoredChunks:
         if self.ray_address is None:
-            scored = chunk_scoring.in_this_process(self.model, self.task, waiting, advance, run_batches)
+            scored = chunk_scoring.in_this_process(self.model, self.spec, waiting, advance, run_batches)
         else:
             from onnxloss.corpus.run import cluster
 
-            scored = cluster.score(self.ray_address, self.model, self.task, waiting, advance)
+            scored = cluster.score(self.ray_address, self.model, self.spec, waiting, advance)
         for chunk, results in scored:
             tally.new_tokens += sum(map(count_tokens, results))
             yield chunk, results
@@ -64,29 +64,29 @@ class CorpusRun:
             return
         place = self.reader.place_of(number)
         scored = ScoredRecord(record.fields, {name: value for name, value in result.items() if name[0] != "_"}, place)
-        if self.task.rows is None:
+        if self.spec.rows is None:
             yield scored
             return
         if record.characters > _LONG_FOR_FLAT_ROWS:
-            unit = self.task.rows
+            unit = self.spec.rows
             warn(f"--rows repeats a text beside each {unit}, and some texts are long. --per-{unit} writes far less.")
-        yield from figures.flattened(scored, self.task)
+        yield from figures.flattened(scored, self.spec)
 
     def conclude(self, tally: Tally) -> Rank:
         """After the last record, say what the user should know. Returns the cut for --keep-fraction."""
         summary = tally.summary
         if not summary.tokens:
             raise OnnxLossError(f"Nothing to score: {self._why_nothing(summary.rows)}")
-        summary.task = self.task.model_task
+        summary.task = self.spec.task
         summary.bad_rows = self.reader.skipped_count
         self.reader.report_skipped()
         warn_if_guessing(summary.nll, summary.tokens, self.model.manifest.model.vocab_size)
-        return tally.finish_and_cut(has_perplexities=not self.task.has_choices)
+        return tally.finish_and_cut(has_perplexities=not self.spec.has_choices)
 
     def _why_nothing(self, row_count: int) -> str:
         if self.reader.options.chat and row_count:
             return NO_TURNS
-        if self.task.label and row_count:
+        if self.spec.label and row_count:
             return f"all {row_count:,} rows are empty. Check the input and --field."
         found = f"all {row_count:,} rows are empty or a single token" if row_count else "there are no rows"
         return f"{found}. Check the input and --field; --bos scores a single token."

@@ -3,33 +3,18 @@
 It still tells whether this is the same command, and which outputs are ours to replace.
 """
 
-from typing import Any
-
 from onnxloss import progress
 from onnxloss.corpus.run.journal import FORMAT_VERSION, Journal
-from onnxloss.corpus.run.run_identity import Identity
-
-# At these values, an option is missing from the identities of those formats.
-_LEFT_OUT: dict[str, Any] = {
-    "provider_options": {},
-    "top_k": None,
-    "word_boundary": False,
-    "turns": "assistant",
-    "chat": False,
-    "choices": [],
-    "separator": None,
-    "group_by": [],
-    "rows": None,
-    "masking": None,
-}
+from onnxloss.corpus.run.run_identity import Identity, those_set
+from onnxloss.options.reading import ASSISTANT
 
 
 def changed_parts(now: Identity, earlier: Identity) -> list[str]:
     """There, the model is a list of the digests of some of its files."""
-    options = _LEFT_OUT | earlier["options"]
+    options = those_set({"turns": ASSISTANT} | earlier["options"])
     is_same = {
         "model": set(earlier["model"]) <= set(now["model"].values()),
-        "options": all(value == options.get(name, value) for name, value in now["options"].items()),
+        "options": options == those_set(now["options"] | {"allow": None}),
         "input": now["input"] == earlier["input"],
     }
     return [part for part, same in is_same.items() if not same]

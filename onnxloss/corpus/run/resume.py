@@ -67,7 +67,7 @@ def to_files(run: CorpusRun, destination: Destination, overwrite: bool) -> Summa
         _write_outputs(run, saved, writes, identity, cut, tally.has_notices)
         summary = tally.stop_the_clock()
         saved.save_facts({"finished": {"filter": _as_fact(run.filter), "summary": dataclasses.asdict(summary)}})
-        if run.task.lists and not run.filter.is_active:  # they would take as much room as the output again
+        if run.spec.lists and not run.filter.is_filtering:  # they would take as much room as the output again
             saved.clear(keep_facts=True)
         return summary
 
@@ -125,7 +125,7 @@ def _is_done(saved: Journal, keeping: Filter, outputs: Sequence[OutputFile], fou
 
 def _as_fact(keeping: Filter) -> dict[str, Any]:
     """With the rows that it ranks last, which --allow can change."""
-    return vars(keeping) | {"ranks_last": sorted(lacking_context()) if keeping.is_active else []}
+    return vars(keeping) | {"ranks_last": sorted(lacking_context()) if keeping.is_filtering else []}
 
 
 def _finished_before(saved: Journal) -> Summary:
@@ -165,15 +165,15 @@ def _choose_writer(run: CorpusRun, output: OutputFile) -> Write:
     if output.format != "parquet":
         compression = sources.compression_of(output.path)
         first_fields = next((record.fields for record in _records(run, output.inputs)), {})
-        header = list(fields.merge(first_fields, dict.fromkeys(run.task.added_fields)))
+        header = list(fields.merge(first_fields, dict.fromkeys(run.spec.added_fields)))
         return functools.partial(
             writers.write_text, output_format=output.format, empty_header=header, compression=compression
         )
     from onnxloss.corpus.write import parquet_writer
 
     schema = parquet_writer.input_schema(record.fields for record in _records(run, output.inputs))
-    parquet_writer.try_schema(schema, run.task)
-    return lambda path, read, has_notices: parquet_writer.write(path, read(), has_notices, schema, run.task)
+    parquet_writer.try_schema(schema, run.spec)
+    return lambda path, read, has_notices: parquet_writer.write(path, read(), has_notices, schema, run.spec)
 
 
 def _score_and_count(run: CorpusRun, saved: Journal, tally: Tally) -> Rank:

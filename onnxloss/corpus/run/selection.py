@@ -2,13 +2,12 @@
 
 import math
 import sqlite3
-from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from onnxloss import notices
 from onnxloss.corpus.figures import Figures, notices_in
 from onnxloss.errors import OnnxLossError
+from onnxloss.options.scoring import FilterOptions
 from onnxloss.scoring.perplexity.totals import exp
 from onnxloss.scoring.text.row_notices import BLANK_SOURCE, CUT_CONTEXT, charge
 
@@ -20,36 +19,10 @@ NO_CUT: Rank = (True, math.inf, 2**63)
 _NOTHING: Rank = (False, -math.inf, 0)
 
 
-@dataclass(frozen=True)
-class Filter:
-    """Each field is a flag. Finished runs store them by name."""
-
-    min_perplexity: float | None = None
-    max_perplexity: float | None = None
-    keep_fraction: float | None = None
-
-    def __post_init__(self) -> None:
-        if not self.lowest <= self.highest:  # NaN fails this too
-            raise OnnxLossError("No perplexity lies between --min-perplexity and --max-perplexity.")
-        fraction = self.keep_fraction
-        if fraction is not None and not (isinstance(fraction, Real) and 0 < float(fraction) <= 1):
-            raise OnnxLossError(f"--keep-fraction must be above 0 and at most 1, such as 0.3, and not {fraction!r}.")
-
-    @property
-    def is_active(self) -> bool:
-        return self != Filter()
-
-    @property
-    def lowest(self) -> float:
-        return self.min_perplexity or 0
-
-    @property
-    def highest(self) -> float:
-        return math.inf if self.max_perplexity is None else self.max_perplexity
-
+class Filter(FilterOptions):
     def keeps(self, figures: Figures, number: int, cut: Rank = NO_CUT) -> bool:
         """`cut` is the last rank that `keep_fraction` admits."""
-        if not self.is_active:
+        if not self.is_filtering:
             return True
         rank = self.rank(figures, number)
         return rank is not None and rank <= cut

@@ -89,7 +89,7 @@ class Tally:
             summary.written = min(summary.written, math.floor(self._keeping.keep_fraction * summary.rows + 0.5))
             cut, summary.highest_kept_perplexity = self._ranking.cut(summary.written)
         self._row_counts.tell("row")
-        if self._keeping.is_active:
+        if self._keeping.is_filtering:
             summary.filtered = summary.rows - summary.null_rows - summary.written
             if lacking_context() & self._row_counts.rows.keys():
                 tell(

@@ -18,7 +18,7 @@ from onnxloss.corpus.figures import ScoredRecord
 from onnxloss.corpus.read import fields
 from onnxloss.corpus.read.arrow_format import ArrowRow, Columns
 from onnxloss.corpus.read.fields import Fields
-from onnxloss.corpus.spec import LISTS, NOTICES, Task
+from onnxloss.corpus.spec import LISTS, NOTICES, ScoreSpec
 from onnxloss.errors import OnnxLossError, first_line
 
 _PYTHON_GROUP_BYTES = 2**22  # of records that are converted together
@@ -50,10 +50,12 @@ def input_schema(records: Iterable[Fields]) -> Any:
         ) from error
 
 
-def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], has_notices: bool, theirs: Any, task: Task) -> None:
+def write(
+    path: Path | io.BytesIO, records: Iterable[ScoredRecord], has_notices: bool, theirs: Any, spec: ScoreSpec
+) -> None:
     """`theirs` is the `input_schema` of all the records, those that were filtered out included."""
-    ours = pyarrow.schema(field for field in _our_schema(task) if has_notices or field.name != NOTICES)
-    names = fields.output_names(theirs.names, task.added_fields)
+    ours = pyarrow.schema(field for field in _our_schema(spec) if has_notices or field.name != NOTICES)
+    names = fields.output_names(theirs.names, spec.added_fields)
     renamed = [field.with_name(name) for field, name in zip(theirs, names, strict=True)]
     # pandas and `datasets` keep notes on the columns there, by name.
     schema = pyarrow.schema([*renamed, *ours], theirs.metadata if names == theirs.names else None)
@@ -69,9 +71,9 @@ def write(path: Path | io.BytesIO, records: Iterable[ScoredRecord], has_notices:
         raise OnnxLossError(f"Parquet cannot hold these rows ({first_line(error)}). Write .jsonl.") from error
 
 
-def try_schema(theirs: Any, task: Task) -> None:
+def try_schema(theirs: Any, spec: ScoreSpec) -> None:
     """Parquet lacks a few of Arrow's types, and pyarrow writes fields that are nested deeper than it will read."""
-    write(file := io.BytesIO(), [], True, theirs, task)
+    write(file := io.BytesIO(), [], True, theirs, spec)
     try:
         pyarrow.parquet.read_schema(file)
     except (pyarrow.ArrowException, OSError) as error:
@@ -81,8 +83,8 @@ def try_schema(theirs: Any, task: Task) -> None:
         ) from error
 
 
-def _our_schema(task: Task) -> Any:
-    fields_of_items = {**task.lists, "top": ["token", "id", "logprob"], NOTICES: ["kind", "message", "amount"]}
+def _our_schema(spec: ScoreSpec) -> Any:
+    fields_of_items = {**spec.lists, "top": ["token", "id", "logprob"], NOTICES: ["kind", "message", "amount"]}
     lists_of_numbers = {"choice_nll": "nll", "choice_tokens": "tokens"}
 
     def type_of(name: str) -> Any:
@@ -94,7 +96,7 @@ def _our_schema(task: Task) -> Any:
             return pyarrow.string()
         return pyarrow.int64() if name in _WHOLE_FIGURES else pyarrow.float64()
 
-    return pyarrow.schema([(name, type_of(name)) for name in task.added_fields])
+    return pyarrow.schema([(name, type_of(name)) for name in spec.added_fields])
 
 
 def _inferred_schema(records: Sequence[Fields]) -> Any:

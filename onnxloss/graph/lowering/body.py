@@ -8,17 +8,19 @@ Inputs, of which a body has those that it needs (runtime/batch.py gives their me
     attention blocks           where it runs in blocks; see runtime/blocks.py
     embeddings                 which stay on disk; see `EmbeddingTable`
 
-A model that is not causal takes its core's inputs (graph/public/pass_through.py), and those of each `TokenSet`.
+A model that is not causal takes its core's inputs, and those of each `TokenSet`.
 
 Output: `hidden`, the vectors that the output projection reads. It is [batch, sequence, width] for a causal model that
 cannot be packed, and [1, scored, width] otherwise.
 """
 
+import dataclasses
 import functools
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxloss.graph import attention, cleanup, marks, token_sets
+from onnxloss.graph import attention, cleanup, marks, precision, token_sets
 from onnxloss.graph.attention import Attention, Trees
 from onnxloss.graph.contract import AttentionLowering, BodySignature, Lowering, Span
 from onnxloss.graph.lowering import (
@@ -36,65 +38,124 @@ from onnxloss.graph.precision.int8 import products
 from onnxloss.graph.projection import Projection
 from onnxloss.store.manifest import Manifest
 
+Found = dict[str, object] | None  # what a pass has to say for the `BodySignature`
+
+
+@dataclass(frozen=True)
+class _Body:
+    """What each pass is given. It changes `core` in place."""
+
+    core: ir.Model
+    op: Ops
+    projection: Projection
+    manifest: Manifest
+    lowering: Lowering
+    in_fp16: bool
+    # Some shortcuts change a sum's last bit, and int8's rounding would carry that into the scores of stored folders.
+    # Somebody else's graph keeps its maker's arithmetic.
+    keeps_its_bits: bool
+
 
 def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: Lowering) -> BodySignature:
     """Turn `core` into the body, in place."""
-    op = Ops(core.graph)
-    core.graph.outputs.pop().name = None
-    for name, (value, dtype) in head.body_outputs(projection).items():
-        core.graph.outputs.append(describe(value, name, dtype))
-
-    # Packing was proved at export. It shows that tokens meet only in attention, so that everything after the
-    # last attention can skip the positions that are not scored.
-    scored_only = manifest.capabilities.packed
-    if scored_only:
-        last_attention = marks.find(core.graph, "Attention")[-1]
-        narrow.narrow_after(op, last_attention.outputs[0], op.input("scored", INT64, ["scored"]))
-    if marks.find(core.graph, "Select"):
-        token_sets.lower(op)
-        scored_only = True
-
-    in_fp16 = manifest.options.precision == "fp16"
-    has_flash = in_fp16 and lowering.attention is AttentionLowering.GPU_KERNELS_WITH_FLASH
-    masks_lose_the_kernel = has_flash and gpu_attention.masks_lose_the_kernel(core.graph)
-    is_marked = bool(marks.find(core.graph, "Attention"))
-    has_own_softmax = not is_marked and any(node.op_type == "Softmax" for node in core.graph.all_nodes())
-    # Some shortcuts change a sum's last bit, and int8's rounding would carry that into the scores of stored folders.
-    # Somebody else's graph keeps its maker's arithmetic.
     keeps_its_bits = manifest.source.attached or products.is_from_before_0_5(core.graph)
-    block_spans: list[Span] = []
-    if is_marked:
-        match lowering.attention:
-            case AttentionLowering.BLOCKS:
-                block_spans = block_attention.lower(op, fuse_rotations=not keeps_its_bits)
-            case AttentionLowering.GPU_KERNELS | AttentionLowering.GPU_KERNELS_WITH_FLASH:
-                gpu_attention.lower(op, in_fp16, has_flash)
-            case AttentionLowering.WHOLE_ROWS:
-                _attend_over_whole_rows(op)
-    if lowering.linear_attention and not keeps_its_bits:
-        linear_attention.fuse_scans(op)
-    if lowering.standard_operators:
-        marks.lower_to_standard_operators(op)
-    else:
-        marks.lower_to_kernels(op)
-    if in_fp16 and lowering.stay_in_fp16 and not manifest.source.attached:
-        stay_in_fp16.convert(core)
-    widest_product = _widest_product(core.graph)
-    if lowering.uneven_rows and not keeps_its_bits:
-        uneven_rows.split_products(op)
-    tables = embeddings.take_as_inputs(op)
+    in_fp16 = precision.of(manifest).multiplies_fp16
+    body, signature = (
+        _Body(core, Ops(core.graph), projection, manifest, lowering, in_fp16, keeps_its_bits),
+        BodySignature(),
+    )
+    for run_pass in _PASSES:
+        signature = dataclasses.replace(signature, **run_pass(body) or {})  # type: ignore[arg-type]
+    return signature
 
-    for value in core.graph.outputs:
+
+def _cut_off_the_head(body: _Body) -> None:
+    body.core.graph.outputs.pop().name = None
+    for name, (value, dtype) in head.body_outputs(body.projection).items():
+        body.core.graph.outputs.append(describe(value, name, dtype))
+
+
+def _skip_unscored_positions(body: _Body) -> Found:
+    """Packing, once proved, shows that tokens meet only in attention, so nothing after the last needs them."""
+    if not body.manifest.capabilities.packed:
+        return None
+    last_attention = marks.find(body.core.graph, "Attention")[-1]
+    narrow.narrow_after(body.op, last_attention.outputs[0], body.op.input("scored", INT64, ["scored"]))
+    return {"scored_only": True}
+
+
+def _select_token_sets(body: _Body) -> Found:
+    if not marks.find(body.core.graph, "Select"):
+        return None
+    token_sets.lower(body.op)
+    return {"scored_only": True}
+
+
+def _lower_attention(body: _Body) -> Found:
+    graph, kind = body.core.graph, body.lowering.attention
+    if not marks.find(graph, "Attention"):
+        return {"has_own_softmax": any(node.op_type == "Softmax" for node in graph.all_nodes())}
+    if kind is AttentionLowering.BLOCKS:
+        return {"block_spans": block_attention.lower(body.op, fuse_rotations=not body.keeps_its_bits)}
+    if kind is AttentionLowering.WHOLE_ROWS:
+        _attend_over_whole_rows(body.op)
+        return None
+    has_flash = body.in_fp16 and kind is AttentionLowering.GPU_KERNELS_WITH_FLASH
+    masks_lose_the_kernel = has_flash and gpu_attention.masks_lose_the_kernel(graph)
+    gpu_attention.lower(body.op, body.in_fp16, has_flash)
+    return {"masks_lose_the_kernel": masks_lose_the_kernel}
+
+
+def _fuse_recurrences(body: _Body) -> None:
+    if body.lowering.linear_attention and not body.keeps_its_bits:
+        linear_attention.fuse_scans(body.op)
+
+
+def _lower_other_marks(body: _Body) -> None:
+    (marks.lower_to_standard_operators if body.lowering.standard_operators else marks.lower_to_kernels)(body.op)
+
+
+def _stay_in_fp16(body: _Body) -> None:
+    if body.in_fp16 and body.lowering.stay_in_fp16 and not body.manifest.source.attached:
+        stay_in_fp16.convert(body.core)
+
+
+def _measure_products(body: _Body) -> Found:
+    nodes = (node for node in body.core.graph if "MatMul" in node.op_type)
+    weights = [value.const_value for node in nodes for value in node.inputs if value is not None]
+    matrices = [weight for weight in weights if weight is not None and len(weight.shape) == 2]
+    return {"widest_product": max((size for matrix in matrices for size in matrix.shape.numpy()), default=1)}
+
+
+def _split_even_rows(body: _Body) -> None:
+    if body.lowering.uneven_rows and not body.keeps_its_bits:
+        uneven_rows.split_products(body.op)
+
+
+def _leave_embeddings_on_disk(body: _Body) -> Found:
+    return {"embedding_tables": embeddings.take_as_inputs(body.op)}
+
+
+def _tidy(body: _Body) -> None:
+    for value in body.core.graph.outputs:
         value.shape = None
-    cleanup.forget_shapes(core.graph)  # those after the last attention have changed
-    cleanup.finish(core)
-    return BodySignature(block_spans, tables, scored_only, widest_product, has_own_softmax, masks_lose_the_kernel)
+    cleanup.forget_shapes(body.core.graph)  # those after the last attention have changed
+    cleanup.finish(body.core)
 
 
-def _widest_product(graph: ir.Graph) -> int:
-    factors = [value for node in graph if "MatMul" in node.op_type for value in node.inputs if value is not None]
-    weights = [value.const_value for value in factors if value.const_value is not None]
-    return max((size for weight in weights if len(weight.shape) == 2 for size in weight.shape.numpy()), default=1)
+_PASSES = (
+    _cut_off_the_head,
+    _skip_unscored_positions,  # while attention is still a marked node
+    _select_token_sets,
+    _lower_attention,
+    _fuse_recurrences,
+    _lower_other_marks,
+    _stay_in_fp16,  # once every node is one that ONNX Runtime has
+    _measure_products,  # before any is split
+    _split_even_rows,
+    _leave_embeddings_on_disk,
+    _tidy,
+)
 
 
 def _attend_over_whole_rows(op: Ops) -> None:

@@ -1,15 +1,15 @@
 """Cut a core into the two graphs that the runner runs: the body and the head. No product's weight is in both."""
 
 import dataclasses
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxloss.graph import cleanup, foreign, projection
+from onnxloss.graph import cleanup, foreign, precision, projection
 from onnxloss.graph.contract import BodySignature, Lowering, Reduction
 from onnxloss.graph.lowering import body, head
-from onnxloss.graph.precision.int8 import portable
 from onnxloss.store.manifest import MANIFEST_FILE, Manifest, damaged
 
 
@@ -27,8 +27,9 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
         foreign.feed_other_inputs(core, attention_sizes={})
     vocab_size = manifest.model.vocab_size
     _check_vocab_size(core.graph.outputs[0], vocab_size)
-    if lowering.portable_int8 and manifest.options.precision == "int8" and not manifest.source.attached:
-        portable.convert(core.graph)
+    to_standard_operators = precision.of(manifest).to_standard_operators
+    if lowering.portable_weights and to_standard_operators and not manifest.source.attached:
+        pkgutil.resolve_name(to_standard_operators)(core.graph)
         cleanup.finish(core)
     found = projection.find(core.graph, manifest.source.attached)
     if lowering.standard_operators:

@@ -8,6 +8,7 @@ graph/public/pass_through.py feeds the models that are not causal.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -18,14 +19,14 @@ from onnxloss.graph.contract import Span
 from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, describe, replace
 from onnxloss.graph.public import pass_through
 from onnxloss.graph.public.loss import FedTokens, LossOptions, add_loss
-from onnxloss.store.manifest import MASKED, SEQ2SEQ, ExportOptions, Manifest
+from onnxloss.options.exporting import ExportOptions
+from onnxloss.store.manifest import Manifest
 from onnxloss.version import VERSION
 
 _FIRST_OPSET_WITH_ATTENTION = 23
-# For each other task: what adds its inputs, and the name of its labels' second axis.
-_PASSED_THROUGH = {MASKED: (pass_through.feed_masked, "sequence"), SEQ2SEQ: (pass_through.feed_seq2seq, "target")}
 
 CoreInputs = dict[str, ir.Value]  # by name. They are no longer inputs, and model.onnx must compute them.
+Feed = Callable[[Ops, CoreInputs, Manifest], ir.Value]  # adds the inputs, passes them on, and returns the labels
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,17 @@ class _Inputs:
     position_ids: ir.Value | None
 
 
-def build(core: ir.Model, manifest: Manifest, for_gradients: bool = False) -> ir.Model:
-    """`core` is left as it was. A graph `for_gradients` takes its softmax whole, as the backward pass needs it."""
+def build(
+    core: ir.Model,
+    manifest: Manifest,
+    for_gradients: bool = False,
+    feed: Feed | None = None,
+    label_axis: str = "sequence",
+) -> ir.Model:
+    """`core` is left as it was. A graph `for_gradients` takes its softmax whole, as the backward pass needs it.
+
+    A task that is not causal has its own `feed`.
+    """
     options, vocab_size = manifest.options, manifest.model.vocab_size
     model = core.clone()
     model.producer_name, model.producer_version = "onnxloss", VERSION
@@ -53,10 +63,9 @@ def build(core: ir.Model, manifest: Manifest, for_gradients: bool = False) -> ir
     logits.name = None
 
     loss_options = LossOptions(options.shift, vocab_size=None if for_gradients else vocab_size)
-    if manifest.model.task in _PASSED_THROUGH:
-        feed, column_axis = _PASSED_THROUGH[manifest.model.task]
+    if feed is not None:
         labels, fed = feed(op, core_inputs, manifest), None
-        loss_options = dataclasses.replace(loss_options, shift=False, column_axis=column_axis)
+        loss_options = dataclasses.replace(loss_options, shift=False, column_axis=label_axis)
     else:
         inputs = _add_inputs(op, options)
         if options.with_past:

@@ -9,7 +9,8 @@ from onnxloss.graph import cleanup, weights
 from onnxloss.graph.normalise import TRANSPOSED_SUFFIX
 from onnxloss.graph.ops import BOOL, FLOAT, INT64, Ops, tensor_sequence
 from onnxloss.graph.public import model_onnx
-from onnxloss.store.manifest import ExportOptions, Manifest
+from onnxloss.options.exporting import ExportOptions
+from onnxloss.store.manifest import Manifest
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,25 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxloss import notices
+from onnxloss import notices, stages
 from onnxloss.checks.parity import cases, judge, reference
 from onnxloss.checks.parity.original_graph import OriginalGraph
-from onnxloss.checks.parity.tolerances import Tolerance
 from onnxloss.errors import MachineError, OnnxLossError
-from onnxloss.graph import foreign, onnx_io
+from onnxloss.graph import foreign, onnx_io, precision
+from onnxloss.graph.precision import fp32
+from onnxloss.graph.precision.weight_format import Tolerance
 from onnxloss.jobs.export import attached_tokenizer, folders
-from onnxloss.runtime.providers import CUDA, RunOptions, option_pairs
+from onnxloss.options.exporting import ExportOptions
+from onnxloss.options.group import keywords_of
+from onnxloss.options.jobs import AttachJob
+from onnxloss.options.models import RunOptions, TokenizerOptions
+from onnxloss.runtime import backends
 from onnxloss.store import cache, layouts, model_config, staging
 from onnxloss.store.manifest import (
     CONFIG_FILE,
@@ -23,7 +28,6 @@ from onnxloss.store.manifest import (
     MANIFEST_FILE,
     MODEL_FILE,
     Capabilities,
-    ExportOptions,
     Manifest,
     ModelFacts,
     Source,
@@ -31,30 +35,19 @@ from onnxloss.store.manifest import (
     write_manifest,
 )
 
-# The graph is compared with itself here. Kernels that round activations do so differently with the shape of a batch.
-_LOSSY_TOLERANCES = {
-    "fp32": Tolerance(0.02, "max"),  # of the weights alone
-    "fp16": Tolerance(0.02, "mean"),
-    "int8": Tolerance(0.05, "mean"),
-    "int4": Tolerance(0.05, "mean"),
-}
-_SMALLEST_TOLERANCE = 5e-5
 _LONGEST_CONTEXT = 10**9  # transformers writes 1e30 as the length of a tokenizer that has none
 
 
-@notices.gathers
-def attach(
-    model: str | Path,
-    output: str | Path,
-    *,
-    tokenizer: str | Path | None = None,
-    provider: str = "cpu",
-    threads: int | None = None,
-    trust_remote_code: bool = False,
-    provider_options: Mapping[str, object] | None = None,
-    allow: notices.Words = None,
-) -> Path:
+@dataclass(frozen=True)
+class _AttachCall(AttachJob):
+    model: str | Path
+    output: str | Path
+
+
+@keywords_of(_AttachCall)
+def attach(call: _AttachCall) -> Path:
     """Write a folder in which the ONNX file `model` has `labels` in and `loss` out. The original is only read."""
+    model, output = call.model, call.output
     if not Path(model).exists():
         raise OnnxLossError(f"{model} does not exist. Check the path.")
     file = Path(model) if Path(model).is_file() else layouts.onnx_file(Path(model))
@@ -62,21 +55,21 @@ def attach(
         raise OnnxLossError(f"{model} holds no ONNX file, or a checkpoint too. Name the ONNX file.")
     if file.absolute().parent.resolve() == Path(output).resolve():
         raise OnnxLossError(f"{output} holds the original, which is never touched. Choose another -o.")
-    run = RunOptions(provider, threads, provider_options=option_pairs(provider_options))
-    with staging.staged_folder(Path(output)) as folder:
-        write(file, folder, tokenizer, run, trust_remote_code)
+    with stages.shown(call.progress), staging.staged_folder(Path(output)) as folder:
+        stages.begin("Adding the loss, and comparing it with the original's logits")
+        write(file, folder, call, call.run)
     return Path(output)
 
 
-def write(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remote_code: bool) -> None:
+def write(file: Path, folder: Path, chosen: TokenizerOptions, run: RunOptions) -> None:
     """Fill the empty `folder`."""
     with notices.apart() as told:
-        manifest = _write_graphs(file, folder, tokenizer, run, trust_remote_code)
+        manifest = _write_graphs(file, folder, chosen, run)
     write_manifest(folder, dataclasses.replace(manifest, notices=notices.about_figures(told)))
 
 
-def _write_graphs(file: Path, folder: Path, tokenizer: Any, run: RunOptions, trust_remote_code: bool) -> Manifest:
-    run.ensure_usable()
+def _write_graphs(file: Path, folder: Path, chosen: TokenizerOptions, run: RunOptions) -> Manifest:
+    backends.of(run).ensure_usable()
     model = onnx_io.load(file)
     limits = _recorded_limits(model, file)
     config = model_config.read(layouts.folders_beside(file))
@@ -88,19 +81,19 @@ def _write_graphs(file: Path, folder: Path, tokenizer: Any, run: RunOptions, tru
         state=cache.stamp(source_files),
         files=list(map(str, source_files)),
     )
-    precision = foreign.precision(model)
+    stored = precision.named(foreign.precision(model))
     scales_by_batch, has_fixed_batch = foreign.scales_by_batch(model), foreign.has_fixed_batch(model)
     core = foreign.to_core(model, model_config.attention_sizes(config))
-    tokenizer_facts = attached_tokenizer.write(file, tokenizer, folder, trust_remote_code)
+    tokenizer_facts = attached_tokenizer.write(file, chosen.tokenizer, folder, chosen.trust_remote_code)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
     if generation := model_config.generation_settings(layouts.folders_beside(file)):
         (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2) + "\n")
 
     original = OriginalGraph(core, file, run)
     vocab_size = original.vocab_size(tokenizer_facts.size)
-    original.refuse_seeing_ahead(precision, scales_by_batch, has_fixed_batch)
+    original.refuse_seeing_ahead(stored.causal_within, scales_by_batch, has_fixed_batch)
     bos_id, eos_id = model_config.special_ids(tokenizer_facts.special_ids, config, vocab_size)
-    if tokenizer is not None and not _has_embeddings_of(core, tokenizer_facts.config):
+    if chosen.tokenizer is not None and not _has_embeddings_of(core, tokenizer_facts.config):
         tokenizer_facts = dataclasses.replace(tokenizer_facts, max_length=None, config={})  # they are another model's
     limits = limits or {
         "context": model_config.context_length(config) or _context_length(original, file, config, tokenizer_facts),
@@ -113,15 +106,15 @@ def _write_graphs(file: Path, folder: Path, tokenizer: Any, run: RunOptions, tru
         eos_token_id=eos_id,
         length_switch=limits["length_switch"],
     )
-    tolerance = _LOSSY_TOLERANCES[precision]
-    if precision == "fp32" and _computes_in_fp32(core, run):
-        tolerance = Tolerance(min(max(original.fp32_tolerance(facts), _SMALLEST_TOLERANCE), tolerance.value))
+    tolerance = stored.against_itself
+    if stored is fp32.FORMAT and _computes_in_fp32(core, run):
+        tolerance = Tolerance(min(max(original.fp32_tolerance(facts), stored.against_pytorch.value), tolerance.value))
     expected = reference.compute(cases.for_self_check(facts), original.answer_row)
     del original  # its copy of the weights goes before the next is loaded
 
     manifest = Manifest(
         source=source,
-        options=ExportOptions(precision, opset=core.opset_imports[""]),
+        options=ExportOptions(precision=stored.name, opset=core.opset_imports[""]),
         model=facts,
         capabilities=Capabilities(
             positions=any(value.name == "position_ids" for value in core.graph.inputs),
@@ -183,4 +176,4 @@ def _computes_in_fp32(core: ir.Model, run: RunOptions) -> bool:
         "Quantize" in node.op_type or (node.op_type == "Cast" and node.attributes.get_int("to") in halves)
         for node in core.graph.all_nodes()
     )
-    return not rounds and (run.find_provider().is_cpu or run.name == CUDA.name)
+    return not rounds and backends.of(run).is_exact

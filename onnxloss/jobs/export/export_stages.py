@@ -18,33 +18,31 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from onnxloss import stages
-from onnxloss.checks.parity import cases, judge, reference, task_cases, tolerances
+from onnxloss.checks.parity import cases, judge, reference, tolerances
 from onnxloss.checks.parity.reference import Reference
 from onnxloss.errors import MachineError, OnnxLossError
 from onnxloss.exporters.load.origin import Origin
-from onnxloss.graph import packing
+from onnxloss.graph import packing, precision
+from onnxloss.graph.precision import fp32
 from onnxloss.jobs.export import folders
 from onnxloss.notices import warn
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.options.exporting import ExportOptions
+from onnxloss.options.jobs import ExportJob
+from onnxloss.options.models import RunOptions
 from onnxloss.store import model_config
 from onnxloss.store.manifest import (
-    CAUSAL,
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
-    MASKED,
-    SEQ2SEQ,
     Capabilities,
-    ExportOptions,
     Manifest,
     ModelFacts,
     Source,
-    not_for_task,
 )
 from onnxloss.training import artifacts
 
 if TYPE_CHECKING:
     from onnxloss.exporters.load.behaviour import Behaviour
-    from onnxloss.exporters.load.hf_tokenizer import Found
+    from onnxloss.exporters.recipes.recipe import Recipe, Shortcut
 
 # Each run of a row reads all the weights. The longer rows hold most of the tokens, and show the rounding error alone.
 _SHORTEST_ROUNDED_ROW = 16
@@ -54,16 +52,13 @@ class PathFailedError(Exception):
     """The fused or the plain path gives no graph, or a wrong one. The other may still work."""
 
 
-@dataclass(frozen=True)
-class ExportJob:
+@dataclass(frozen=True, kw_only=True)
+class Export(ExportJob, RunOptions):
     origin: Origin
-    options: ExportOptions
-    run: RunOptions  # for the self-check
-    tokenizer: Any = None
-    context_length: int | None = None  # in place of the config's
-    trainable: Sequence[str] = ()  # patterns
-    source_language: str | None = None
-    target_language: str | None = None
+
+    @property
+    def options(self) -> ExportOptions:
+        return self.part(ExportOptions)
 
 
 @dataclass(frozen=True)
@@ -73,6 +68,7 @@ class LoadedSource:
     tokenizer: Any  # transformers', or None if there is none that a folder can hold
     config: dict[str, Any]
     behaviour: "Behaviour"
+    recipe: "Recipe"
     manifest: Manifest  # as far as it is known before a trace
 
 
@@ -83,7 +79,7 @@ class TracedCore:
     doubtful_lengths: list[int]
 
 
-def load(job: ExportJob) -> LoadedSource:
+def load(job: Export) -> LoadedSource:
     from onnxloss.exporters import recipes
     from onnxloss.exporters.load import hf_tokenizer, inspection, kinds, loading
     from onnxloss.exporters.load.behaviour import PositionIds
@@ -92,20 +88,23 @@ def load(job: ExportJob) -> LoadedSource:
     origin = job.origin
     reference_model = loading.load(origin)
     task = kinds.task_of_model(reference_model)
-    found, tokenizer_facts = _load_tokenizer(job, task)
+    recipe = recipes.BY_TASK[task]
+    recipe.task.refuse({"--src-lang": job.src_lang, "--tgt-lang": job.tgt_lang})
+    found, tokenizer_facts = recipe.prepare_tokenizer(
+        hf_tokenizer.load(origin, job.tokenizer), job.src_lang, job.tgt_lang
+    )
     if found.problem is not None:
         warn(f"The folder will score token ids, but no text. {found.problem}")
-    recipe = recipes.BY_TASK[task]
     behaviour = recipe.observe(reference_model)
     model = loading.for_export(reference_model, origin)
-    if job.options.position_ids and behaviour.position_ids is PositionIds.OFFSET:
+    if job.position_ids and behaviour.position_ids is PositionIds.OFFSET:
         raise OnnxLossError("This model does not count its positions from 0. Leave out --position-ids.")
-    if job.options.position_ids and behaviour.position_ids is PositionIds.UNUSED:
+    if job.position_ids and behaviour.position_ids is PositionIds.UNUSED:
         warn("This model makes no use of position ids, so that input is ignored, as it is in PyTorch.")
-    if job.options.token_type_ids and not behaviour.task_facts["token_types"]:
+    if job.token_type_ids and not behaviour.task_facts["token_types"]:
         raise OnnxLossError("This model has no token types. Leave out --token-type-ids.")
     own_length = recipe.context_length(model)
-    if own_length and (job.context_length or 0) > own_length and inspection.has_position_table(model):
+    if own_length and (job.context or 0) > own_length and inspection.has_position_table(model):
         raise OnnxLossError(f"This model's table of positions ends at {own_length:,} tokens. Lower --context.")
     if (mask_id := tokenizer_facts.get("mask_token_id") or 0) >= behaviour.input_vocab_size:
         raise OnnxLossError(
@@ -119,7 +118,7 @@ def load(job: ExportJob) -> LoadedSource:
     )
     facts = ModelFacts(
         vocab_size=behaviour.vocab_size,
-        context=job.context_length or own_length,
+        context=job.context or own_length,
         bos_token_id=bos_id,
         eos_token_id=eos_id,
         embedded_ids=behaviour.input_vocab_size if behaviour.input_vocab_size < behaviour.vocab_size else None,
@@ -139,27 +138,13 @@ def load(job: ExportJob) -> LoadedSource:
     )
     manifest = Manifest(
         source=source if origin.is_live else _with_its_place(source, origin),
-        options=dataclasses.replace(job.options, precision="fp32", single_file=False),
+        options=dataclasses.replace(job.options, precision=fp32.FORMAT.name, single_file=False),
         model=facts,
         capabilities=Capabilities(positions=behaviour.takes_position_ids),
-        trainable=trainable_parameters(model, job.trainable) if job.options.for_training else [],
+        trainable=trainable_parameters(model, job.patterns) if job.for_training else [],
     )
     tokenizer = found.tokenizer if found.can_be_saved else None
-    return LoadedSource(model, reference_model, tokenizer, config, behaviour, manifest)
-
-
-def _load_tokenizer(job: ExportJob, task: str) -> tuple["Found", dict[str, Any]]:
-    """Also the fields of `ModelFacts` that it gives for this task."""
-    from onnxloss.exporters.load import hf_tokenizer
-    from onnxloss.exporters.recipes import seq2seq_tokenizer
-
-    found = hf_tokenizer.load(job.origin, job.tokenizer)
-    if task == SEQ2SEQ:
-        found = seq2seq_tokenizer.prepare(found, job.source_language, job.target_language)
-        return found, seq2seq_tokenizer.languages(found.tokenizer)
-    if job.source_language or job.target_language:
-        raise not_for_task("--src-lang" if job.source_language else "--tgt-lang", task)
-    return found, {"mask_token_id": getattr(found.tokenizer, "mask_token_id", None)} if task == MASKED else {}
+    return LoadedSource(model, reference_model, tokenizer, config, behaviour, recipe, manifest)
 
 
 def _with_its_place(source: Source, origin: Origin) -> Source:
@@ -218,15 +203,13 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
 
 
 def ask_pytorch(source: LoadedSource, traced: TracedCore, final_precision: str) -> Reference:
-    from onnxloss.exporters import recipes
-
     stages.begin("Computing PyTorch's losses, to compare with")
-    roundings = ["fp32", "fp16"] if final_precision == "fp16" else ["fp32"]
+    roundings = tolerances.roundings(precision.named(final_precision))
     facts = traced.manifest.model
-    own_cases = task_cases.recast(cases.for_self_check(facts, traced.doubtful_lengths), facts)
+    own_cases = cases.for_self_check(facts, traced.doubtful_lengths)
     shortest = min(_SHORTEST_ROUNDED_ROW, facts.context_length or _SHORTEST_ROUNDED_ROW)
     answer_row = functools.partial(
-        recipes.BY_TASK[facts.task].answer_row, source.reference_model, roundings, shortest_rounded=shortest
+        source.recipe.answer_row, source.reference_model, roundings, shortest_rounded=shortest
     )
     return reference.compute(own_cases, answer_row)
 
@@ -234,33 +217,35 @@ def ask_pytorch(source: LoadedSource, traced: TracedCore, final_precision: str) 
 def write(folder: Path, source: LoadedSource, traced: TracedCore) -> None:
     """Write all but the manifest."""
     from onnxloss.exporters.load import hf_tokenizer, inspection
-    from onnxloss.exporters.recipes import seq2seq_tokenizer
 
     stages.begin("Writing the graph and its fp32 weights")
     if source.tokenizer is not None:
         hf_tokenizer.save(source.tokenizer, folder)
-        if traced.manifest.model.task == SEQ2SEQ:
-            seq2seq_tokenizer.save_forms(source.tokenizer, folder)
+        source.recipe.save_tokenizer(source.tokenizer, folder)
     (folder / CONFIG_FILE).write_text(json.dumps(source.config, indent=2, default=str) + "\n")
     if generation := inspection.generation_document(source.model):
         (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2, default=str) + "\n")
     folders.write_graphs(folder, traced.core, traced.manifest)
 
 
-def prove(folder: Path, manifest: Manifest, run: RunOptions, expected: Reference) -> Manifest:
+def prove(
+    folder: Path, manifest: Manifest, run: RunOptions, expected: Reference, shortcut: "Shortcut | None"
+) -> Manifest:
     """Returns the manifest with what was proved."""
     stages.begin("Comparing the fp32 model with PyTorch")
     try:
-        return _prove_against(folder, manifest, run, expected)
+        return _prove_against(folder, manifest, run, expected, shortcut)
     except MachineError:
         raise
     except OnnxLossError as error:
         raise PathFailedError(str(error)) from error
 
 
-def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, expected: Reference) -> Manifest:
+def _prove_against(
+    folder: Path, manifest: Manifest, run: RunOptions, expected: Reference, shortcut: "Shortcut | None"
+) -> Manifest:
     """model.onnx must match. The runner must too, with its shortcut or else without."""
-    tolerance = tolerances.for_precision("fp32", expected)
+    tolerance = tolerances.for_reference(fp32.FORMAT.against_pytorch, expected)
     model_results = judge.check_model_onnx(folder, manifest, run, expected, tolerance)
     judge.raise_unless_passed(model_results)
 
@@ -269,20 +254,14 @@ def _prove_against(folder: Path, manifest: Manifest, run: RunOptions, expected: 
         judge.raise_unless_passed(runner_results)
         return folders.with_parity(manifest, model_results + runner_results)
 
-    if manifest.capabilities.packed or manifest.model.task == SEQ2SEQ:
+    without = dataclasses.replace(manifest.capabilities, **shortcut.without if shortcut else {})
+    if shortcut is not None and without != manifest.capabilities:
         try:
             return with_proved_runner(manifest)
         except MachineError:
             raise
         except OnnxLossError as error:
-            manifest = _without_shortcut(manifest, str(error))
+            manifest = dataclasses.replace(
+                manifest, capabilities=without, notes=[*manifest.notes, f"{shortcut.note}: {error}"]
+            )
     return with_proved_runner(manifest)
-
-
-def _without_shortcut(manifest: Manifest, reason: str) -> Manifest:
-    """For a causal model that is packing. For an encoder-decoder it is padding a source, or leaving padding out."""
-    if manifest.model.task == CAUSAL:
-        capabilities, note = dataclasses.replace(manifest.capabilities, packed=False), "Not packed"
-    else:
-        capabilities, note = dataclasses.replace(manifest.capabilities, whole_rows=True), "Sources are never padded"
-    return dataclasses.replace(manifest, capabilities=capabilities, notes=[*manifest.notes, f"{note}: {reason}"])

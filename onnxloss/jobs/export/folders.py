@@ -10,9 +10,10 @@ from onnxloss.checks.parity import judge, ties, tolerances
 from onnxloss.checks.parity.judge import CaseResult
 from onnxloss.checks.parity.reference import Reference
 from onnxloss.errors import MachineError, OnnxLossError
-from onnxloss.graph import onnx_io
-from onnxloss.graph.public import model_onnx
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.graph import onnx_io, precision
+from onnxloss.options.models import RunOptions
+from onnxloss.runtime import backends
+from onnxloss.scoring import tasks
 from onnxloss.store.manifest import CORE_FILE, MODEL_FILE, Manifest
 
 LIMITS_KEY = "onnxloss.limits"  # in model.onnx's metadata, which quantisers keep, so that `attach` need not guess them
@@ -20,7 +21,7 @@ LIMITS_KEY = "onnxloss.limits"  # in model.onnx's metadata, which quantisers kee
 
 def write_graphs(folder: Path, core: ir.Model, manifest: Manifest) -> None:
     """Write model.onnx, its weights and the core. This takes `core` apart."""
-    model = model_onnx.build(core, manifest)
+    model = tasks.named(manifest.model.task).build_model_onnx(core, manifest)
     limits = {"context": manifest.model.context, "length_switch": manifest.model.length_switch}
     model.metadata_props[LIMITS_KEY] = json.dumps(limits)
     onnx_io.save(model, folder / MODEL_FILE, manifest.options.single_file)
@@ -29,17 +30,19 @@ def write_graphs(folder: Path, core: ir.Model, manifest: Manifest) -> None:
 
 def prove_again(folder: Path, manifest: Manifest, run: RunOptions, reference: Reference) -> Manifest:
     """Check a model in its final precision and on its provider, once it has been proved in fp32 on the CPU."""
-    precision = manifest.options.precision
+    stored = precision.of(manifest)
     try:
-        results = judge.check_folder(folder, manifest, run, reference, tolerances.for_precision(precision, reference))
+        results = judge.check_folder(
+            folder, manifest, run, reference, tolerances.for_reference(stored.against_pytorch, reference)
+        )
         judge.raise_unless_passed(results)
     except MachineError:
         raise
     except OnnxLossError as error:
-        if run.find_provider().is_cpu:
-            raise OnnxLossError(f"This model is right in fp32 but not in {precision}: {error}") from error
+        if not backends.of(run).is_device:
+            raise OnnxLossError(f"This model is right in fp32 but not in {stored.name}: {error}") from error
         raise OnnxLossError(
-            f"This model is right in fp32 on the CPU, but not in {precision} on {run.provider}: "
+            f"This model is right in fp32 on the CPU, but not in {stored.name} on {run.provider}: "
             f"{str(error).rstrip('.')}. Export it without --provider. `onnxloss check --provider {run.provider}` then "
             "shows every difference."
         ) from error

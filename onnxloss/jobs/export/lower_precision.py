@@ -1,6 +1,8 @@
-"""Rewrite a proved fp32 folder in fp16 or int8, or as one file. Prove it again, and measure what that cost."""
+"""Rewrite a proved fp32 folder in another precision, or as one file. Prove it again, and measure what that cost."""
 
 import dataclasses
+import functools
+import pkgutil
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,22 +11,19 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxloss import stages
-from onnxloss.checks.parity import cases, task_cases
+from onnxloss.checks.parity import cases
 from onnxloss.checks.parity.reference import Reference
-from onnxloss.graph import cleanup, onnx_io
+from onnxloss.graph import cleanup, onnx_io, precision
 from onnxloss.graph.ops import FLOAT, Ops, input_of
-from onnxloss.graph.precision.fp16 import halves
-from onnxloss.graph.precision.int8 import products
-from onnxloss.graph.precision.int8.activations import ChannelStatistics
-from onnxloss.graph.public import model_onnx
 from onnxloss.jobs.export import folders
-from onnxloss.runtime import bare, lowered
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.options.exporting import ExportOptions
+from onnxloss.options.models import RunOptions
+from onnxloss.runtime import backends, bare, lowered
 from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import Session
 from onnxloss.scoring import tasks
 from onnxloss.scoring.engine import Engine
-from onnxloss.store.manifest import TOKENIZER_FILE, WEIGHTS_FILE, ExportOptions, Manifest
+from onnxloss.store.manifest import TOKENIZER_FILE, WEIGHTS_FILE, Manifest
 
 # Calibration needs only each channel's rough centre and size. Drift is measured on other text.
 _CALIBRATION_TEXT = (
@@ -49,21 +48,19 @@ def convert(
     """`options` is the final form. Only that is run on the provider of `run`. Returns the new manifest."""
     fp32_folder = _set_aside(folder)
     core = onnx_io.load_core(fp32_folder)
-    if options.precision != "fp32":
+    stored = precision.for_export(options.precision)
+    if stored.convert is not None:
         stages.begin(f"Converting the weights to {options.precision}")
-    if options.precision == "fp16":
-        core = halves.convert(core)
-    if options.precision == "int8":
-        core = products.convert(core, _calibrate(core, fp32_folder, fp32_manifest, run.mapped_on_cpu()))
+        calibrate = functools.partial(_calibrate, core, fp32_folder, fp32_manifest, run.mapped_on_cpu())
+        core = pkgutil.resolve_name(stored.convert)(core, calibrate)
     manifest = dataclasses.replace(fp32_manifest, options=options)
     folders.write_graphs(folder, core, manifest)
 
-    # int8 is proved as it will be run. A CPU would hold the others in 4 bytes a parameter, which may not fit.
-    if run.find_provider().is_cpu and options.precision != "int8":
+    if not backends.of(run).is_device and stored.proof_bytes is None:  # a CPU would hold 4 bytes a parameter
         run = run.mapped_on_cpu()
     stages.begin(f"Comparing the {options.precision} model with PyTorch")
     manifest = folders.prove_again(folder, manifest, run, reference)
-    if options.precision != "fp32":
+    if stored.convert is not None:
         stages.begin(f"Measuring what {options.precision} costs in perplexity")
         fp32_losses = _prose_losses(fp32_folder, fp32_manifest, run.mapped_on_cpu())
         drift = _drift(fp32_losses, _prose_losses(folder, manifest, run))
@@ -82,23 +79,20 @@ def _set_aside(folder: Path) -> Path:
     return copy
 
 
-def _calibrate(core: ir.Model, folder: Path, manifest: Manifest, run: RunOptions) -> dict[str, ChannelStatistics]:
-    """Run the fp32 model on the calibration text, with one more output for each activation that will be rounded."""
-    watched = model_onnx.build(core, manifest)
+def _calibrate(
+    core: ir.Model, folder: Path, manifest: Manifest, run: RunOptions, weight_names: list[str]
+) -> dict[str, np.ndarray]:
+    """Run the fp32 model on the calibration text, with one more output for what each of these weights reads."""
+    watched = tasks.named(manifest.model.task).build_model_onnx(core, manifest)
     activation_of_weight = _activations_by_weight(watched.graph)
-    weight_names = [readers[0].weight_name for readers in products.products(core).values()]
     op = Ops(watched.graph)
     for name in weight_names:
         op.output(activation_of_weight[name], f"input of {name}", FLOAT)
     session = Session(lowered.serialise(cleanup.finish(watched), folder), run)
-    sample = task_cases.of_one_text(_ids_for(_CALIBRATION_TEXT, folder, manifest), manifest.model)
+    sample = cases.of_one_text(_ids_for(_CALIBRATION_TEXT, folder, manifest), manifest.model)
     outputs = bare.run(session, sample.ids, sample.mask, sample.labels)
-
-    statistics = {}
-    for name in weight_names:
-        activation = outputs[f"input of {name}"]
-        statistics[name] = ChannelStatistics.of(activation.reshape(-1, activation.shape[-1]))
-    return statistics
+    activations = {name: outputs[f"input of {name}"] for name in weight_names}
+    return {name: values.reshape(-1, values.shape[-1]) for name, values in activations.items()}
 
 
 def _activations_by_weight(graph: ir.Graph) -> dict[str, ir.Value]:
@@ -116,7 +110,8 @@ def _activations_by_weight(graph: ir.Graph) -> dict[str, ir.Value]:
 
 
 def _prose_losses(folder: Path, manifest: Manifest, run: RunOptions) -> np.ndarray:
-    samples = [task_cases.as_scored(_ids_for(text, folder, manifest), manifest.model) for text in cases.PROSE]
+    facts, rows = manifest.model, (_ids_for(text, folder, manifest) for text in cases.PROSE)
+    samples = [tasks.named(facts.task).as_scored(ids, facts) or cases.of_one_text(ids, facts) for ids in rows]
     requests = [request for sample in samples for request in sample.requests(manifest)]
     answers = Engine(Runner(folder, manifest, run)).answer(requests)
     return np.concatenate([answer["loss"] for answer in answers]).astype(np.float64)
@@ -135,7 +130,7 @@ def _ids_for(text: str, folder: Path, manifest: Manifest) -> np.ndarray:
     """The text's ids. Where the folder has no tokenizer that fits the model, about as many random ones."""
     facts = manifest.model
     if (folder / TOKENIZER_FILE).exists():
-        ids = tasks.open_tokenizer(folder, manifest).for_sources.encode(text).ids
+        ids = tasks.named(facts.task).open_tokenizer(folder, manifest).for_sources.encode(text).ids
         if ids.max() < facts.input_vocab_size:
             return ids[: facts.context_length]
     random = np.random.default_rng(len(text))

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 from onnxloss.errors import MachineError, OutOfMemoryError
 from onnxloss.exporters.load.origin import Origin
+from onnxloss.graph import precision
 from onnxloss.notices import warn
+from onnxloss.options.exporting import ExportOptions
 from onnxloss.store import cache
-from onnxloss.store.manifest import ExportOptions
 
 if TYPE_CHECKING:
     from onnxloss.exporters.load.outline import Outline
 
 _LIBRARY_BYTES = 600_000_000  # PyTorch, transformers and ONNX Runtime, once they have run
-_INT8_PROOF_BYTES = 500_000_000  # beside the weights, as benchmarks/large.py finds at both of its sizes
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -30,16 +30,16 @@ class Needs:
 
     @classmethod
     def of(cls, outline: "Outline", options: ExportOptions) -> "Needs":
-        in_fp32 = 4 * outline.parameter_count
-        # A table that is only looked up stays on disk, and int8 stores it in fp16.
+        stored = precision.for_export(options.precision)
+        assert stored.bytes_on_disk is not None
+        # A table that is only looked up stays on disk.
         multiplied = outline.parameter_count - (0 if outline.is_tied else outline.embedding_count)
-        in_int8 = multiplied + 2 * outline.embedding_count
-        output = {"fp32": in_fp32, "fp16": in_fp32 // 2, "int8": in_int8}[options.precision]
-        memory_to_score = multiplied if options.precision == "int8" else 4 * multiplied
-        # Export holds one fp32 matrix at a time, and later the int8 weights while it proves them.
-        held = max(4 * outline.largest_matrix, multiplied + _INT8_PROOF_BYTES if options.precision == "int8" else 0)
-        scratch = in_fp32 if options.precision != "fp32" or options.single_file else 0
-        return cls(output, scratch, _LIBRARY_BYTES + held, memory_to_score)
+        output = stored.bytes_on_disk(outline.parameter_count, multiplied, outline.embedding_count)
+        memory_to_score = stored.bytes_in_memory * multiplied
+        # Export holds one fp32 matrix at a time, and later perhaps the converted weights while it proves them.
+        proof = 0 if stored.proof_bytes is None else memory_to_score + stored.proof_bytes
+        scratch = 4 * outline.parameter_count if stored.convert or options.single_file else 0
+        return cls(output, scratch, _LIBRARY_BYTES + max(4 * outline.largest_matrix, proof), memory_to_score)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def memory_of_this_machine() -> tuple[int, int]:
     return min([memory.total + swap.total, *limits]), min([memory.available + swap.free, *limits])
 
 
-def _ensure_memory(title: str, needs: Needs, precision: str) -> None:
+def _ensure_memory(title: str, needs: Needs, stored_as: str) -> None:
     total, free = memory_of_this_machine()
     shortage = f"{title} needs at least {_in_gb(needs.memory)} of memory"
     if needs.memory > total:
@@ -89,7 +89,7 @@ def _ensure_memory(title: str, needs: Needs, precision: str) -> None:
         warn(f"{shortage}, and only {_in_gb(free)} is free now. Close other programs, or the system may stop it.")
     if needs.memory_to_score > total:
         warn(
-            f"This machine can export the model in {precision}, but its CPU cannot score with it: the weights take "
+            f"This machine can export the model in {stored_as}, but its CPU cannot score with it: the weights take "
             f"{_in_gb(needs.memory_to_score)} of memory there, and it has {_in_gb(total)}. Score on a GPU or a larger "
             "machine, or pass --precision int8, which takes a quarter of that."
         )

@@ -7,8 +7,8 @@ from typing import Any
 from onnxloss.errors import OnnxLossError
 from onnxloss.jobs.load import load
 from onnxloss.notices import tell, warn
-from onnxloss.runtime import installation
-from onnxloss.runtime.providers import CPU
+from onnxloss.runtime.backends import cuda_driver
+from onnxloss.runtime.backends.cpu import CPU
 
 _HARNESS_DEFAULT_DEVICE = "cuda:0"  # its command line passes this unasked
 _PRECISION_BY_DTYPE = {"auto": None, "float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16"}
@@ -95,7 +95,7 @@ def _dtype_name(dtype: Any) -> str | None:
 
 def _provider(device: str | None) -> str:
     """As with `hf`, the default device means the CPU where there is no GPU, and "cuda" insists on one."""
-    if device == _HARNESS_DEFAULT_DEVICE and (obstacle := installation.cuda_obstacle()) is not None:
+    if device == _HARNESS_DEFAULT_DEVICE and (obstacle := cuda_driver.obstacle()) is not None:
         warn(f"Running on the CPU, since {obstacle}. Pass --device cpu to say that you mean it.")
         return CPU.name
     return device or CPU.name

@@ -13,17 +13,16 @@ from onnxloss.jobs.harness import arguments, generation, seq2seq
 from onnxloss.jobs.load import load
 from onnxloss.notices import Notice, tell, warn
 from onnxloss.scoring.chat.conversations import BadConversationError
-from onnxloss.scoring.engine import count_targets
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.perplexity.protocols import encode_as_lm_eval
 from onnxloss.scoring.perplexity.totals import warn_if_guessing
 from onnxloss.scoring.perplexity.windows import rolling
-from onnxloss.scoring.request import Request
+from onnxloss.scoring.request import Request, count_targets
+from onnxloss.scoring.tasks.task import GENERATION
 from onnxloss.scoring.text import unread
 from onnxloss.scoring.text.tokens import Tokens
 from onnxloss.store import cache, chat_files
-from onnxloss.store.manifest import MASKED, SEQ2SEQ, not_for_task
 
 require("eval", "The lm-eval backend", "lm_eval")
 
@@ -69,11 +68,10 @@ class OnnxLossLM(LM):
         with notices.gathering(self._allowed):
             self.model = _load(pretrained, device, options)
             self.notices: list[Notice] = notices.so_far()  # and those of all requests since
-        if self.model.task == MASKED:
-            raise not_for_task("lm-eval", MASKED, "For pseudo-log-likelihoods, use `onnxloss score --choices`")
-        self._is_seq2seq = self.model.task == SEQ2SEQ
+        self._task = self.model.engine.task
+        self._task.refuse({"lm-eval": True}, "For pseudo-log-likelihoods, use `onnxloss score --choices`")
         context_length = self.model.manifest.model.context_length
-        if self._is_seq2seq and max_length is None:
+        if self._task.needs_contexts and max_length is None:
             trained_on = seq2seq.default_max_length(self.model)
             max_length = min(trained_on, context_length or trained_on)
         self.max_length = protocols.LM_EVAL.windowing(context_length, window=max_length or context_length).window
@@ -156,7 +154,7 @@ class OnnxLossLM(LM):
             raise OnnxLossError("enable_thinking is for tasks that generate. Leave it out for those that score text.")
         windows, unread_text = [], unread.Unread()
         for context, continuation in (instance.args for instance in requests):
-            if self._is_seq2seq:
+            if self._task.needs_contexts:
                 settings = (self._encode, self.prefix_token_id, self.max_length)
                 windows.append(seq2seq.pair_request(self.model, *settings, context, continuation))
                 unread_text += unread.count(
@@ -180,7 +178,7 @@ class OnnxLossLM(LM):
         windows_by_text, unread_text = [], unread.Unread()
         for text in (instance.args[0] for instance in requests):
             tokens = self._encode(text).after([self.prefix_token_id])
-            if self._is_seq2seq:
+            if self._task.needs_contexts:
                 windows_by_text.append(list(seq2seq.rolling_requests(self.model, tokens.ids, self.max_length)))
             else:
                 windows_by_text.append(list(rolling(tokens.ids, first=1, window=self.max_length)))
@@ -194,8 +192,7 @@ class OnnxLossLM(LM):
         return logprobs
 
     def _generate_all(self, requests: list[Any], disable_tqdm: bool) -> list[str]:
-        if self._is_seq2seq:
-            raise not_for_task("A task that generates text", SEQ2SEQ, "Choose tasks that score text, or use `hf`")
+        self._task.refuse({GENERATION: True}, "Choose tasks that score text, or use `hf`")
         texts = []
         with self._bar("Generating", len(requests), disable_tqdm) as advance:
             for instance in requests:
@@ -210,7 +207,7 @@ class OnnxLossLM(LM):
         if self._add_bos_token is None:
             adds_nothing = not tokenizer.ids_before and not tokenizer.ids_after  # and so needs no prefix token
             return tokenizer.split(text) if adds_nothing else encode_as_lm_eval(tokenizer, text, self.prefix_token_id)
-        if self._add_bos_token and self._is_seq2seq:  # whose tokenizers keep their own special tokens
+        if self._add_bos_token and self._task.needs_contexts:  # whose tokenizers keep their own special tokens
             return encode_as_lm_eval(tokenizer, text, self.prefix_token_id)
         if self._add_bos_token and bos_id is not None and not text.startswith(tokenizer.decode([self.prefix_token_id])):
             return tokenizer.split(text).after([bos_id])

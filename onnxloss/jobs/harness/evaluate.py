@@ -6,55 +6,20 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, patching, progress
-from onnxloss.errors import OnnxLossError, check_count, first_line, require
-from onnxloss.jobs.load import LoadOptions, load_model
+from onnxloss.errors import OnnxLossError, first_line, require
+from onnxloss.jobs.load import load_model
+from onnxloss.options.jobs import EvalJob
+from onnxloss.options.models import LoadOptions
 
 _REPORTED_KEYS = ("results", "groups", "versions", "n-shot", "n-samples", "higher_is_better")
 _GROUP_KEY = re.compile(rb"""(^|[{,]\s*)["']?group["']?\s*:""", re.MULTILINE)  # in YAML, or in JSON
 _SEED_KEYWORDS = ("random_seed", "numpy_random_seed", "torch_random_seed", "fewshot_random_seed")
-
-
-@dataclass(frozen=True)
-class EvalJob:
-    tasks: Sequence[str]  # names, patterns or YAML files
-    include_path: Path | None = None
-    num_fewshot: int | None = None
-    limit: int | None = None
-    apply_chat_template: bool = False
-    system_instruction: str | None = None
-    fewshot_as_multiturn: bool | None = None  # None: whenever the chat template is applied
-    chat_template_args: str | None = None  # a JSON object
-    seed: str | None = None
-
-    def __post_init__(self) -> None:
-        check_count("--limit", self.limit)
-        check_count("--num-fewshot", self.num_fewshot, least=0)
-        if self.include_path is not None and not self.include_path.is_dir():
-            raise OnnxLossError(f"{self.include_path} is not a folder. Check --include-path.")
-        if not self.apply_chat_template and (self.fewshot_as_multiturn or self.chat_template_args is not None):
-            raise OnnxLossError("--fewshot-as-multiturn and --chat-template-args need --apply-chat-template. Pass it.")
-
-    def template_variables(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self.chat_template_args or "{}").items())
-        except (ValueError, AttributeError):
-            example = "'{\"enable_thinking\": false}'"
-            raise OnnxLossError(f"--chat-template-args takes a JSON object, such as {example}.") from None
-
-    def seeds(self) -> dict[str, int | None]:
-        """The harness's --seed is one number for all its four generators, or one for each, where None sets none."""
-        if self.seed is None:
-            return {}
-        if not re.fullmatch(r"(\d+|None)((,(\d+|None)){3})?", self.seed):
-            raise OnnxLossError(f"--seed takes one number, or four as in 0,1234,1234,1234, and not {self.seed!r}.")
-        values = [None if value == "None" else int(value) for value in self.seed.split(",")]
-        return dict(zip(_SEED_KEYWORDS, itertools.cycle(values)))
 
 
 @dataclass(frozen=True)
@@ -64,11 +29,10 @@ class Evaluation:
     notices: list[notices.Notice]
 
 
-@notices.gathers
-def run(model: Any, job: EvalJob, loading: LoadOptions) -> Evaluation:
+def run(model: Any, job: EvalJob) -> Evaluation:
     require("eval", "`onnxloss eval`", "lm_eval")
-    template_variables, seeds = job.template_variables(), job.seeds()
-    loaded = load_model(model, loading)
+    template_variables, seeds = _template_variables(job), _seeds(job)
+    loaded = load_model(model, job.part(LoadOptions))
     with progress.bar("Loading lm-eval", None):
         import lm_eval.evaluator
         from lm_eval import utils
@@ -94,7 +58,7 @@ def run(model: Any, job: EvalJob, loading: LoadOptions) -> Evaluation:
                 log_samples=False,
                 apply_chat_template=job.apply_chat_template,
                 system_instruction=job.system_instruction,
-                fewshot_as_multiturn=job.apply_chat_template and job.fewshot_as_multiturn is not False,
+                fewshot_as_multiturn=job.apply_chat_template and not job.no_fewshot_as_multiturn,
                 **seeds,
             )
         except OnnxLossError:
@@ -112,6 +76,24 @@ def run(model: Any, job: EvalJob, loading: LoadOptions) -> Evaluation:
     reported = {key: results[key] for key in _REPORTED_KEYS if key in results}
     as_json = json.dumps(reported, default=utils.handle_non_serializable)
     return Evaluation(json.loads(as_json), utils.make_table(results), notices.so_far())
+
+
+def _template_variables(job: EvalJob) -> dict[str, Any]:
+    try:
+        return dict(json.loads(job.chat_template_args or "{}").items())
+    except (ValueError, AttributeError):
+        example = "'{\"enable_thinking\": false}'"
+        raise OnnxLossError(f"--chat-template-args takes a JSON object, such as {example}.") from None
+
+
+def _seeds(job: EvalJob) -> dict[str, int | None]:
+    """The harness's --seed is one number for all its four generators, or one for each, where None sets none."""
+    if job.seed is None:
+        return {}
+    if not re.fullmatch(r"(\d+|None)((,(\d+|None)){3})?", job.seed):
+        raise OnnxLossError(f"--seed takes one number, or four as in 0,1234,1234,1234, and not {job.seed!r}.")
+    values = [None if value == "None" else int(value) for value in job.seed.split(",")]
+    return dict(zip(_SEED_KEYWORDS, itertools.cycle(values)))
 
 
 def _stands_alone(task: str, own_tasks: Any) -> bool:

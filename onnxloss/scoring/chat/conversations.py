@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxloss import notices
-from onnxloss.errors import OnnxLossError, check_choice
+from onnxloss.errors import BadRowError, OnnxLossError
+from onnxloss.options.reading import ASSISTANT
 from onnxloss.scoring.chat import stored
 
 Message = dict[str, Any]
 
-ASSISTANT = "assistant"
-TURNS = (ASSISTANT, "last", "all")  # which of a conversation count
-FIELD, SHAREGPT_FIELD = "messages", "conversations"
+
+SHAREGPT_FIELD = "conversations"
 NO_TURNS = (
     'no conversation has a message with the role "assistant", other than of weight 0. '
     "Check the roles, or pass --turns all."
@@ -38,7 +38,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _FORM = 'A conversation is a list such as [{"role": "user", "content": "Hello"}]'
 
 
-class BadConversationError(OnnxLossError):
+class BadConversationError(BadRowError):
     """One conversation cannot be scored, though others may be. The caller adds which one it is."""
 
 
@@ -59,7 +59,7 @@ class Conversation:
     def texts(self) -> list[str]:
         """The messages' contents and their parts of text, without the whitespace that a template may trim."""
         contents = (message.get("content") for message in self.messages)
-        parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
+        parts: list[Any] = [part for each in contents for part in (each if isinstance(each, list) else [each])]
         texts = (part["text"] if _is_text_part(part) else part for part in parts)
         return [text.strip() for text in texts if isinstance(text, str) and text.strip()]
 
@@ -69,20 +69,6 @@ class Conversation:
 
 
 Document = str | Conversation
-
-
-def chosen_turns(chat: bool, turns: str | None) -> str | None:
-    """The two flags as one value, which is None for plain text."""
-    if turns is not None:
-        check_choice("turns", turns, TURNS)
-        if not chat:
-            raise OnnxLossError("--turns picks among the turns of a conversation. Pass --chat too.")
-    return (turns or ASSISTANT) if chat else None
-
-
-def turns_to_score(chat: bool, turns: str | None, has_context: bool) -> str:
-    """For `ScoreOptions`. A context may hold messages, and that makes a conversation without --chat."""
-    return chosen_turns(chat or has_context, turns) or ASSISTANT
 
 
 def looks_like_messages(value: Any) -> bool:

@@ -9,7 +9,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from onnxloss.scoring.chat.conversations import ASSISTANT, NEAREST_ROLES, BadConversationError, Message, is_parts
+from onnxloss.options.reading import ASSISTANT
+from onnxloss.scoring.chat.conversations import NEAREST_ROLES, BadConversationError, Message, is_parts
 
 # Put into a rendering to find a place in it. No filter of a template changes its characters.
 MARK = "9071562384093817265"

@@ -16,7 +16,8 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from onnxloss.scoring.chat.conversations import ASSISTANT, BadConversationError, Conversation, Message
+from onnxloss.options.reading import ASSISTANT
+from onnxloss.scoring.chat.conversations import BadConversationError, Conversation, Message
 from onnxloss.scoring.chat.dropped import refuse_dropped_parts
 from onnxloss.scoring.chat.forms import MARK, QUESTION
 from onnxloss.scoring.chat.template import ChatTemplate

@@ -8,13 +8,13 @@ import numpy as np
 
 from onnxloss import notices, progress
 from onnxloss.notices import Notice
+from onnxloss.scoring import tasks
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.perplexity.documents import AnyDocument
 from onnxloss.scoring.perplexity.totals import warn_if_guessing
-from onnxloss.scoring.perplexity.windowed_corpus import PerplexityOptions, TextObserver, WindowedCorpus
+from onnxloss.scoring.perplexity.windowed_corpus import Method, TextObserver, WindowedCorpus
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.text.tokenizer import Tokenizer
-from onnxloss.scoring.wording import describe_method, figure_name
 from onnxloss.store.manifest import CAUSAL
 
 LossObserver = Callable[[Request, np.ndarray], None]  # is shown each request and its losses, in order
@@ -46,14 +46,15 @@ class Perplexity:
 
     def table(self) -> list[tuple[str, str]]:
         """The figures as people read them: a name and a value on each line."""
+        task = tasks.named(self.task)
         stderr = "" if self.perplexity_stderr is None else f" ± {self.perplexity_stderr:.4f}"
         by_word = "no words" if self.word_perplexity is None else f"{self.word_perplexity:.6g}"
         return [
-            (figure_name("Perplexity", self.task), f"{self.perplexity:.4f}{stderr}"),
+            (task.figure_name("Perplexity"), f"{self.perplexity:.4f}{stderr}"),
             ("Loss", f"{self.loss:.4f} over {self.tokens:,} tokens"),
-            (figure_name("Bits per byte", self.task), f"{self.bits_per_byte:.5f}"),
-            (figure_name("Word perplexity", self.task), by_word),
-            ("Protocol", describe_method(self.task, self.protocol, self.masking, self.window, self.stride)),
+            (task.figure_name("Bits per byte"), f"{self.bits_per_byte:.5f}"),
+            (task.figure_name("Word perplexity"), by_word),
+            ("Protocol", task.method.format_map(vars(self))),
             *([("Chat turns", self.turns)] if self.turns else []),
             ("Run", f"{self.provider}, {self.precision}, {self.path}; {self.seconds:.1f} s"),
         ]
@@ -63,12 +64,12 @@ def measure_perplexity(
     engine: Engine,
     tokenizer: Tokenizer,
     documents: Iterable[AnyDocument],
-    options: PerplexityOptions,
+    options: Method,
     show_progress: bool = False,
     observe: LossObserver | None = None,
     observe_text: TextObserver | None = None,
 ) -> Perplexity:
-    """`options` have been through `tasks.fit`."""
+    """`options` have been through `Task.fit`."""
     started = time.perf_counter()
     corpus = WindowedCorpus(documents, tokenizer, engine.facts.context_length, options, observe_text)
     aggregate = options.protocol.aggregation(corpus.windowing, options.protocol.stderr_units)

@@ -106,11 +106,6 @@ class Protocol:
         return Windowing(int(window), int(stride), bos)
 
 
-def check_masking(masking: str | None) -> None:
-    if masking is not None:
-        check_choice("masking", masking, ("token", "word"))
-
-
 def encode_as_lm_eval(tokenizer: Tokenizer, text: str, prefix_id: int) -> Tokens:
     """It adds nothing, at either end, to a text that begins with its prefix token."""
     tokens = tokenizer.split(text)

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError, check_count
+from onnxloss.errors import OnnxLossError
+from onnxloss.options.scoring import PerplexityOptions, ProtocolOptions
 from onnxloss.scoring.chat.conversations import NO_TURNS
-from onnxloss.scoring.engine import count_targets, in_groups
 from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.perplexity.documents import AnyDocument
 from onnxloss.scoring.perplexity.protocols import WindowedText
 from onnxloss.scoring.perplexity.totals import exp
 from onnxloss.scoring.perplexity.windows import Windowing
-from onnxloss.scoring.request import Request
+from onnxloss.scoring.request import Request, count_targets, in_groups
 from onnxloss.scoring.text import scored_text
 from onnxloss.scoring.text.detokenize import detokenize_wikitext
 from onnxloss.scoring.text.row_notices import RowCounts
@@ -31,22 +31,20 @@ _LOOK_AHEAD_TOKENS = 2**21  # tokenised before the start, so that most progress 
 TextObserver = Callable[[WindowedText], None]  # is shown each text before its requests are read, with just those
 
 
-@dataclass(frozen=True)
-class PerplexityOptions:
-    """How a perplexity is to be measured. None leaves a setting to the protocol."""
+@dataclass(frozen=True, kw_only=True)
+class Method(PerplexityOptions):
+    """The options, with the protocol that they name."""
 
-    protocol: protocols.Protocol = protocols.SLIDING
-    window: int | None = None
-    stride: int | None = None
-    bos: bool | None = None
-    max_windows: int | None = None
-    wikitext: bool = False  # undo WikiText's spacing; a document that is scored whole counts its original bytes
-    masking: str | None = None
-    has_sources: bool = False  # each document is a `Pair`
+    protocol: protocols.Protocol  # type: ignore[assignment]
+    has_sources: bool  # each document is a `Pair`
+
+    @classmethod
+    def of(cls, options: ProtocolOptions, has_sources: bool) -> "Method":
+        return options.part(
+            cls, protocol=protocols.by_name(options.protocol, options.chat_turns), has_sources=has_sources
+        )
 
     def __post_init__(self) -> None:
-        check_count("max_windows", self.max_windows)
-        protocols.check_masking(self.masking)
         if self.wikitext and self.protocol.turns:
             raise OnnxLossError("--wikitext works on plain text. Leave it out, or leave out --chat.")
         if self.wikitext and not self.protocol.takes_detokenizing:
@@ -64,7 +62,7 @@ class WindowedCorpus:
         documents: Iterable[AnyDocument],
         tokenizer: Tokenizer,
         context_length: int | None,
-        options: PerplexityOptions,
+        options: Method,
         observe: TextObserver | None = None,
     ) -> None:
         self.windowing = options.windowing(context_length)

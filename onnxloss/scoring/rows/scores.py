@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from onnxloss.notices import Notice
+from onnxloss.options.scoring import ScoreOptions
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.perplexity.totals import exp
-from onnxloss.scoring.rows.texts import AnsweredText, ScoreOptions
+from onnxloss.scoring.rows.answers import AnsweredText
 from onnxloss.scoring.text.row_notices import RowNotice, charge
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import CAUSAL

@@ -8,7 +8,7 @@ import pytest
 
 import onnxloss
 from onnxloss.runtime import installation, lowered
-from onnxloss.runtime.providers import CPU
+from onnxloss.runtime.backends.cpu import CPU
 from onnxloss.scoring.request import Request
 from onnxloss.store.manifest import read_manifest
 from support import lowerings, tiny, truth
@@ -27,7 +27,7 @@ def operators(folder, provider):
 )
 def test_recurrences_with_and_without_the_kernel(exported, model_type, kernels, scans):
     made = exported(model_type)
-    fused = made.model.engine.runner.provider
+    fused = made.model.engine.runner.backend
     found = operators(made.folder, fused)
     assert (found.count("LinearAttention"), found.count("Scan")) == (kernels, scans)
     assert operators(made.folder, CPU).count("Scan") == kernels + scans
@@ -41,7 +41,7 @@ def test_a_decay_of_zero_has_no_finite_log(tmp_path):
     for layer in model.backbone.layers:
         layer.mixer.A_log.data[0] = 20
     made = onnxloss.load(onnxloss.export(model, tmp_path / "onnx"))
-    provider = made.engine.runner.provider
+    provider = made.engine.runner.backend
     assert "LinearAttention" in operators(made.folder, provider)
     assert lowerings.errors(model, made.folder, provider).max() < 5e-5
 

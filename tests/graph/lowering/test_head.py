@@ -10,7 +10,10 @@ import torch
 import onnxloss
 from onnxloss.checks.compare import side_by_side
 from onnxloss.checks.parity import cases
-from onnxloss.runtime.providers import CPU, CUDA, OTHER, RunOptions
+from onnxloss.options.models import RunOptions
+from onnxloss.runtime.backends.cpu import CPU
+from onnxloss.runtime.backends.cuda import CUDA
+from onnxloss.runtime.backends.others import OTHER
 from onnxloss.runtime.question import DETAILS, LOSS
 from onnxloss.runtime.runner import Runner
 from onnxloss.scoring.engine import Engine

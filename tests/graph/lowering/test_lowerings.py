@@ -6,8 +6,9 @@ import pytest
 
 import onnxloss
 from onnxloss.runtime import lowered
+from onnxloss.runtime.backends.cuda import CUDA, CUDA_WITHOUT_FLASH
 from onnxloss.runtime.backends.cuda_limit import CudaLimit
-from onnxloss.runtime.providers import CUDA, CUDA_WITHOUT_FLASH, OTHER
+from onnxloss.runtime.backends.others import OTHER
 from onnxloss.scoring.request import Request
 from support import lowerings, tiny, truth
 

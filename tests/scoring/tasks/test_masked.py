@@ -7,7 +7,8 @@ import transformers
 
 import onnxloss
 from onnxloss import OnnxLossError, OnnxLossWarning
-from onnxloss.runtime.providers import CUDA, OTHER
+from onnxloss.runtime.backends.cuda import CUDA
+from onnxloss.runtime.backends.others import OTHER
 from onnxloss.runtime.runner import Runner
 from support import lowerings, tiny, truth
 

@@ -1,1 +1,13 @@
-"""fp16."""
+"""fp16: weights and their products in half precision; the residual stream, norms and the loss in float32."""
+
+from onnxloss.graph.precision.weight_format import Tolerance, WeightFormat
+
+FORMAT = WeightFormat(
+    name="fp16",
+    convert=f"{__name__}.halves:convert",
+    bytes_on_disk=lambda parameters, multiplied, embedded: 2 * parameters,
+    against_pytorch=Tolerance(2e-3, rounded_as="fp16"),
+    against_itself=Tolerance(0.02, "mean"),
+    diverged_layer=1e-2,
+    multiplies_fp16=True,
+)

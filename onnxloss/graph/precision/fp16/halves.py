@@ -1,4 +1,4 @@
-"""fp16: weights and their products in half precision; the residual stream, norms and the loss in float32."""
+"""Convert a core to fp16."""
 
 import functools
 
@@ -10,7 +10,7 @@ from onnxloss.graph import cleanup, weights
 from onnxloss.graph.ops import FLOAT, HALF, Ops, input_of, producer, replace
 
 
-def convert(core: ir.Model, embeddings_only: bool = False) -> ir.Model:
+def convert(core: ir.Model, calibrate: object = None, embeddings_only: bool = False) -> ir.Model:
     """Store in fp16 each matrix that only products and look-ups read, and cast around those readers."""
     op = Ops(core.graph)
     for name, weight in list(core.graph.initializers.items()):

@@ -1,7 +1,8 @@
 """The products of our int8 export in standard operators, for providers other than the CPU.
 
-graph/precision/int8/products.py writes MatMulIntegerToFloat, which only the CPU has, on uint8 values around 128. CUDA's MatMulInteger
-takes two signed factors. So the activation is rounded around 0 instead, which gives the same integer sums.
+graph/precision/int8/products.py writes MatMulIntegerToFloat, which only the CPU has, on uint8 values around 128. CUDA's
+MatMulInteger takes two signed factors. So the activation is rounded around 0 instead, which gives the same integer
+sums.
 """
 
 import numpy as np

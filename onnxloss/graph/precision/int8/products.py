@@ -11,13 +11,13 @@ W [in, out] is first rewritten, exactly, as
 - H is a block Hadamard matrix, with H @ H = I. It spreads a large value over its block.
 - The `spiky` channels are large on a few tokens, as many are on a text's first. The first term leaves them out.
 
-Only the two factors of the first term are rounded: x in graph/precision/int8/activations.py, and W here. The offset takes in the
-model's own bias, and is one more row of the second term where there is one.
+Only the two factors of the first term are rounded: x in graph/precision/int8/activations.py, and W here. The offset
+takes in the model's own bias, and is one more row of the second term where there is one.
 """
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,8 +85,11 @@ def products(core: ir.Model) -> dict[ir.Value, list[Product]]:
     return by_activation
 
 
-def convert(core: ir.Model, statistics: Mapping[str, ChannelStatistics]) -> ir.Model:
-    """`statistics` is keyed by the name of the first weight that reads each activation."""
+def convert(core: ir.Model, calibrate: Callable[[list[str]], Mapping[str, np.ndarray]]) -> ir.Model:
+    """`calibrate` takes the names of some weights, and gives [tokens, width] of what each is multiplied with."""
+    samples = calibrate([readers[0].weight_name for readers in products(core).values()])
+    statistics = {name: ChannelStatistics.of(sample) for name, sample in samples.items()}
+    del samples
     op = Ops(core.graph)
     for readers in products(core).values():
         activation, name = input_of(readers[0].node, 0), readers[0].weight_name

@@ -11,10 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
+from onnxloss.options.scoring import ScoreOptions
 from onnxloss.scoring.perplexity.protocols import Protocol, WindowedText
 from onnxloss.scoring.perplexity.windows import Windowing
 from onnxloss.scoring.request import Request
-from onnxloss.scoring.rows.texts import ContextAndText, PreparedText, ScoreOptions
+from onnxloss.scoring.rows.prepared import ContextAndText, PreparedText
 from onnxloss.scoring.tasks.masked.requests import MaskedWindow
 from onnxloss.scoring.text import row_notices, unread
 from onnxloss.scoring.text.tokenizer import Tokenizer

@@ -1,1 +1,23 @@
-"""What is particular to encoder-decoder models: sources and targets, and their batches."""
+"""Encoder-decoder models, which predict a target from its source."""
+
+from onnxloss.scoring.tasks.seq2seq import batches, cases, pairs, pieces, tensors
+from onnxloss.scoring.tasks.task import SOURCES, Task
+
+TASK = Task(
+    name="seq2seq",
+    takes=frozenset({SOURCES, "--src-lang", "--tgt-lang", "lm-eval"}),
+    needs_contexts=True,
+    open_tokenizer=pieces.open_tokenizer,
+    refuse_bad_row=pairs.refuse_bad_pair,
+    prepare_texts=pairs.prepare,
+    protocol=lambda method: pairs.PROTOCOL,
+    tensors_type=tensors.Seq2SeqTensors,
+    read_tensors=tensors.read,
+    plan=batches.plan,
+    model_onnx=f"{__name__}.graph:build",
+    recast=cases.recast,
+    title="an encoder-decoder model",
+    about="An encoder-decoder model: scoring will give the loss of each target, given its source",
+    example="score {folder} pairs.csv --context-field source --field target",
+    method="{protocol}, each target given its source",
+)

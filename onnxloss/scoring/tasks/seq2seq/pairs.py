@@ -5,21 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import BadRowError
+from onnxloss.options.scoring import ScoreOptions, WindowOptions
 from onnxloss.scoring.perplexity.documents import Pair
 from onnxloss.scoring.perplexity.protocols import Protocol, WindowedText
 from onnxloss.scoring.perplexity.windows import Windowing
-from onnxloss.scoring.rows.texts import ContextAndText, PreparedText, ScoreOptions
+from onnxloss.scoring.rows.prepared import ContextAndText, PreparedText
 from onnxloss.scoring.tasks.seq2seq.requests import Seq2SeqRequest
 from onnxloss.scoring.text import row_notices, unread
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.scoring.text.tokens import Tokens
 
 _DEFAULT_WINDOW = 2048  # the most tokens in a source or a target. Attention's memory is its square.
-
-
-class BadPairError(OnnxLossError):
-    """A reader can name the row of such a pair, and skip it."""
 
 
 def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: ScoreOptions) -> list[PreparedText]:
@@ -35,9 +32,9 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
     return prepared
 
 
-def refuse_bad_pair(tokenizer: Tokenizer, window: int | None, item: ContextAndText) -> None:
+def refuse_bad_pair(tokenizer: Tokenizer, options: WindowOptions, item: ContextAndText) -> None:
     """Refuse a source or a target that is too long. One of at most half a window of bytes is not even tokenised."""
-    window = PROTOCOL.windowing(tokenizer.facts.context_length, window).window
+    window = PROTOCOL.windowing(tokenizer.facts.context_length, options.window).window
     source, target = item
     for own_tokenizer, text, name in ((tokenizer.for_sources, source, "source"), (tokenizer, target, "target")):
         if isinstance(text, str) and 2 * len(text.encode()) > window:
@@ -67,7 +64,7 @@ def _target_tokens(tokenizer: Tokenizer, target: str, window: int) -> Tokens:
 def _source_ids(tokenizer: Tokenizer, source: str, window: int) -> np.ndarray:
     tokens = _encode(tokenizer.for_sources, source, window, "source")
     if not len(tokens):
-        raise BadPairError("A source is empty, and this tokenizer adds no token to it. Give it some text.")
+        raise BadRowError("A source is empty, and this tokenizer adds no token to it. Give it some text.")
     return tokens.ids
 
 
@@ -76,7 +73,7 @@ def _encode(tokenizer: Tokenizer, text: str, window: int, name: str) -> Tokens:
     if len(tokens) > window:
         is_limit = window == tokenizer.facts.context_length
         fix = "That is all that the model takes, so shorten it" if is_limit else "Shorten it, or raise --window"
-        raise BadPairError(
+        raise BadRowError(
             f"The {name} that begins {text[:30]!r} has {len(tokens):,} tokens, and is never cut to fit a window of "
             f"{window:,}. {fix}."
         )

@@ -15,7 +15,15 @@ from onnxloss.errors import OnnxLossError, first_line, require
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.scoring.text.tokens import Tokens
 from onnxloss.store import model_config
-from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE, ModelFacts, damaged
+from onnxloss.store.manifest import (
+    SENTENCEPIECE_FILES,
+    TARGET_TOKENIZER_FILE,
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+    Manifest,
+    ModelFacts,
+    damaged,
+)
 
 _MARIAN_LANGUAGE = re.compile(">>.*?<<", re.DOTALL)  # one token, where a text begins with it
 
@@ -63,3 +71,22 @@ class PieceTokenizer(Tokenizer):
         cut = self._cutter.encode(text[start:stop], return_type="offset_mapping")
         for piece, (begin, end) in zip(cut["pieces"], cut["offsets"], strict=True):
             yield piece, start + begin, start + end
+
+
+def open_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
+    """That of the targets, which holds that of the sources. A file that the manifest lists must be there."""
+
+    def has(name: str) -> bool:
+        return name in manifest.files or (folder / name).exists()
+
+    def read(name: str) -> Tokenizer:
+        pieces = SENTENCEPIECE_FILES[name]
+        if has(pieces):
+            return PieceTokenizer(folder / name, manifest.model, folder / pieces)
+        return Tokenizer(folder / name, manifest.model)
+
+    if not has(TARGET_TOKENIZER_FILE):
+        return read(TOKENIZER_FILE)
+    tokenizer = read(TARGET_TOKENIZER_FILE)
+    tokenizer.for_sources = read(TOKENIZER_FILE)
+    return tokenizer

@@ -24,7 +24,7 @@ class Seq2SeqRequest(Request):
     def of(
         cls, source: np.ndarray, labels: np.ndarray, facts: ModelFacts, source_mask: np.ndarray | None = None
     ) -> "Seq2SeqRequest":
-        """The decoder's ids are the labels, one column to the right. graph/public/pass_through.py does the same in ONNX."""
+        """The decoder's ids are the labels, one column to the right. graph.py does the same in ONNX."""
         positions = np.flatnonzero(labels != IGNORE)
         ids = np.where(labels == IGNORE, facts.pad_token_id, labels)
         start = facts.decoder_start_id

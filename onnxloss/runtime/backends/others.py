@@ -1,16 +1,20 @@
-"""Find a provider other than the CPU and CUDA: one that is built into the installed ONNX Runtime, or a plugin.
+"""Any provider with no backend of its own: one that is built into the installed ONNX Runtime, or a plugin.
 
 A plugin is a package `onnxruntime-ep-NAME`, whose module has `get_library_path` and `get_ep_name`.
 """
 
+import dataclasses
 import functools
 import importlib
 import pkgutil
 from typing import Any
 
-from onnxloss.errors import MachineError, first_line
+from onnxloss.errors import MachineError, OnnxLossError, first_line
+from onnxloss.graph.contract import AttentionLowering, Lowering
 from onnxloss.notices import warn
+from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation
+from onnxloss.runtime.backends.backend import Backend
 
 _PLUGIN_PREFIX = "onnxruntime_ep_"
 _SUFFIX = "ExecutionProvider"
@@ -30,16 +34,43 @@ def installed() -> list[str]:
     return sorted(names - {"cpu", "cuda"})
 
 
-def add_to_session(name: str, options: dict[str, str], settings: Any) -> tuple[str, list[Any] | None]:
-    """Returns ONNX Runtime's name for the provider, and the `providers` argument of a session with these settings."""
-    if name in _built_in():
-        runtime_name = _built_in()[name]
-        return runtime_name, [(runtime_name, options), f"CPU{_SUFFIX}"]
-    runtime_name = _register_plugin(name)
-    device = _choose_device(name, runtime_name, options.get(_DEVICE_OPTION))
-    given = {key: value for key, value in options.items() if key != _DEVICE_OPTION}
-    settings.add_provider_for_devices([device], _PLUGIN_DEFAULTS.get(name, {}) | given)
-    return runtime_name, None
+def unknown_provider(name: object) -> OnnxLossError:
+    choices = ", ".join(["cpu", "cuda", "cuda:N for GPU N", *installed()])
+    return OnnxLossError(
+        f"Unknown provider {name!r}. Choose one of: {choices}. For another, install its ONNX Runtime wheel or its "
+        "plugin, such as onnxruntime-ep-openvino."
+    )
+
+
+class Other(Backend):
+    def tuned_for(self, options: RunOptions) -> Backend:
+        return dataclasses.replace(self, name=options.provider)
+
+    def ensure_usable(self) -> None:
+        if self.name not in installed():
+            raise unknown_provider(self.name)
+        super().ensure_usable()
+
+    def add_to(self, settings: Any, options: RunOptions) -> tuple[str, list[Any] | None]:
+        given = options.provider_settings
+        if self.name in _built_in():
+            runtime_name = _built_in()[self.name]
+            return runtime_name, [(runtime_name, given), f"CPU{_SUFFIX}"]
+        runtime_name = _register_plugin(self.name)
+        device = _choose_device(self.name, runtime_name, given.pop(_DEVICE_OPTION, None))
+        settings.add_provider_for_devices([device], _PLUGIN_DEFAULTS.get(self.name, {}) | given)
+        return runtime_name, None
+
+
+OTHER = Other(
+    name="other",  # replaced by each one's own
+    lowering=Lowering(AttentionLowering.WHOLE_ROWS, tile_width=16384, standard_operators=True, portable_weights=True),
+    batch_tokens=2048,
+    row_tokens=256,
+    max_padding=0.25,
+    loss_slice=512,
+    logits_slice=128,
+)
 
 
 def _built_in() -> dict[str, str]:

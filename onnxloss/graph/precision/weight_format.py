@@ -1,0 +1,37 @@
+"""What a weight format is. Functions that need the ONNX libraries are named as "module:function", and imported late."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How far token losses may be from the truth, in nats. docs/parity.md has the measurements behind the numbers."""
+
+    value: float
+    measure: str = "max"  # what is judged, of the absolute differences between token losses: "max" or "mean"
+    rounded_as: str | None = None  # the precision whose rounding, and so whose ties, it allows for
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightFormat:
+    name: str  # as in --precision
+
+    # Making it. It takes a proved fp32 core, and a function that gives samples of what its weights multiply.
+    convert: str | None = None
+    # From how many parameters there are, how many of them are in products, and how many are in embedding tables.
+    bytes_on_disk: Callable[[int, int, int], int] | None = None  # None for a format that only other tools write
+    bytes_in_memory: int = 4  # on a CPU, for each parameter of a product
+    proof_bytes: int | None = None  # that its proof takes beside those; None if it reads them from the mapped file
+
+    # Judging it.
+    against_pytorch: Tolerance  # at the least; checks/parity/tolerances.py raises it
+    share_of_knowledge: float = 0  # that it may lose; see checks/parity/lossy.py
+    against_itself: Tolerance  # for `attach`. Kernels that round activations do so differently with a batch's shape.
+    diverged_layer: float  # the relative error at which a layer counts as diverged
+    causal_within: float = 1e-2  # how far a later token may move a logit
+
+    # Running it.
+    multiplies_fp16: bool = False
+    multiplies_int8: bool = False
+    to_standard_operators: str | None = None  # for a graph of ours that only the CPU runs as it is

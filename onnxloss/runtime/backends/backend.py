@@ -1,0 +1,124 @@
+"""What a backend is. Its methods do what suits any device, and a provider's own class overrides them."""
+
+import contextlib
+import dataclasses
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from onnxloss.errors import MachineError, OnnxLossError
+from onnxloss.graph.contract import BodySignature, Lowering
+from onnxloss.options.models import RunOptions
+from onnxloss.runtime import installation
+from onnxloss.runtime.backends import placement
+from onnxloss.runtime.batch import AnyBatch
+from onnxloss.store.manifest import Manifest
+
+if TYPE_CHECKING:
+    from onnxloss.runtime.session import Session
+
+_TRY_THE_CPU = "Try --provider cpu. It said:"
+_LONGEST_CAUSE = 600  # characters
+_BEFORE_THE_CAUSE = re.compile(r"Status Message: |\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_PLACE_IN_CODE = re.compile(r"\S+\.(cc|h|cu):\d+ ([^()]*\([^()]*\) )?")
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str  # as in --provider
+    lowering: Lowering
+
+    batch_tokens: int  # unless the user gives --batch-tokens
+    row_tokens: int | None  # texts are packed into rows of this width; None makes one row of the whole batch
+    max_padding: float  # the largest share of a batch that may be padding
+
+    # How many targets the head takes at a time. An attached graph's head always holds slice * vocabulary logits.
+    loss_slice: int  # for the loss, which holds slice * tile_width logits
+    logits_slice: int  # for anything more, which holds slice * vocabulary logits a few times over
+
+    is_device: ClassVar[bool] = True  # False for the CPU, where every export is proved first
+    is_exact: ClassVar[bool] = False  # it must equal PyTorch, and may not round more coarsely than the graph says
+    takes_tf32: ClassVar[bool] = False
+    gpus: ClassVar[int] = 0  # that a worker of a cluster needs
+    keeps_memory: ClassVar[bool] = False  # a session holds on to what its largest batch took
+    weights_shortage: ClassVar[str] = "the model's weights. Free some memory, or use a folder that was exported in int8"
+    where: ClassVar[str] = ""  # after "Out of memory"
+
+    @property
+    def title(self) -> str:
+        return f"The {self.name} provider"
+
+    def with_lowering(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, lowering=dataclasses.replace(self.lowering, **changes))
+
+    def tuned_for(self, options: RunOptions) -> "Backend":
+        """This backend as it should be on this machine. Refuses the options that it cannot take."""
+        raise NotImplementedError
+
+    def ensure_usable(self) -> None:
+        """Fail before any slow work if it cannot run."""
+        ort = installation.runtime()
+        if not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
+            raise MachineError(
+                f"--provider {self.name} needs ONNX Runtime 1.24, and this is {ort.__version__}. Upgrade it."
+            )
+
+    def refuse_model(self, manifest: Manifest) -> None:
+        """One that it is known to get wrong."""
+
+    def refuse_batch(self, batch: AnyBatch, signature: BodySignature, folder: Path) -> None:
+        """One that it is known to get wrong."""
+
+    def thread_count(self, options: RunOptions) -> int:
+        """0 leaves it to ONNX Runtime."""
+        return options.threads or 0
+
+    def arithmetic(self) -> contextlib.AbstractContextManager:
+        """What a session opens and runs inside."""
+        return contextlib.nullcontext()
+
+    def open(self, graph: bytes | str, settings: Any, options: RunOptions, is_head: bool) -> Any:
+        """An `InferenceSession`. It never turns into the CPU's unannounced."""
+        ort = installation.runtime()
+        ort.set_default_logger_severity(settings.log_severity_level)  # providers log there too
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        with contextlib.redirect_stdout(io.StringIO()):  # it prints advice, and standard output may be JSON
+            runtime_name, providers = self.add_to(settings, options)
+            session = ort.InferenceSession(graph, settings, providers=providers, enable_fallback=0)
+        if runtime_name not in session.get_providers():
+            raise self.did_not_start()
+        self.judge_placement(placement.heavy_nodes_on_cpu(session, self.title, may_all_be=is_head))
+        return session
+
+    def add_to(self, settings: Any, options: RunOptions) -> tuple[str, list[Any] | None]:
+        """Returns ONNX Runtime's name for the provider, and the `providers` argument of a session."""
+        raise NotImplementedError
+
+    def judge_placement(self, left_to_cpu: Mapping[str, int]) -> None:
+        placement.warn_of(left_to_cpu, self.title)
+
+    def run_bodies(self, body: "Session", all_feeds: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """The head's inputs for each batch."""
+        all_outputs = body.run_together(all_feeds)
+        return [own | {"hidden": own["hidden"].reshape(-1, own["hidden"].shape[-1])} for own in all_outputs]
+
+    def did_not_start(self) -> OnnxLossError:
+        return MachineError(f"{self.title} did not start. Check its libraries and options; --verbose shows its log.")
+
+    def load_error(self, error: Exception, options: RunOptions) -> OnnxLossError:
+        """For ONNX Runtime's own, unless that is a lack of memory."""
+        if options.provider_options and "option" in str(error).lower():
+            return MachineError(f"{self.title} refused a --provider-option: {cause_of(error)}")
+        return OnnxLossError(f"{self.title} could not load the model. {_TRY_THE_CPU} {cause_of(error)}")
+
+    def run_error(self, error: Exception) -> OnnxLossError:
+        return OnnxLossError(f"{self.title} could not run the model. {_TRY_THE_CPU} {cause_of(error)}")
+
+
+def cause_of(error: Exception) -> str:
+    """A provider's error comes at the end of the names of each node and C++ function that it passed through."""
+    innermost = _BEFORE_THE_CAUSE.split(str(error))[-1]
+    return " ".join(_PLACE_IN_CODE.sub("", innermost).split())[:_LONGEST_CAUSE]

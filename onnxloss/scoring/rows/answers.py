@@ -1,0 +1,86 @@
+"""Run prepared texts. scoring/rows/scores.py shapes the results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxloss import progress
+from onnxloss.errors import OnnxLossError
+from onnxloss.graph.contract import Reduction
+from onnxloss.options.scoring import ScoreOptions
+from onnxloss.runtime.question import DETAILS, LOSS, Question
+from onnxloss.runtime.runner import TargetValues
+from onnxloss.scoring.engine import Engine, RunBatches, joined
+from onnxloss.scoring.request import Request, count_targets
+from onnxloss.scoring.rows import word_boundary
+from onnxloss.scoring.rows.prepared import PreparedText
+from onnxloss.scoring.text import row_notices
+from onnxloss.scoring.text.row_notices import RowNotice
+from onnxloss.scoring.text.tokenizer import Tokenizer
+from onnxloss.scoring.text.tokens import Tokens
+from onnxloss.scoring.text.unread import Unread
+
+
+@dataclass(frozen=True)
+class AnsweredText:
+    """A text, or a part of one, with the values for its targets."""
+
+    text: str
+    tokens: Tokens
+    is_target: np.ndarray  # bool [tokens]
+    values: TargetValues
+    unread: Unread
+    other_notices: list[RowNotice]
+
+    @property
+    def notices(self) -> list[RowNotice]:
+        return self.unread.notices + self.other_notices
+
+
+def answer(
+    engine: Engine,
+    tokenizer: Tokenizer,
+    texts: Sequence[PreparedText],
+    options: ScoreOptions,
+    advance: progress.Advance = progress.ignore,
+    run_batches: RunBatches | None = None,
+) -> list[AnsweredText]:
+    """The values for each text's targets, joined over its windows. All the texts are batched together."""
+    question = _question(engine, tokenizer, options)
+    requests_by_text = [_all_requests(text) for text in texts]
+    requests = [request for own in requests_by_text for request in own]
+    window_answers = iter(engine.answer(requests, question, advance, run_batches))
+    answered = []
+    for text, own in zip(texts, requests_by_text, strict=True):
+        parts = [next(window_answers) for _ in own] or [dict.fromkeys(question.outputs, np.zeros(0))]
+        values = joined(parts)
+        if text.after_the_end is not None:
+            ids = text.tokens.ids[text.is_target]
+            terms = word_boundary.terms(tokenizer, ids, values["set_log_probs"], bool(text.is_target[0]))
+            values = {name: array[:-1] for name, array in values.items()} | terms
+        notices = text.other_notices + row_notices.counted(row_notices.CUT_CONTEXT, text.cut_tokens)
+        answered.append(AnsweredText(text.text, text.tokens, text.is_target, values, text.unread, notices))
+    return answered
+
+
+def count_predictions(texts: Sequence[PreparedText]) -> int:
+    """What `answer` reports as its progress."""
+    return sum(count_targets(_all_requests(text)) for text in texts)
+
+
+def _all_requests(text: PreparedText) -> list[Request]:
+    return text.requests if text.after_the_end is None else [*text.requests, text.after_the_end]
+
+
+def _question(engine: Engine, tokenizer: Tokenizer, options: ScoreOptions) -> Question:
+    facts = engine.facts
+    if options.top_k is None and not options.word_boundary:
+        return DETAILS if options.rank or options.entropy else LOSS
+    if (options.top_k or 0) > facts.vocab_size:
+        raise OnnxLossError(f"--top-k is past the model's vocabulary. Use {facts.vocab_size:,} or less.")
+    if options.word_boundary:
+        token_sets = word_boundary.token_sets(tokenizer, facts.eos_token_id)
+    else:
+        token_sets = np.ones((facts.vocab_size, 1), np.float32)
+    return Question(Reduction.ALTERNATIVES, options.top_k or 1, token_sets)

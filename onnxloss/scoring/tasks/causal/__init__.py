@@ -1,0 +1,24 @@
+"""Models that predict each token from those before it."""
+
+from onnxloss.scoring import tensors
+from onnxloss.scoring.tasks.causal import batches, texts
+from onnxloss.scoring.tasks.task import CHAT, GENERATION, Task
+from onnxloss.store.manifest import CAUSAL
+
+TASK = Task(
+    name=CAUSAL,
+    takes=frozenset(
+        {CHAT, "--bos", "--no-bos", "--word-boundary", "--wikitext", "--protocol", "--stride", "--group-by"}
+        | {"--with-past", "--position-ids", "--no-shift", "--for-training", "`train`", "lm-eval", GENERATION}
+    ),
+    refuse_bad_row=texts.refuse_bad_conversation,
+    prepare_texts=texts.prepare,
+    protocol=lambda method: method.protocol,
+    tensors_type=tensors.Tensors,
+    read_tensors=tensors.read,
+    plan=batches.plan,
+    model_onnx="onnxloss.graph.public.model_onnx:build",
+    recast=lambda cases, facts: list(cases),
+    title="a causal model",
+    position_label="tokens of context",
+)

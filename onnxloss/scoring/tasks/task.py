@@ -1,0 +1,126 @@
+"""What a task is: all in which scoring and checking one kind of model differ from another."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxloss.errors import OnnxLossError
+from onnxloss.options.scoring import ScoreOptions, WindowOptions
+from onnxloss.scoring.batching import Layout, PlannedBatch
+from onnxloss.scoring.chat.conversations import Conversation
+from onnxloss.scoring.perplexity import protocols
+from onnxloss.scoring.perplexity.windowed_corpus import Method
+from onnxloss.scoring.rows import prepared
+from onnxloss.scoring.rows.prepared import ContextAndText, PreparedText
+from onnxloss.scoring.tensors import Tensors
+from onnxloss.scoring.text.tokenizer import Tokenizer
+from onnxloss.store.manifest import TOKENIZER_FILE, Manifest, ModelFacts
+
+# What only some tasks take, besides flags.
+CHAT = "A conversation (--chat)"
+SOURCES = "A perplexity with --context-field"
+GENERATION = "A task that generates text"
+SHARED_PREFIXES = "shared prefixes"  # the name of a case
+
+
+@dataclass(frozen=True)
+class Case:
+    """Inputs on which a graph is compared with PyTorch."""
+
+    name: str
+    tensors: Tensors
+    natural: bool = False  # real text, as against random ids
+
+
+def _one_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
+    return Tokenizer(folder / TOKENIZER_FILE, manifest.model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    name: str  # as in --task, and in manifests
+    takes: frozenset[str]  # the flags and jobs that not every task has. The others of those are refused by name.
+    needs_contexts: bool = False  # each text is the target of a source, and the two differ in length
+
+    # From text or tensors to batches.
+    open_tokenizer: Callable[[Path, Manifest], Tokenizer] = _one_tokenizer  # that of the text which is scored
+    refuse_bad_row: Callable[[Tokenizer, WindowOptions, ContextAndText], None] | None = None  # raises `BadRowError`
+    prepare_texts: Callable[[Tokenizer, Sequence[ContextAndText], ScoreOptions], list[PreparedText]]
+    protocol: Callable[[Method], protocols.Protocol]
+    tensors_type: type[Tensors]
+    read_tensors: Callable[[Mapping[str, Any], ModelFacts], Tensors]
+    plan: Callable[[Sequence[Any], Layout], Iterator[PlannedBatch]]
+
+    # Writing and checking its graph.
+    model_onnx: str  # "module:function", from a core and its manifest. It is imported late, since it needs ONNX.
+    recast: Callable[[Sequence[Case], ModelFacts], list[Case]]  # makes its own cases of a causal model's
+    as_scored: Callable[[np.ndarray, ModelFacts], Tensors | None] = lambda ids, facts: None  # if not as in a case
+
+    # Words.
+    title: str
+    about: str | None = None  # what an export says of it
+    example: str = 'perplexity {folder} --text "Some text to score."'
+    method: str = "{protocol}, window {window:,}, stride {stride:,}"  # may also name {masking}
+    position_label: str = "position"
+    figure_names: Mapping[str, str] = field(default_factory=dict)  # where the usual name would mislead
+    caution: str | None = None  # said after a run of `score`
+
+    def refuse(self, flags: Mapping[str, object], fix: str = "Leave it out") -> None:
+        """Each of these that is set, and that this task does not take."""
+        for flag, is_set in flags.items():
+            if is_set and flag not in self.takes:
+                raise OnnxLossError(f"{flag} does not apply to {self.title}. {fix}.")
+
+    def is_not(self, wanted: str, subject: str) -> OnnxLossError:
+        return OnnxLossError(f"{subject} is {self.title}, so its task is {self.name}, and cannot be {wanted}.")
+
+    def figure_name(self, name: str) -> str:
+        return self.figure_names.get(name, name)
+
+    def build_model_onnx(self, core: Any, manifest: Manifest) -> Any:
+        return pkgutil.resolve_name(self.model_onnx)(core, manifest)
+
+    def prepare(
+        self, tokenizer: Tokenizer, items: Sequence[ContextAndText], options: ScoreOptions
+    ) -> list[PreparedText]:
+        has_chat = any(isinstance(text, Conversation) for _, text in items)
+        self.refuse_for_score(options, has_chat, all(context is not None for context, _ in items))
+        return self.prepare_texts(tokenizer, items, options)
+
+    def prepare_choices(
+        self, tokenizer: Tokenizer, choice_lists: Sequence[Sequence[ContextAndText]], options: ScoreOptions
+    ) -> list[PreparedText]:
+        """One list after another. The texts of a list compete, and share their context if they have one."""
+        remaining = iter(self.prepare(tokenizer, [item for items in choice_lists for item in items], options))
+        texts = []
+        for items in choice_lists:
+            choices, (context, first) = [next(remaining) for _ in items], items[0]
+            if isinstance(first, Conversation) and first.prompt_length:
+                choices = prepared.replies_cut_alike(tokenizer, choices, options)
+            texts += choices if context is None else prepared.cut_alike(choices)
+        return texts
+
+    def refuse_for_score(self, options: ScoreOptions, chat: bool, has_contexts: bool) -> None:
+        self.refuse({CHAT: chat, "--bos": options.bos, "--word-boundary": options.word_boundary})
+        self._refuse_windows(options, has_contexts)
+
+    def fit(self, method: Method) -> Method:
+        """With this task's own protocol. The user's default, `sliding`, stands for that one."""
+        self.refuse({CHAT: method.chat, "--bos": method.bos, "--no-bos": method.bos is False})
+        self.refuse({"--wikitext": method.wikitext, "--protocol": method.protocol.name != protocols.SLIDING.name})
+        self._refuse_windows(method, method.has_sources)
+        self.refuse({SOURCES: method.has_sources}, "Use `score`, which sums each row's loss")
+        return dataclasses.replace(method, protocol=self.protocol(method))
+
+    def _refuse_windows(self, options: WindowOptions, has_contexts: bool) -> None:
+        self.refuse({"--masking": options.masking, "--stride": options.stride})
+        if self.needs_contexts and not has_contexts:
+            raise OnnxLossError(
+                f"{self.title.capitalize()} scores a target given its source. Give rows that hold both, and name the "
+                "source's field with --context-field. In Python, pass contexts=sources."
+            )
