@@ -1,9 +1,10 @@
 """The errors and warnings that users see."""
 
+import contextlib
 import importlib.util
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import SupportsIndex
 
 # As ONNX Runtime, CUDA's libraries, PyTorch and the system say it.
@@ -32,6 +33,17 @@ class OutOfMemoryError(MachineError):
 
 class OnnxLossWarning(UserWarning):
     """A notice, as it is given. The result holds it too: see notices.py."""
+
+
+@contextlib.contextmanager
+def reworded(reword: Callable[[OnnxLossError], Exception]) -> Iterator[None]:
+    """For errors that are the model's fault. The machine's go on as they are."""
+    try:
+        yield
+    except MachineError:
+        raise
+    except OnnxLossError as error:
+        raise reword(error) from error
 
 
 def first_line(error: BaseException) -> str:

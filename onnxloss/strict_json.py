@@ -16,7 +16,11 @@ def dumps(value: Any, ascii_only: bool = False) -> str:
         text = json.dumps(value, ensure_ascii=ascii_only, allow_nan=False, default=_to_json_type)
     except ValueError:
         text = json.dumps(_with_nulls(value), ensure_ascii=ascii_only, allow_nan=False, default=_to_json_type)
-    return _UNESCAPED_CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", text)
+    return without_controls(text)
+
+
+def without_controls(json_text: str) -> str:
+    return _UNESCAPED_CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", json_text)
 
 
 def encode(value: Any) -> bytes:

@@ -5,10 +5,7 @@ from typer import Exit, Option
 
 from onnxloss.cli import flags, terminal
 from onnxloss.errors import OnnxLossError
-from onnxloss.options.jobs import (
-    MARKDOWN_HELP,
-    CheckJob,
-)
+from onnxloss.options.jobs import MARKDOWN_HELP, CheckJob
 from onnxloss.options.reading import FileOptions, ReadOptions
 
 

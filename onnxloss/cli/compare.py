@@ -3,9 +3,7 @@ from typing import Annotated
 from typer import Argument, Exit
 
 from onnxloss.cli import flags, terminal
-from onnxloss.options.jobs import (
-    CompareJob,
-)
+from onnxloss.options.jobs import CompareJob
 from onnxloss.options.reading import FileOptions, ReadOptions
 from onnxloss.progress import status
 

@@ -4,9 +4,7 @@ from typer import Option
 
 from onnxloss.cli import flags, terminal
 from onnxloss.notices import warn
-from onnxloss.options.jobs import (
-    EvalJob,
-)
+from onnxloss.options.jobs import EvalJob
 
 
 def command(

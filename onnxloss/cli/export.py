@@ -4,9 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnxloss.cli import flags, terminal
-from onnxloss.options.jobs import (
-    ExportJob,
-)
+from onnxloss.options.jobs import ExportJob
 
 
 def command(

@@ -7,9 +7,7 @@ from typer import Option
 from onnxloss import strict_json
 from onnxloss.cli import flags, terminal
 from onnxloss.errors import OnnxLossError
-from onnxloss.options.jobs import (
-    ScoreJob,
-)
+from onnxloss.options.jobs import ScoreJob
 from onnxloss.progress import status
 
 if TYPE_CHECKING:
@@ -75,5 +73,7 @@ def command(
 
 def _write_with_results(file: BinaryIO, summary: "Summary", records: list[bytes]) -> None:
     """One JSON object. Each record is JSON already."""
-    opening = strict_json.encode(vars(summary)).removesuffix(b"}")
-    file.writelines([opening, b', "results": [', b", ".join(records), b"]}\n"])
+    import msgspec
+
+    document = {name: msgspec.Raw(strict_json.encode(value)) for name, value in vars(summary).items()}
+    file.writelines([msgspec.json.encode(document | {"results": list(map(msgspec.Raw, records))}), b"\n"])

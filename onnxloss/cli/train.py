@@ -6,9 +6,7 @@ from typer import Argument, Option
 
 from onnxloss.cli import flags, terminal
 from onnxloss.errors import OnnxLossError
-from onnxloss.options.jobs import (
-    TrainJob,
-)
+from onnxloss.options.jobs import TrainJob
 from onnxloss.options.reading import FileOptions, ReadOptions
 
 

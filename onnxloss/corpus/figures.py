@@ -3,11 +3,12 @@
 `per_token` and `per_word` are held as JSON text. As Python objects, a long text's would take ten times the memory.
 """
 
-import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from onnxloss import strict_json
 from onnxloss.corpus.read.fields import Fields, merge
@@ -18,8 +19,6 @@ from onnxloss.scoring.text.row_notices import RowNotice
 from onnxloss.scoring.text.tokenizer import Tokenizer
 
 Figures = dict[str, Any]
-
-_ITEMS_AT_A_TIME = 4096
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class ScoredRecord:
         return self._merged() | lists
 
     def json_parts(self) -> Iterator[bytes]:
-        """Together they are one JSON object."""
+        """Together they are one JSON object. msgspec would refuse an input field with half of a surrogate pair."""
         lists = {name: self.figures[name] for name in LISTS if name in self.figures}
         others = {name: value for name, value in self._merged().items() if name not in lists}
         yield strict_json.encode(others).removesuffix(b"}")
@@ -80,11 +79,6 @@ def flattened(record: ScoredRecord, spec: ScoreSpec) -> Iterator[ScoredRecord]:
 
 
 def _as_json_list(items: Iterator[Any], field_names: list[str]) -> str:
-    def as_object(item: Any) -> dict[str, Any]:
-        values = {name: getattr(item, name) for name in field_names}
-        return values | {"top": list(map(vars, values["top"]))} if values.get("top") else values
-
-    parts = ["["]
-    while group := list(itertools.islice(items, _ITEMS_AT_A_TIME)):
-        parts.append((", " if len(parts) > 1 else "") + strict_json.dumps(list(map(as_object, group)))[1:-1])
-    return "".join([*parts, "]"])
+    objects = ({name: getattr(item, name) for name in field_names} for item in items)
+    encoded = msgspec.json.encode([msgspec.Raw(msgspec.json.encode(each)) for each in objects])
+    return strict_json.without_controls(msgspec.json.format(encoded, indent=0).decode())

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss import notices, stages
+from onnxloss import notices, progress
 from onnxloss.checks.parity import cases, diagnosis, judge, lossy, reference_file, ties, tolerances
 from onnxloss.checks.parity.judge import CaseResult
 from onnxloss.checks.parity.reference import Reference
@@ -41,7 +41,7 @@ class _CheckCall(CheckJob):
 @keywords_of(_CheckCall)
 def check(call: _CheckCall) -> Report:
     """Compare every graph of `model` with PyTorch: with `reference`, or else with the model's recorded source."""
-    with stages.shown(call.progress):
+    with progress.stages(call.progress):
         return _check(call)
 
 
@@ -80,7 +80,7 @@ def _check(call: _CheckCall) -> Report:
         allowed = tolerances.for_reference((in_halves if rounds_more else stored).against_pytorch, pytorch)
         allowed = lossy.for_trained_model(allowed, stored.share_of_knowledge, pytorch, manifest.model.vocab_size)
         allowed = dataclasses.replace(allowed, value=call.tolerance or allowed.value)
-        stages.begin(f"Comparing the model on {run.provider} with PyTorch")
+        progress.stage(f"Comparing the model on {run.provider} with PyTorch")
         found = judge.check_folder(folder, manifest, run, pytorch, allowed)
         results += lossy.judged(found, pytorch, allowed.value, call.tolerance is not None) if is_lossy else found
     results = [_with_worst_token(result, pytorch, folder_tokenizer) for result in results]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss import notices, stages
+from onnxloss import notices, progress
 from onnxloss.checks.parity import cases, reference
 from onnxloss.checks.parity.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
@@ -34,7 +34,7 @@ def ask_pytorch(
     folder: Path, manifest: Manifest, folder_tokenizer: Tokenizer | None, options: ReferenceOptions
 ) -> tuple[Reference, LayerOutputs]:
     require_torch("Checking without --reference-file")
-    stages.begin("Loading the PyTorch model")
+    progress.stage("Loading the PyTorch model")
     from onnxloss.exporters import recipes
     from onnxloss.exporters.load import hf_tokenizer, inspection, loading
     from onnxloss.exporters.quiet import quiet
@@ -59,7 +59,7 @@ def ask_pytorch(
         if encode is None and options.texts:
             raise OnnxLossError("There is no tokenizer for your text. Export with --tokenizer.")
         all_cases, notes = cases.for_check(facts, encode, options.texts, options.max_length)
-        stages.begin("Computing PyTorch's losses, to compare with")
+        progress.stage("Computing PyTorch's losses, to compare with")
         expected = reference.compute(all_cases, functools.partial(recipe.answer_row, model, options.roundings))
 
     tokenised, as_targets = {}, {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss import notices, stages
+from onnxloss import notices, progress
 from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.graph import precision
@@ -166,7 +166,7 @@ class _Entry:
             with staging.lock(folder.with_name(self._prefix)):
                 if not self.is_usable():  # another process may have made it meanwhile
                     status.info("Preparing %s in the cache, once: %s", self.label, folder)
-                    with stages.shown(status.isEnabledFor(logging.INFO)), staging.staged_folder(folder) as staged:
+                    with progress.stages(status.isEnabledFor(logging.INFO)), staging.staged_folder(folder) as staged:
                         write(staged)
                     for stale in set(folder.parent.glob(f"{self._prefix}-*")) - {folder}:
                         cache.remove(stale)

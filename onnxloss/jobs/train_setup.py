@@ -109,9 +109,9 @@ def write_work_folder(setup: Setup, work_folder: Path) -> None:
         identity["chat template"] = cache.digest(setup.tokenizer.chat_template)
     if (work_folder / IDENTITY_FILE).exists():
         earlier_identity = json.loads((work_folder / IDENTITY_FILE).read_text())
-        if "tokenizer" not in earlier_identity:  # releases before 0.3 stored no `_digests`
+        if "tokenizer" not in earlier_identity:  # the first form of this file had no `_digests`
             earlier_identity |= _digests(dataclasses.replace(setup, tokenizer=_stored_tokenizer(work_folder)))
-        changed = [name for name in identity if identity[name] != earlier_identity.get(name)]
+        changed = [name for name in identity if identity[name] != (vars(TrainSettings()) | earlier_identity).get(name)]
         if not changed:
             return
         if (work_folder / SAVED_CHECKPOINT_FILE).exists():

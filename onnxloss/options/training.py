@@ -39,8 +39,7 @@ class TrainSettings(TrainableOptions, ChatOptions):
         int | None,
         Flag(
             "The text is cut into blocks of this many tokens. Default: up to 128. With --chat, a block is one "
-            "conversation, of up to 2,048.",
-            names=("--block", "--block-size"),
+            "conversation, of up to 2,048."
         ),
     ] = None
     accumulate: Annotated[int, Flag("Add up the gradients of this many batches for each step.")] = 1

@@ -1,7 +1,6 @@
 """Which ONNX Runtime is installed, and what the CPU offers it."""
 
 import functools
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ import numpy as np
 from onnxloss.errors import OnnxLossError, first_line, install_command
 from onnxloss.version import RUNTIMES, installed
 
-CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")  # where `docker --cpus` and Kubernetes put their limit
 CPU_INFO_FILE = Path("/proc/cpuinfo")
 
 
@@ -65,15 +63,10 @@ def has_avx512() -> bool:
     return "AVX512F" in found or "X86_V4" in found  # NumPy's names before and since 2.4
 
 
+@functools.cache
 def cores() -> int:
     """The machine's physical cores, or fewer if the process's affinity or its container's quota allows fewer."""
+    import loky
     import psutil
 
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    if CPU_QUOTA_FILE.exists():
-        quota, period = CPU_QUOTA_FILE.read_text().split()
-        if quota != "max":
-            limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
+    return min(loky.cpu_count(), psutil.cpu_count(logical=False) or loky.cpu_count())

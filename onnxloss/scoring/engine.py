@@ -16,9 +16,7 @@ from onnxloss.runtime.question import LOSS, Question
 from onnxloss.runtime.runner import Runner, TargetValues
 from onnxloss.scoring import batching, tasks
 from onnxloss.scoring.batching import Layout, PlannedBatch
-from onnxloss.scoring.request import Request, check_ids, in_groups
-from onnxloss.scoring.tasks.masked.requests import MaskedRow
-from onnxloss.scoring.tasks.seq2seq.requests import Seq2SeqRequest
+from onnxloss.scoring.request import Request, in_groups
 from onnxloss.scoring.tensors import Loss, Tensors
 
 RunBatches = Callable[[Sequence[AnyBatch], Question], list[TargetValues]]
@@ -78,7 +76,7 @@ class Engine:
         """
         waiting = {number: request for number, request in enumerate(requests) if request.target_count}
         for request in waiting.values():
-            self._check(request)
+            request.check_ids(self.facts)
         while waiting:
             numbers, layout = list(waiting), self.layout
             with contextlib.suppress(_PlanAgainError):
@@ -88,13 +86,6 @@ class Engine:
                         for number in targets_of:
                             del waiting[number]
                         yield targets_of, result
-
-    def _check(self, request: Request) -> None:
-        if isinstance(request, Seq2SeqRequest):
-            check_ids(request.source, self.facts.input_vocab_size)
-        fed = request.inputs()[0] if isinstance(request, MaskedRow) else request.ids
-        check_ids(fed, self.facts.input_vocab_size)
-        check_ids(request.targets, self.facts.vocab_size, first_index=len(request.lead_in))
 
     def _plan(self, requests: Sequence[Request], layout: Layout) -> Iterator[list[PlannedBatch]]:
         """The batches, in waves that run together."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxloss import grouping
 from onnxloss.errors import OnnxLossError
+from onnxloss.store.manifest import ModelFacts
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ class Request:
     def target_indices(self) -> np.ndarray:
         """Where each target lies among the whole text's tokens."""
         return self.positions + (self.start + len(self.lead_in) - int(self.positions[0]))
+
+    def fed(self) -> list[np.ndarray]:
+        """Each row of ids that the model reads."""
+        return [self.ids]
+
+    def check_ids(self, facts: ModelFacts) -> None:
+        for ids in self.fed():
+            check_ids(ids, facts.input_vocab_size)
+        check_ids(self.targets, facts.vocab_size, first_index=len(self.lead_in))
 
     def starting_at(self, start: int) -> "Request":
         """This window without its context before the whole text's token `start`."""

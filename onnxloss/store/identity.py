@@ -1,9 +1,9 @@
 """What tells one exported model from another, and whether a folder still holds the one that was loaded from it."""
 
-import dataclasses
 import json
 from pathlib import Path
 
+from onnxloss.options.group import given
 from onnxloss.store import cache
 from onnxloss.store.manifest import (
     CONFIG_FILE,
@@ -37,8 +37,7 @@ def of_contents(folder: Path) -> dict[str, str]:
 
 def of_model(folder: Path, manifest: Manifest) -> str:
     """The same for a copy of the folder, and for a second export of one source. The source stands for the weights."""
-    stored = dataclasses.asdict(manifest)
-    parts = [stored[name] for name in ("source", "options", "model", "capabilities")]
+    parts = map(given, (manifest.source, manifest.options, manifest.model, manifest.capabilities))
     return cache.digest(json.dumps([*parts, _digests(folder, *_SETTINGS)], sort_keys=True))
 
 

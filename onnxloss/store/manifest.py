@@ -25,10 +25,7 @@ WEIGHTS_FILE = "model.onnx.data"
 CORE_FILE = "onnxloss.graph"
 TOKENIZER_FILE = "tokenizer.json"
 TARGET_TOKENIZER_FILE = "target_tokenizer.json"  # where a target is tokenised otherwise than a source
-SENTENCEPIECE_FILES = {
-    TOKENIZER_FILE: "source.spm",
-    TARGET_TOKENIZER_FILE: "target.spm",
-}  # scoring/tasks/seq2seq/pieces.py
+SENTENCEPIECE_FILES = {TOKENIZER_FILE: "source.spm", TARGET_TOKENIZER_FILE: "target.spm"}
 SEQ2SEQ_TOKENIZER_FILES = (TARGET_TOKENIZER_FILE, *SENTENCEPIECE_FILES.values())
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CONFIG_FILE = "config.json"
@@ -158,7 +155,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _with_notices(document: dict[str, Any]) -> dict[str, Any]:
-    """Up to release 0.6, a manifest had `warnings`: the messages from loading its source, with no kinds."""
+    """An older manifest has `warnings`: the messages from loading its source, with no kinds."""
     earlier = [{"kind": "export-warning", "message": message} for message in document.get("warnings", [])]
     return {"notices": earlier} | document
 

@@ -1,4 +1,4 @@
-"""Score chunks. Besides its figures, a record's result holds notes, which are taken out before it is written."""
+"""Score chunks. Besides its figures, a record's result holds extras, which are taken out before it is written."""
 
 import contextvars
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxloss import progress
 from onnxloss.corpus.figures import Figures, of_choices, of_text
-from onnxloss.corpus.run.chunks import Chunk, Unit
+from onnxloss.corpus.run.chunks import Bundle, Chunk
 from onnxloss.corpus.spec import ScoreSpec
 from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.model import Model
@@ -26,24 +26,24 @@ _UNREAD_KEY = "_unread"  # holds the fields of an `Unread`, unless they are 0
 
 
 @dataclass(frozen=True)
-class PreparedUnits:
-    units: Sequence[Unit]
-    texts: list[PreparedText]  # one for each item of a unit, or one for a whole group
+class PreparedBundles:
+    bundles: Sequence[Bundle]
+    texts: list[PreparedText]  # one for each item of a bundle, or one for a whole group
 
 
-def prepare(model: Model, spec: ScoreSpec, units: Sequence[Unit]) -> PreparedUnits:
+def prepare(model: Model, spec: ScoreSpec, bundles: Sequence[Bundle]) -> PreparedBundles:
     if spec.has_choices:
-        return PreparedUnits(units, model.engine.task.prepare_choices(model.tokenizer, units, spec.options))
-    items = [item for unit in units for item in unit]
+        return PreparedBundles(bundles, model.engine.task.prepare_choices(model.tokenizer, bundles, spec.options))
+    items = [item for bundle in bundles for item in bundle]
     if spec.has_groups:
-        items = [(None, regions.join(_parts(unit))) for unit in units]
-    return PreparedUnits(units, model.engine.task.prepare(model.tokenizer, items, spec.options))
+        items = [(None, regions.join(_parts(bundle))) for bundle in bundles]
+    return PreparedBundles(bundles, model.engine.task.prepare(model.tokenizer, items, spec.options))
 
 
 def score(
     model: Model,
     spec: ScoreSpec,
-    prepared: PreparedUnits,
+    prepared: PreparedBundles,
     advance: progress.Advance = progress.ignore,
     run_batches: RunBatches | None = None,
 ) -> list[Figures]:
@@ -51,33 +51,33 @@ def score(
     answered = answers.answer(model.engine, model.tokenizer, prepared.texts, spec.options, advance, run_batches)
     results: list[Figures] = []
     start = 0
-    for unit in prepared.units:
-        own = slice(start, start + (len(unit) if spec.has_choices else 1))
+    for bundle in prepared.bundles:
+        own = slice(start, start + (len(bundle) if spec.has_choices else 1))
         start = own.stop
         if spec.has_choices:
-            unit_results = [of_choices(answered[own], spec)]
+            bundle_results = [of_choices(answered[own], spec)]
         else:
             (whole,) = answered[own]
-            parts = regions.split(model.tokenizer, whole, _parts(unit)) if spec.has_groups else [whole]
-            unit_results = [of_text(model.tokenizer, part, spec) for part in parts]
-        results += [unit_results[0] | _notes(prepared.texts[own], answered[own], spec), *unit_results[1:]]
+            parts = regions.split(model.tokenizer, whole, _parts(bundle)) if spec.has_groups else [whole]
+            bundle_results = [of_text(model.tokenizer, part, spec) for part in parts]
+        results += [bundle_results[0] | _extras(prepared.texts[own], answered[own], spec), *bundle_results[1:]]
     return results
 
 
-def _parts(group: Unit) -> list[str]:
+def _parts(group: Bundle) -> list[str]:
     return [str(text) for _, text in group]
 
 
-def _notes(prepared: Sequence[PreparedText], answered: Sequence[AnsweredText], spec: ScoreSpec) -> Figures:
-    notes: Figures = {}
+def _extras(prepared: Sequence[PreparedText], answered: Sequence[AnsweredText], spec: ScoreSpec) -> Figures:
+    extras: Figures = {}
     unread = sum((text.unread for text in prepared), Unread())
     if unread != Unread():
-        notes[_UNREAD_KEY] = vars(unread)
+        extras[_UNREAD_KEY] = vars(unread)
     if spec.keep_windows:
         runs = [run for request in prepared[0].requests for run, _ in request.runs()]
         windows = [(run.lead_in.tolist() + run.targets.tolist(), len(run.lead_in)) for run in runs]
-        notes[_WINDOWS_KEY] = [windows, answered[0].values["loss"].tolist()]
-    return notes
+        extras[_WINDOWS_KEY] = [windows, answered[0].values["loss"].tolist()]
+    return extras
 
 
 def take_windows(figures: Figures) -> list[tuple[Request, np.ndarray]]:
@@ -113,15 +113,15 @@ def in_this_process(
         yield chunk, figures
 
 
-def _prepared_ahead(model: Model, spec: ScoreSpec, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, PreparedUnits]]:
+def _prepared_ahead(model: Model, spec: ScoreSpec, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, PreparedBundles]]:
     """Each chunk, tokenised. A thread works on the next one while the caller runs the model.
 
     The thread gets a copy of the caller's context, so that its notices reach the job.
     """
     with ThreadPoolExecutor(1) as thread:
-        waiting: list[tuple[Chunk, Future[PreparedUnits]]] = []
+        waiting: list[tuple[Chunk, Future[PreparedBundles]]] = []
         for chunk in chunks:
-            waiting.append((chunk, thread.submit(contextvars.copy_context().run, prepare, model, spec, chunk.units)))
+            waiting.append((chunk, thread.submit(contextvars.copy_context().run, prepare, model, spec, chunk.bundles)))
             if len(waiting) == 2:
                 earlier_chunk, prepared = waiting.pop(0)
                 yield earlier_chunk, prepared.result()

@@ -11,7 +11,7 @@ from onnxloss.corpus.read.fields import size_in_memory
 from onnxloss.corpus.read.records import Record
 from onnxloss.scoring.rows.prepared import ContextAndText
 
-Unit = list[ContextAndText]  # what is scored together: one text, the choices of a record, or the parts of a group
+Bundle = list[ContextAndText]  # what is scored together: one text, the choices of a record, or the parts of a group
 
 _FIRST_CHUNK_CHARACTERS = 2**12  # chunks start small, so that the first results come out soon
 _GROWTH = 4
@@ -26,13 +26,13 @@ class Chunk:
     records: list[Record]
 
     @property
-    def units(self) -> list[Unit]:
-        units: list[Unit] = []
+    def bundles(self) -> list[Bundle]:
+        bundles: list[Bundle] = []
         for record in self.records:
             if not record.continues_group:
-                units.append([])
-            units[-1] += record.items
-        return units
+                bundles.append([])
+            bundles[-1] += record.items
+        return bundles
 
 
 def split(records: Iterable[Record]) -> Iterator[Chunk]:
@@ -44,11 +44,11 @@ def split(records: Iterable[Record]) -> Iterator[Chunk]:
     def is_full() -> bool:
         return characters >= enough_characters or len(chunk.records) >= _MOST_RECORDS or size >= _MOST_BYTES
 
-    for record, ends_unit in _with_ends_of_units(records):
+    for record, ends_bundle in _with_ends_of_bundles(records):
         chunk.records.append(record)
         characters += record.characters
         size += size_in_memory(record.fields)
-        if ends_unit and is_full():
+        if ends_bundle and is_full():
             yield chunk
             chunk = Chunk(chunk.index + 1, [])
             characters = size = 0
@@ -57,7 +57,7 @@ def split(records: Iterable[Record]) -> Iterator[Chunk]:
         yield chunk
 
 
-def _with_ends_of_units(records: Iterable[Record]) -> Iterator[tuple[Record, bool]]:
+def _with_ends_of_bundles(records: Iterable[Record]) -> Iterator[tuple[Record, bool]]:
     """Only the next record shows that a group has ended. A record outside any group does not wait for it."""
     waiting = None
     for record in records:

@@ -18,7 +18,7 @@ from onnxloss import grouping, notices, progress
 from onnxloss.corpus.read.fields import size_in_memory
 from onnxloss.corpus.run import chunk_scoring
 from onnxloss.corpus.run.chunk_scoring import ScoredChunks
-from onnxloss.corpus.run.chunks import Chunk, Unit
+from onnxloss.corpus.run.chunks import Bundle, Chunk
 from onnxloss.corpus.spec import ScoreSpec
 from onnxloss.errors import OnnxLossError, first_line, require
 from onnxloss.options.models import RunOptions
@@ -29,23 +29,23 @@ _BYTES_IN_MEMORY = 2**30  # or as many as have this much in their fields
 
 
 class _Worker:
-    """Takes each chunk's units as a pickle, and gives back JSON: its `figures` and `notices`, or an `error`."""
+    """Takes each chunk's bundles as a pickle, and gives back JSON: its `figures` and `notices`, or an `error`."""
 
     def __init__(self, folder: Path, options: RunOptions, spec: ScoreSpec, allowed: frozenset[str]) -> None:
-        self._folder, self._options, self._task, self._allowed = folder, options, spec, allowed
+        self._folder, self._options, self._spec, self._allowed = folder, options, spec, allowed
         self._model: Model | None = None
 
     def __call__(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
-        replies = [json.dumps(self._score(pickle.loads(units))) for units in columns["units"]]
+        replies = [json.dumps(self._score(pickle.loads(bundles))) for bundles in columns["bundles"]]
         return {"index": columns["index"], "reply": np.array(replies, object)}
 
-    def _score(self, units: list[Unit]) -> dict[str, Any]:
+    def _score(self, bundles: list[Bundle]) -> dict[str, Any]:
         try:
             if self._model is None:
                 self._model = Model(self._folder, self._options)
             with notices.gathering(self._allowed):
-                prepared = chunk_scoring.prepare(self._model, self._task, units)
-                figures = chunk_scoring.score(self._model, self._task, prepared)
+                prepared = chunk_scoring.prepare(self._model, self._spec, bundles)
+                figures = chunk_scoring.score(self._model, self._spec, prepared)
                 return {"figures": figures, "notices": list(map(vars, notices.so_far()))}
         except OnnxLossError as error:  # as data, so that it reaches the user without Ray's traceback
             return {"error": str(error)}
@@ -63,7 +63,7 @@ def score(
     with _connected(address) as ray:
         worker_count = _room_for_workers(ray.cluster_resources(), threads, on_gpu)
         while sent := _next_chunks(remaining):
-            items = [{"index": index, "units": pickle.dumps(chunk.units)} for index, chunk in enumerate(sent)]
+            items = [{"index": index, "bundles": pickle.dumps(chunk.bundles)} for index, chunk in enumerate(sent)]
             replies = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
                 _Worker,
                 fn_constructor_args=(model.folder, worker_options, spec, notices.allowed()),

@@ -12,7 +12,7 @@ from onnxloss.corpus.read.records import Record
 from onnxloss.corpus.run import chunk_scoring, chunks
 from onnxloss.corpus.run.chunk_scoring import ScoredChunks
 from onnxloss.corpus.run.chunks import Chunk
-from onnxloss.corpus.run.selection import NO_CUT, Filter, Rank
+from onnxloss.corpus.run.selection import NO_CUT, Filter, Standing
 from onnxloss.corpus.run.summary import Summary, Tally, count_tokens
 from onnxloss.corpus.spec import ScoreSpec
 from onnxloss.errors import OnnxLossError
@@ -35,7 +35,7 @@ class CorpusRun:
     spec: ScoreSpec
     filter: Filter
     ray_address: str | None = None
-    observe: LossObserver | None = None  # needs `task.keep_windows`
+    observe: LossObserver | None = None  # needs `spec.keep_windows`
     show_progress: bool = True
 
     def score(
@@ -58,7 +58,9 @@ class CorpusRun:
                 self.observe(request, losses)
         tally.add(result, chunk_scoring.take_unread(result))
 
-    def output_rows(self, record: Record, result: Figures, number: int, cut: Rank = NO_CUT) -> Iterator[ScoredRecord]:
+    def output_rows(
+        self, record: Record, result: Figures, number: int, cut: Standing = NO_CUT
+    ) -> Iterator[ScoredRecord]:
         """None for a record that the filter drops, and several for one that is cut into words or tokens."""
         if not self.filter.keeps(result, number, cut):
             return
@@ -68,11 +70,11 @@ class CorpusRun:
             yield scored
             return
         if record.characters > _LONG_FOR_FLAT_ROWS:
-            unit = self.spec.rows
-            warn(f"--rows repeats a text beside each {unit}, and some texts are long. --per-{unit} writes far less.")
+            item = self.spec.rows
+            warn(f"--rows repeats a text beside each {item}, and some texts are long. --per-{item} writes far less.")
         yield from figures.flattened(scored, self.spec)
 
-    def conclude(self, tally: Tally) -> Rank:
+    def conclude(self, tally: Tally) -> Standing:
         """After the last record, say what the user should know. Returns the cut for --keep-fraction."""
         summary = tally.summary
         if not summary.tokens:

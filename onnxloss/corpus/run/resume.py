@@ -31,7 +31,7 @@ from onnxloss.corpus.run.chunks import Chunk
 from onnxloss.corpus.run.corpus_run import CorpusRun, Emit
 from onnxloss.corpus.run.journal import Journal
 from onnxloss.corpus.run.run_identity import Identity
-from onnxloss.corpus.run.selection import Filter, Rank, lacking_context
+from onnxloss.corpus.run.selection import Filter, Standing, lacking_context
 from onnxloss.corpus.run.summary import Summary, Tally
 from onnxloss.corpus.write import writers
 from onnxloss.corpus.write.outputs import Destination, OutputFile
@@ -176,8 +176,8 @@ def _choose_writer(run: CorpusRun, output: OutputFile) -> Write:
     return lambda path, read, has_notices: parquet_writer.write(path, read(), has_notices, schema, run.spec)
 
 
-def _score_and_count(run: CorpusRun, saved: Journal, tally: Tally) -> Rank:
-    """Returns the last rank that --keep-fraction admits."""
+def _score_and_count(run: CorpusRun, saved: Journal, tally: Tally) -> Standing:
+    """Returns the last standing that --keep-fraction admits."""
     record_count = run.reader.record_starts[-1]
     with progress.bar("Scoring rows", record_count, run.show_progress) as advance:
         waiting = _unscored(chunks.split(run.reader), saved, advance)
@@ -199,7 +199,12 @@ def _unscored(all_chunks: Iterable[Chunk], saved: Journal, advance: progress.Adv
 
 
 def _write_outputs(
-    run: CorpusRun, saved: Journal, writes: dict[OutputFile, Write], identity: Identity, cut: Rank, has_notices: bool
+    run: CorpusRun,
+    saved: Journal,
+    writes: dict[OutputFile, Write],
+    identity: Identity,
+    cut: Standing,
+    has_notices: bool,
 ) -> None:
     """The journal knows a file's digest before the file takes its place."""
 
@@ -219,7 +224,7 @@ def _write_outputs(
             saved.save_facts(digests)
 
 
-def _read_back(run: CorpusRun, saved: Journal, inputs: range, cut: Rank) -> Iterator[ScoredRecord]:
+def _read_back(run: CorpusRun, saved: Journal, inputs: range, cut: Standing) -> Iterator[ScoredRecord]:
     numbers = run.reader.record_numbers(inputs)
     first = numbers.start
     results = itertools.islice(saved.figures(first), len(numbers))

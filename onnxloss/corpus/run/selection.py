@@ -13,21 +13,21 @@ from onnxloss.scoring.text.row_notices import BLANK_SOURCE, CUT_CONTEXT, charge
 
 # Whether a record lacks its context, its perplexity with its unreadable text charged for, and its number. So of equals
 # the earlier comes first.
-Rank = tuple[bool, float, int]
+Standing = tuple[bool, float, int]
 
-NO_CUT: Rank = (True, math.inf, 2**63)
-_NOTHING: Rank = (False, -math.inf, 0)
+NO_CUT: Standing = (True, math.inf, 2**63)
+_NOTHING: Standing = (False, -math.inf, 0)
 
 
 class Filter(FilterOptions):
-    def keeps(self, figures: Figures, number: int, cut: Rank = NO_CUT) -> bool:
-        """`cut` is the last rank that `keep_fraction` admits."""
+    def keeps(self, figures: Figures, number: int, cut: Standing = NO_CUT) -> bool:
+        """`cut` is the last standing that `keep_fraction` admits."""
         if not self.is_filtering:
             return True
-        rank = self.rank(figures, number)
-        return rank is not None and rank <= cut
+        standing = self.standing(figures, number)
+        return standing is not None and standing <= cut
 
-    def rank(self, figures: Figures, number: int) -> Rank | None:
+    def standing(self, figures: Figures, number: int) -> Standing | None:
         """None for a record that is not known to lie within the bounds.
 
         Unreadable text puts the true perplexity between the one that was measured and the one that is charged for it.
@@ -49,35 +49,35 @@ def lacking_context() -> set[str]:
     return set() if CUT_CONTEXT in notices.allowed() else {CUT_CONTEXT, BLANK_SOURCE}
 
 
-class Ranking:
-    """Every record's perplexity and rank, in a temporary database. Close it after use."""
+class Standings:
+    """Every record's perplexity and standing, in a temporary database. Close it after use."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("")
-        self._run("CREATE TABLE ranks (perplexity REAL, lacks_context INTEGER, charged REAL, number INTEGER)")
+        self._run("CREATE TABLE standings (perplexity REAL, lacks_context INTEGER, charged REAL, number INTEGER)")
         self._count = 0
 
-    def add(self, perplexity: float, rank: Rank | None) -> None:
-        self._run("INSERT INTO ranks VALUES (?, ?, ?, ?)", perplexity, *(rank or (None, None, None)))
+    def add(self, perplexity: float, standing: Standing | None) -> None:
+        self._run("INSERT INTO standings VALUES (?, ?, ?, ?)", perplexity, *(standing or (None, None, None)))
         self._count += 1
 
     def quantile(self, share: float) -> float:
         """Between two perplexities it is linear, as in NumPy, pandas and R."""
         below, weight = divmod(share * (self._count - 1), 1)
-        self._run("CREATE INDEX IF NOT EXISTS in_order ON ranks (perplexity)")
-        found = self._run("SELECT perplexity FROM ranks ORDER BY 1 LIMIT 2 OFFSET ?", int(below))
+        self._run("CREATE INDEX IF NOT EXISTS in_order ON standings (perplexity)")
+        found = self._run("SELECT perplexity FROM standings ORDER BY 1 LIMIT 2 OFFSET ?", int(below))
         low, high = found[0][0], found[-1][0]
         return low if not weight or low == high else low + weight * (high - low)
 
-    def cut(self, count: int) -> tuple[Rank, float | None]:
-        """The last of the `count` first ranks, and the highest perplexity among them. There must be so many."""
+    def cut(self, count: int) -> tuple[Standing, float | None]:
+        """The last of the `count` first standings, and the highest perplexity among them. There must be so many."""
         if not count:
             return _NOTHING, None
-        rank = "lacks_context, charged, number"
+        standing = "lacks_context, charged, number"
         (last,) = self._run(
-            f"SELECT {rank} FROM ranks WHERE number NOT NULL ORDER BY 1, 2, 3 LIMIT 1 OFFSET ?", count - 1
+            f"SELECT {standing} FROM standings WHERE number NOT NULL ORDER BY 1, 2, 3 LIMIT 1 OFFSET ?", count - 1
         )
-        ((highest,),) = self._run(f"SELECT max(perplexity) FROM ranks WHERE ({rank}) <= (?, ?, ?)", *last)
+        ((highest,),) = self._run(f"SELECT max(perplexity) FROM standings WHERE ({standing}) <= (?, ?, ?)", *last)
         return last, highest
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxloss.corpus.figures import Figures, notices_in
-from onnxloss.corpus.run.selection import NO_CUT, Filter, Rank, Ranking, lacking_context
+from onnxloss.corpus.run.selection import NO_CUT, Filter, Standing, Standings, lacking_context
 from onnxloss.notices import Notice, so_far, tell
 from onnxloss.scoring.text.row_notices import CUT_CONTEXT, RowCounts
 from onnxloss.scoring.text.unread import Unread
@@ -54,7 +54,7 @@ class Tally:
         self.summary = Summary()
         self.new_tokens = 0  # that this run has scored
         self._keeping = keeping
-        self._ranking = Ranking()
+        self._standings = Standings()
         self._row_counts = RowCounts()
         self._started = time.perf_counter()
 
@@ -69,7 +69,7 @@ class Tally:
             summary.null_rows += figures["best"] is None
         elif figures["tokens"]:
             summary.nll += figures["nll"]
-            self._ranking.add(figures["perplexity"], self._keeping.rank(figures, summary.rows))
+            self._standings.add(figures["perplexity"], self._keeping.standing(figures, summary.rows))
         else:
             summary.null_rows += 1
         summary.written += self._keeping.keeps(figures, summary.rows)
@@ -80,14 +80,14 @@ class Tally:
         """Whether some record so far has any."""
         return bool(self._row_counts.rows)
 
-    def finish_and_cut(self, has_perplexities: bool) -> Rank:
-        """Returns the last rank that --keep-fraction admits."""
+    def finish_and_cut(self, has_perplexities: bool) -> Standing:
+        """Returns the last standing that --keep-fraction admits."""
         summary, cut = self.summary, NO_CUT
         if has_perplexities:
-            summary.perplexity_quantiles = {f"{share:g}": self._ranking.quantile(share) for share in _QUANTILES}
+            summary.perplexity_quantiles = {f"{share:g}": self._standings.quantile(share) for share in _QUANTILES}
         if self._keeping.keep_fraction is not None:
             summary.written = min(summary.written, math.floor(self._keeping.keep_fraction * summary.rows + 0.5))
-            cut, summary.highest_kept_perplexity = self._ranking.cut(summary.written)
+            cut, summary.highest_kept_perplexity = self._standings.cut(summary.written)
         self._row_counts.tell("row")
         if self._keeping.is_filtering:
             summary.filtered = summary.rows - summary.null_rows - summary.written
@@ -107,4 +107,4 @@ class Tally:
         return self.summary
 
     def close(self) -> None:
-        self._ranking.close()
+        self._standings.close()

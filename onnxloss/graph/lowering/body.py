@@ -58,7 +58,7 @@ class _Body:
 
 def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: Lowering) -> BodySignature:
     """Turn `core` into the body, in place."""
-    keeps_its_bits = manifest.source.attached or products.is_from_before_0_5(core.graph)
+    keeps_its_bits = manifest.source.attached or products.divides_by_scales_apart(core.graph)
     in_fp16 = precision.of(manifest).multiplies_fp16
     body, signature = (
         _Body(core, Ops(core.graph), projection, manifest, lowering, in_fp16, keeps_its_bits),

@@ -16,9 +16,6 @@ LOGIT_DTYPES = {
     "float16": ir.DataType.FLOAT16,
     "bfloat16": ir.DataType.BFLOAT16,
     "float64": ir.DataType.DOUBLE,
-    "fp32": FLOAT,
-    "fp16": ir.DataType.FLOAT16,
-    "bf16": ir.DataType.BFLOAT16,
 }
 STAND_ALONE_NAME = "onnxloss loss"
 # One LogSoftmax would hold a second copy of the logits. Past this vocabulary that costs more than tiles do.

@@ -8,10 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxloss import notices, stages
+from onnxloss import notices, progress
 from onnxloss.checks.parity import cases, judge, reference
 from onnxloss.checks.parity.original_graph import OriginalGraph
-from onnxloss.errors import MachineError, OnnxLossError
+from onnxloss.errors import OnnxLossError, reworded
 from onnxloss.graph import foreign, onnx_io, precision
 from onnxloss.graph.precision import fp32
 from onnxloss.graph.precision.weight_format import Tolerance
@@ -55,8 +55,8 @@ def attach(call: _AttachCall) -> Path:
         raise OnnxLossError(f"{model} holds no ONNX file, or a checkpoint too. Name the ONNX file.")
     if file.absolute().parent.resolve() == Path(output).resolve():
         raise OnnxLossError(f"{output} holds the original, which is never touched. Choose another -o.")
-    with stages.shown(call.progress), staging.staged_folder(Path(output)) as folder:
-        stages.begin("Adding the loss, and comparing it with the original's logits")
+    with progress.stages(call.progress), staging.staged_folder(Path(output)) as folder:
+        progress.stage("Adding the loss, and comparing it with the original's logits")
         write(file, folder, call, call.run)
     return Path(output)
 
@@ -123,13 +123,9 @@ def _write_graphs(file: Path, folder: Path, chosen: TokenizerOptions, run: RunOp
         ),
     )
     folders.write_graphs(folder, core, manifest)
-    try:
+    with reworded(lambda error: OnnxLossError(f"{file} does not give the same losses once they are attached: {error}")):
         results = judge.check_folder(folder, manifest, run, expected, tolerance)
         judge.raise_unless_passed(results)
-    except MachineError:
-        raise
-    except OnnxLossError as error:
-        raise OnnxLossError(f"{file} does not give the same losses once they are attached: {error}") from error
     return folders.with_parity(manifest, results, against="the original graph")
 
 

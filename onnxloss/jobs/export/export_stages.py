@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from onnxloss import stages
+from onnxloss import progress
 from onnxloss.checks.parity import cases, judge, reference, tolerances
 from onnxloss.checks.parity.reference import Reference
-from onnxloss.errors import MachineError, OnnxLossError
+from onnxloss.errors import MachineError, OnnxLossError, reworded
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.graph import packing, precision
 from onnxloss.graph.precision import fp32
@@ -30,14 +30,7 @@ from onnxloss.options.exporting import ExportOptions
 from onnxloss.options.jobs import ExportJob
 from onnxloss.options.models import RunOptions
 from onnxloss.store import model_config
-from onnxloss.store.manifest import (
-    CONFIG_FILE,
-    GENERATION_CONFIG_FILE,
-    Capabilities,
-    Manifest,
-    ModelFacts,
-    Source,
-)
+from onnxloss.store.manifest import CONFIG_FILE, GENERATION_CONFIG_FILE, Capabilities, Manifest, ModelFacts, Source
 from onnxloss.training import artifacts
 
 if TYPE_CHECKING:
@@ -84,7 +77,7 @@ def load(job: Export) -> LoadedSource:
     from onnxloss.exporters.load import hf_tokenizer, inspection, kinds, loading
     from onnxloss.exporters.load.behaviour import PositionIds
 
-    stages.begin("Loading the model, and trying it on a few short rows")
+    progress.stage("Loading the model, and trying it on a few short rows")
     origin = job.origin
     reference_model = loading.load(origin)
     task = kinds.task_of_model(reference_model)
@@ -171,14 +164,10 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
     """`fused` marks attention."""
     from onnxloss.exporters.trace.tracing import trace as trace_model
 
-    stages.begin("Tracing it again, with its own attention" if earlier_notes else "Tracing it into an ONNX graph")
+    progress.stage("Tracing it again, with its own attention" if earlier_notes else "Tracing it into an ONNX graph")
     manifest = source.manifest
-    try:
+    with reworded(PathFailedError):
         traced = trace_model(source.model, source.behaviour, manifest, fused)
-    except MachineError:
-        raise
-    except OnnxLossError as error:
-        raise PathFailedError(str(error)) from error
     for length in traced.doubtful_lengths:
         if length > cases.DEFAULT_MAX_LENGTH + 1:  # too long for the self-check to try
             raise PathFailedError(
@@ -203,7 +192,7 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
 
 
 def ask_pytorch(source: LoadedSource, traced: TracedCore, final_precision: str) -> Reference:
-    stages.begin("Computing PyTorch's losses, to compare with")
+    progress.stage("Computing PyTorch's losses, to compare with")
     roundings = tolerances.roundings(precision.named(final_precision))
     facts = traced.manifest.model
     own_cases = cases.for_self_check(facts, traced.doubtful_lengths)
@@ -218,7 +207,7 @@ def write(folder: Path, source: LoadedSource, traced: TracedCore) -> None:
     """Write all but the manifest."""
     from onnxloss.exporters.load import hf_tokenizer, inspection
 
-    stages.begin("Writing the graph and its fp32 weights")
+    progress.stage("Writing the graph and its fp32 weights")
     if source.tokenizer is not None:
         hf_tokenizer.save(source.tokenizer, folder)
         source.recipe.save_tokenizer(source.tokenizer, folder)
@@ -228,23 +217,12 @@ def write(folder: Path, source: LoadedSource, traced: TracedCore) -> None:
     folders.write_graphs(folder, traced.core, traced.manifest)
 
 
+@reworded(PathFailedError)
 def prove(
     folder: Path, manifest: Manifest, run: RunOptions, expected: Reference, shortcut: "Shortcut | None"
 ) -> Manifest:
-    """Returns the manifest with what was proved."""
-    stages.begin("Comparing the fp32 model with PyTorch")
-    try:
-        return _prove_against(folder, manifest, run, expected, shortcut)
-    except MachineError:
-        raise
-    except OnnxLossError as error:
-        raise PathFailedError(str(error)) from error
-
-
-def _prove_against(
-    folder: Path, manifest: Manifest, run: RunOptions, expected: Reference, shortcut: "Shortcut | None"
-) -> Manifest:
-    """model.onnx must match. The runner must too, with its shortcut or else without."""
+    """model.onnx must match. The runner must too, with its shortcut or else without. Returns what was proved."""
+    progress.stage("Comparing the fp32 model with PyTorch")
     tolerance = tolerances.for_reference(fp32.FORMAT.against_pytorch, expected)
     model_results = judge.check_model_onnx(folder, manifest, run, expected, tolerance)
     judge.raise_unless_passed(model_results)

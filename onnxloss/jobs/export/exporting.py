@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxloss import notices, stages
+from onnxloss import notices, progress
 from onnxloss.checks.parity.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
 from onnxloss.exporters.load.origin import Origin
@@ -50,7 +50,7 @@ def export(call: _ExportCall) -> Path:
     destination = Path(call.output) if call.output is not None else Path(f"{_short_name(job.origin)}-onnx")
     if not job.origin.is_live and job.origin.path.is_dir() and job.origin.path.resolve() == destination.resolve():
         raise OnnxLossError(f"{destination} is the model to export, so it was left alone. Choose another -o.")
-    with stages.shown(job.progress), staging.staged_folder(destination) as folder:
+    with progress.stages(job.progress), staging.staged_folder(destination) as folder:
         write(job, folder)
     return destination
 
@@ -76,7 +76,7 @@ def write(job: Export, folder: Path) -> None:
 
 
 def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
-    stages.begin("Starting PyTorch, and reading the model's config")
+    progress.stage("Starting PyTorch, and reading the model's config")
     from onnxloss.exporters.quiet import quiet
 
     with quiet():
@@ -86,10 +86,10 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
         if precision.named(job.precision).convert or job.single_file:
             manifest = lower_precision.convert(folder, manifest, job.options, job.run, reference)
         elif backends.of(job.run).is_device:
-            stages.begin(f"Comparing the model on {job.run.provider} with PyTorch")
+            progress.stage(f"Comparing the model on {job.run.provider} with PyTorch")
             manifest = folders.prove_again(folder, manifest, job.run, reference)
     if job.for_training:
-        stages.begin("Writing the files for training")
+        progress.stage("Writing the files for training")
         trained = artifacts.write(folder, manifest, manifest.trainable, AdamW(), accumulating=False)
         manifest = dataclasses.replace(manifest, trainable=trained)
     return manifest

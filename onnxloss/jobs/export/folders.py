@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxloss.checks.parity import judge, ties, tolerances
 from onnxloss.checks.parity.judge import CaseResult
 from onnxloss.checks.parity.reference import Reference
-from onnxloss.errors import MachineError, OnnxLossError
+from onnxloss.errors import OnnxLossError, reworded
 from onnxloss.graph import onnx_io, precision
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime import backends
@@ -31,21 +31,20 @@ def write_graphs(folder: Path, core: ir.Model, manifest: Manifest) -> None:
 def prove_again(folder: Path, manifest: Manifest, run: RunOptions, reference: Reference) -> Manifest:
     """Check a model in its final precision and on its provider, once it has been proved in fp32 on the CPU."""
     stored = precision.of(manifest)
-    try:
-        results = judge.check_folder(
-            folder, manifest, run, reference, tolerances.for_reference(stored.against_pytorch, reference)
-        )
-        judge.raise_unless_passed(results)
-    except MachineError:
-        raise
-    except OnnxLossError as error:
+
+    def explained(error: OnnxLossError) -> OnnxLossError:
         if not backends.of(run).is_device:
-            raise OnnxLossError(f"This model is right in fp32 but not in {stored.name}: {error}") from error
-        raise OnnxLossError(
+            return OnnxLossError(f"This model is right in fp32 but not in {stored.name}: {error}")
+        return OnnxLossError(
             f"This model is right in fp32 on the CPU, but not in {stored.name} on {run.provider}: "
             f"{str(error).rstrip('.')}. Export it without --provider. `onnxloss check --provider {run.provider}` then "
             "shows every difference."
-        ) from error
+        )
+
+    with reworded(explained):
+        tolerance = tolerances.for_reference(stored.against_pytorch, reference)
+        results = judge.check_folder(folder, manifest, run, reference, tolerance)
+        judge.raise_unless_passed(results)
     return with_parity(manifest, results)
 
 

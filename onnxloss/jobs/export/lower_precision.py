@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss import stages
+from onnxloss import progress
 from onnxloss.checks.parity import cases
 from onnxloss.checks.parity.reference import Reference
 from onnxloss.graph import cleanup, onnx_io, precision
@@ -50,7 +50,7 @@ def convert(
     core = onnx_io.load_core(fp32_folder)
     stored = precision.for_export(options.precision)
     if stored.convert is not None:
-        stages.begin(f"Converting the weights to {options.precision}")
+        progress.stage(f"Converting the weights to {options.precision}")
         calibrate = functools.partial(_calibrate, core, fp32_folder, fp32_manifest, run.mapped_on_cpu())
         core = pkgutil.resolve_name(stored.convert)(core, calibrate)
     manifest = dataclasses.replace(fp32_manifest, options=options)
@@ -58,10 +58,10 @@ def convert(
 
     if not backends.of(run).is_device and stored.proof_bytes is None:  # a CPU would hold 4 bytes a parameter
         run = run.mapped_on_cpu()
-    stages.begin(f"Comparing the {options.precision} model with PyTorch")
+    progress.stage(f"Comparing the {options.precision} model with PyTorch")
     manifest = folders.prove_again(folder, manifest, run, reference)
     if stored.convert is not None:
-        stages.begin(f"Measuring what {options.precision} costs in perplexity")
+        progress.stage(f"Measuring what {options.precision} costs in perplexity")
         fp32_losses = _prose_losses(fp32_folder, fp32_manifest, run.mapped_on_cpu())
         drift = _drift(fp32_losses, _prose_losses(folder, manifest, run))
         measured_on = "built-in text" if (folder / TOKENIZER_FILE).exists() else "random ids"

@@ -110,8 +110,8 @@ def convert(core: ir.Model, calibrate: Callable[[list[str]], Mapping[str, np.nda
     return halves.convert(cleanup.finish(core), embeddings_only=True)
 
 
-def is_from_before_0_5(graph: ir.Graph) -> bool:
-    """Whether this is an int8 core of release 0.4 or before, which divides by the scales in a node of its own."""
+def divides_by_scales_apart(graph: ir.Graph) -> bool:
+    """Whether this is an int8 core of an older form, which stored folders have: a node of its own divides by scales."""
     return any(node.op_type == "QuantizeLinear" and "axis" not in node.attributes for node in graph)
 
 

@@ -18,6 +18,9 @@ class MaskedRow(Request):
     attention_mask: np.ndarray | None = None  # [tokens]; None for all ones
     token_types: np.ndarray | None = None  # [tokens]; None for all zeros
 
+    def fed(self) -> list[np.ndarray]:
+        return [self.inputs()[0]]
+
     def inputs(self) -> np.ndarray:
         """[3, tokens]: the ids, the attention mask and the token types."""
         inputs = np.empty((3, len(self.ids)), np.int64)

@@ -20,6 +20,9 @@ class Seq2SeqRequest(Request):
     def size(self) -> int:
         return len(self.ids) + len(self.source)
 
+    def fed(self) -> list[np.ndarray]:
+        return [self.source, self.ids]
+
     @classmethod
     def of(
         cls, source: np.ndarray, labels: np.ndarray, facts: ModelFacts, source_mask: np.ndarray | None = None
