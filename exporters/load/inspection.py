@@ -118,9 +118,7 @@ def generation_document(model: Any) -> dict[str, Any]:
 def weight_names(model: torch.nn.Module) -> dict[str, str]:
     """Each parameter's and buffer's name, mapped to the first name of the same tensor. Tied weights have several."""
     first_names: dict[int, str] = {}
-    named_tensors = itertools.chain(
-        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
-    )
+    named_tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     return {name: first_names.setdefault(id(tensor), name) for name, tensor in named_tensors}
 
 

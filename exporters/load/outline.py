@@ -40,19 +40,17 @@ class Outline:
             is_tied=bool(tables & projections),
             largest_matrix=max((weight.shape[-2:].numel() for weight in weights), default=0),
             stored_bytes=sum(weight.numel() * (stored_type or weight.dtype).itemsize for weight in model.parameters()),
-            stacked_bytes=sum(weight.numel() * stored_type.itemsize for weight in _stacked(model))
-            if stored_type
-            else 0,
+            stacked_bytes=_stacked_count(model) * stored_type.itemsize if stored_type else 0,
             has_other_state=_has_other_state(model),
         )
 
 
-def _stacked(model: Any) -> list[torch.Tensor]:
+def _stacked_count(model: Any) -> int:
     transforms = get_model_conversion_mapping(model)
     steps = [step for transform in transforms for step in getattr(transform, "operations", None) or []]
     if not any(isinstance(step, MergeModulelist) for step in steps):
-        return []
-    return [weight for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name]
+        return 0
+    return sum(weight.numel() for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name)
 
 
 def _has_other_state(model: Any) -> bool:

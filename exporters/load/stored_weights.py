@@ -27,8 +27,6 @@ _LEFTOVER = re.compile(
     r"|(^|\.)(v_head|value_head|multiple_choice_head|pooler|seq_relationship|sop_classifier|mtp|nextn)[._]"
     f"|{inspection.OTHER_MODALITIES}"
 )
-# transformers reads the first of these that is there.
-
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _LISTED_NAMES = 3
 
@@ -36,9 +34,8 @@ _LISTED_NAMES = 3
 def read(location: Location, folder: Path, model: Any) -> dict[str, Tensor]:
     """The tensors that transformers will load from `folder`, where `location` lies. `model` may have no weights yet."""
     named_in_config = getattr(model.config, "transformers_weights", None)
-    forms = [
-        folder / form for form in ([named_in_config] if named_in_config else WEIGHT_FORMS) if (folder / form).is_file()
-    ]
+    names = [named_in_config] if named_in_config else WEIGHT_FORMS
+    forms = [folder / name for name in names if (folder / name).is_file()]
     tensors = [tensor for form in forms[:1] for tensor in _tensors(form)]
     others = []
     if location.is_local:

@@ -34,6 +34,7 @@ RECIPE = Recipe(
     auto_class=_auto_class,
     observe=behaviour.observe,
     context_length=inspection.context_length,
+    prepare_tokenizer=lambda found, *_: (found, {}),
     wrapper=Wrapper,
     example=_example,
     axes=[BATCH_SEQUENCE],

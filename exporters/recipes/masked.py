@@ -12,9 +12,8 @@ from onnxloss.exporters.recipes.recipe import Recipe
 from onnxloss.exporters.reference import own_loss
 from onnxloss.exporters.trace.wrapper import Wrapper, assume_same_sizes
 from onnxloss.graph import token_sets
+from onnxloss.graph.ops import BATCH_SEQUENCE
 from onnxloss.scoring.tasks import masked
-
-AXES = [["batch", "sequence"]] * 3
 
 
 class MaskedWrapper(torch.nn.Module):
@@ -64,7 +63,7 @@ RECIPE = Recipe(
     prepare_tokenizer=lambda found, *_: (found, {"mask_token_id": getattr(found.tokenizer, "mask_token_id", None)}),
     wrapper=MaskedWrapper,
     example=example,
-    axes=AXES,
+    axes=[BATCH_SEQUENCE] * 3,
     mark_token_sets=token_sets.mark_last_steps,
     answer_row=own_loss.answer_row,
 )

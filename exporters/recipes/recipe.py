@@ -30,10 +30,7 @@ class Recipe:
     context_length: Callable[[torch.nn.Module], int | None]
 
     # From what was found and the two languages, the tokenizer to store and the `ModelFacts` that it gives.
-    prepare_tokenizer: Callable[[Found, str | None, str | None], tuple[Found, dict[str, Any]]] = lambda found, *_: (
-        found,
-        {},
-    )
+    prepare_tokenizer: Callable[[Found, str | None, str | None], tuple[Found, dict[str, Any]]]
     save_tokenizer: Callable[[Any, Path], None] = lambda tokenizer, folder: None  # more than transformers does
 
     wrapper: Callable[[torch.nn.Module], torch.nn.Module]  # what is traced

@@ -16,7 +16,6 @@ from onnxloss.graph import token_sets
 from onnxloss.graph.contract import IGNORE
 from onnxloss.scoring.tasks import seq2seq
 
-AXES = [["sources", "sequence"], ["sources", "sequence"], ["batch", "target"], ["batch"]]
 # T5 has none of these. Its n_positions is only the length that it was trained on.
 _LENGTH_KEYS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_decoder_position_embeddings")
 _LABELS = [[5, 6, 7, IGNORE, IGNORE], [8, 9, 6, 7, 5]]
@@ -114,7 +113,7 @@ RECIPE = Recipe(
     save_tokenizer=seq2seq_tokenizer.save_forms,
     wrapper=Seq2SeqWrapper,
     example=example,
-    axes=AXES,
+    axes=[["sources", "sequence"], ["sources", "sequence"], ["batch", "target"], ["batch"]],
     mark_token_sets=token_sets.mark_all_steps,
     shortcut=Shortcut({"whole_rows": True}, "Sources are never padded"),
     answer_row=own_loss.answer_row,

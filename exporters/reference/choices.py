@@ -22,7 +22,7 @@ from onnxloss.row_answer import TIMES_ROUNDING_ERROR
 _TOP_K = (torch.topk, Tensor.topk)
 _BEST = (torch.max, Tensor.max, torch.argmax, Tensor.argmax)
 _ABOVE = (torch.gt, Tensor.gt, Tensor.__gt__)
-_LAST_PLACE = 2**-23
+LAST_PLACE = 2**-23  # of a float32, relative to its size
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Replay(_Choosing):
 
     def decide(self, choice: _Choice, scores: Tensor) -> Tensor:
         choice, exact_scores, margins = next(self._recorded)
-        moves = (choice.deciding_scores(scores) - exact_scores).abs().maximum(exact_scores.abs() * _LAST_PLACE)
+        moves = (choice.deciding_scores(scores) - exact_scores).abs().maximum(exact_scores.abs() * LAST_PLACE)
         tie_margin = TIMES_ROUNDING_ERROR * float(moves.nan_to_num(0, posinf=0).max())  # masked scores are infinite
         self.tie_margins.append(tie_margin)
         self.is_tied |= (margins <= tie_margin).reshape(self.length, -1).any(dim=1)

@@ -18,7 +18,6 @@ from onnxloss.row_answer import RowAnswer, RowTies
 
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _PRODUCTS = (functional.linear, torch.addmm, *_MATMULS)
-_LAST_PLACE = 2**-23  # of a float32, relative to its size
 _POSITIONS_AT_A_TIME = 64  # logits can take gigabytes, so no step copies all of them
 
 
@@ -46,7 +45,7 @@ class Rounding(torch.overrides.TorchFunctionMode):
     def _add_noise(self, result: torch.Tensor) -> torch.Tensor:
         """In place, result[..., i, j] *= 1 + a[i] * b[j] * 2**-23, which costs far less than noise for each entry."""
         row_noise, column_noise = (torch.randn(size, generator=self._random) for size in result.shape[-2:])
-        column_noise *= _LAST_PLACE
+        column_noise *= choices.LAST_PLACE
         parts = result.split(_POSITIONS_AT_A_TIME, dim=-2)
         for part, own_row_noise in zip(parts, row_noise.split(_POSITIONS_AT_A_TIME), strict=True):
             part.addcmul_(part, torch.outer(own_row_noise, column_noise))

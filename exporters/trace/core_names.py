@@ -48,6 +48,5 @@ def name_signature(
             length = "past" if value.is_graph_input() else "total_sequence"
             value.shape = ir.Shape(["batch", kv_heads, length, head_size])
         else:
-            value.shape = ir.Shape(
-                [size if isinstance(size, int) else axis_names.get(str(size)) for size in value.shape]
-            )
+            sizes = [size if isinstance(size, int) else axis_names.get(str(size)) for size in value.shape]
+            value.shape = ir.Shape(sizes)

@@ -6,13 +6,10 @@ from typing import Any
 import torch
 import transformers
 
+from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.load import loading
 from onnxloss.exporters.trace.symbolic import marked_node
 from onnxloss.graph.contract import Span
-
-
-class NotMarkableError(Exception):
-    """This model's attention is not what the marked node computes."""
 
 
 class AttentionMarker:
@@ -57,10 +54,10 @@ class AttentionMarker:
         """`softcap` and `s_aux`, the sinks, are as in graph/attention.py, which also gives the shapes."""
         span = next((span for mask, span in self._masks if mask is attention_mask), None)
         if span is None:
-            raise NotMarkableError("its mask is not a causal, sliding or chunked one from transformers")
+            raise OnnxLossError("its mask is not a causal, sliding or chunked one from transformers")
         other_tensors = [name for name, x in keywords.items() if torch.is_tensor(x) and name != "position_ids"]
         if other_tensors:
-            raise NotMarkableError(f"its attention also takes {', '.join(other_tensors)}")
+            raise OnnxLossError(f"its attention also takes {', '.join(other_tensors)}")
         self.call_count += 1
         batch_size, heads, length, head_size = query.shape
         attributes = {
@@ -91,7 +88,4 @@ def _matching_span(mask_function: Callable, size: int) -> Span | None:
     if size:
         candidates[Span(window=size)] = causal & (query - key < size)
         candidates[Span(chunk=size)] = causal & (query // size == key // size)
-    for span, visible_in_span in candidates.items():
-        if (visible_in_span == visible).all():
-            return span
-    return None
+    return next((span for span, visible_in_span in candidates.items() if (visible_in_span == visible).all()), None)

@@ -1,7 +1,7 @@
 """Mark state-space and linear-attention layers as the recurrences of graph/recurrence.py.
 
-Their PyTorch forms loop over tokens or chunks, and a trace would unroll that loop for one length only. families.py puts
-these in their place. They keep transformers' argument names, since it passes them by keyword.
+Their PyTorch forms loop over tokens or chunks, and a trace would unroll that loop for one length only. These take their
+place, through exporters/families. They keep transformers' argument names, since it passes them by keyword.
 """
 
 import math

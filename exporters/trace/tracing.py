@@ -25,7 +25,7 @@ from onnxloss.exporters.load import inspection, lazy_weights
 from onnxloss.exporters.load.behaviour import Behaviour
 from onnxloss.exporters.load.copying import private_copy
 from onnxloss.exporters.trace import conversion, core_names, guards, rotary
-from onnxloss.exporters.trace.mark_attention import AttentionMarker, NotMarkableError
+from onnxloss.exporters.trace.mark_attention import AttentionMarker
 from onnxloss.exporters.trace.mark_modules import mark_modules
 from onnxloss.exporters.trace.past import CachedWrapper
 from onnxloss.graph import normalise, weights
@@ -63,8 +63,6 @@ def trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fuse
             return _trace(private_copy(model), behaviour, manifest, fused)
     except OnnxLossError:
         raise
-    except NotMarkableError as error:
-        raise OnnxLossError(str(error)) from None
     except Exception as error:  # the model's code, torch.export and onnxscript raise all kinds
         memory.raise_if_it_ran_out(error, "traced the model")
         logging.getLogger("onnxloss").info("The trace failed:", exc_info=True)
@@ -127,7 +125,7 @@ def _mark_attention(model: torch.nn.Module, call: _Call) -> int | None:
     marker = AttentionMarker(model)
     call.wrapper(**call.arguments)  # the marker learns each mask's span
     if not marker.call_count:
-        raise NotMarkableError("it does not use transformers' attention interface")
+        raise OnnxLossError("it does not use transformers' attention interface")
     return max(span.window or span.chunk for span in marker.spans if span is not None) or None
 
 
