@@ -29,11 +29,8 @@ def file_digest(path: Path) -> str:
 
 def stamp(files: Iterable[Path]) -> str:
     """A digest that changes when any of the files does, without reading them."""
-    facts = []
-    for file in sorted(files):
-        status = file.stat()
-        facts.append((file.name, status.st_size, status.st_mtime_ns))
-    return digest(facts)
+    statuses = ((file.name, file.stat()) for file in sorted(files))
+    return digest([(name, status.st_size, status.st_mtime_ns) for name, status in statuses])
 
 
 def exports() -> list[Path]:

@@ -11,20 +11,15 @@ DEFAULT = "default"
 _FOLDER_OF_OTHERS = "additional_chat_templates"
 
 
-def in_own_files(folder: Path) -> dict[str, str]:
-    """Each template that has a file to itself, by its name."""
+def read(folder: Path) -> dict[str, str]:
+    """Each template by its name."""
     files = {file.stem: file for file in sorted(folder.glob(f"{_FOLDER_OF_OTHERS}/*.jinja"))}
     if (folder / TEMPLATE_FILE).is_file():
         files[DEFAULT] = folder / TEMPLATE_FILE
+    if not files:  # older checkpoints keep them in the tokenizer's config
+        stored = model_config.read_json(folder / TOKENIZER_CONFIG_FILE).get("chat_template") or []
+        return {DEFAULT: stored} if isinstance(stored, str) else {entry["name"]: entry["template"] for entry in stored}
     try:
         return {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
     except UnicodeError:
         raise OnnxLossError(f"A chat template in {folder} is not UTF-8. Save it as UTF-8.") from None
-
-
-def read(folder: Path) -> dict[str, str]:
-    """Each template by its name. Older checkpoints keep them in the tokenizer's config."""
-    if templates := in_own_files(folder):
-        return templates
-    stored = model_config.read_json(folder / TOKENIZER_CONFIG_FILE).get("chat_template") or []
-    return {DEFAULT: stored} if isinstance(stored, str) else {entry["name"]: entry["template"] for entry in stored}

@@ -100,8 +100,4 @@ def _token_id(value: Any, vocab_size: int) -> int | None:
 
 def _first_size(config: Config, *names: str) -> int | None:
     """The first of these settings that is a positive whole number."""
-    for name in names:
-        value = config.get(name)
-        if isinstance(value, int) and value > 0:
-            return value
-    return None
+    return next((value for value in map(config.get, names) if isinstance(value, int) and value > 0), None)

@@ -84,11 +84,7 @@ def from_texts(texts: Iterable[str], tokenizer: Tokenizer, facts: ModelFacts, se
     """The texts are joined by EOS and cut into blocks. The last blocks are held out."""
     assert settings.block is not None
     separator = np.array([] if facts.eos_token_id is None else [facts.eos_token_id], np.int32)
-    parts = []
-    for text in texts:
-        if text:
-            parts += [tokenizer.encode(text).ids, separator]
-    ids = np.concatenate(parts)
+    ids = np.concatenate([part for text in texts if text for part in (tokenizer.encode(text).ids, separator)])
     # A last block of one token would have no target.
     blocks = [ids[start : start + settings.block] for start in range(0, len(ids) - 1, settings.block)]
     if not blocks:

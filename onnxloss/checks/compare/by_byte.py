@@ -67,11 +67,7 @@ class _Run:
 
 
 def compare(
-    base: Model,
-    others: Sequence[Model],
-    documents: Sequence[AnyDocument],
-    options: Method,
-    show_progress: bool,
+    base: Model, others: Sequence[Model], documents: Sequence[AnyDocument], options: Method, show_progress: bool
 ) -> list[Comparison]:
     def run(model: Model, bos: bool | None) -> _Run:
         texts: list[WindowedText] = []

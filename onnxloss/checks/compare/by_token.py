@@ -112,12 +112,10 @@ def compare(
     base_seconds, *others_seconds = seconds.tolist()
     comparisons = []
     for other, tally, watch, own_seconds in zip(others, tallies, watches, others_seconds, strict=True):
-        figures = (
-            own_figures(base, tally.base_losses, base_seconds),
-            own_figures(other, tally.other_losses, own_seconds),
-        )
+        of_base = own_figures(base, tally.base_losses, base_seconds)
+        of_other = own_figures(other, tally.other_losses, own_seconds)
         notices = watch.notices + _about_unshared_ids(base, other, tally.unshared.mean)
-        comparison = comparison_of(*figures, count, options.protocol, corpus.windowing, notices)
+        comparison = comparison_of(of_base, of_other, count, options.protocol, corpus.windowing, notices)
         comparisons.append(dataclasses.replace(tally.add_figures_to(comparison), failures=watch.failures))
     return comparisons
 

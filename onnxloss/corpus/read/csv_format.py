@@ -137,11 +137,8 @@ def _name_cells(names: list[str], cells: list[str], separator: str) -> dict[str,
             f"must come first, and text that holds {separator!r} needs quotes"
             + (f". {_IF_PLAIN}" if separator == "\t" else "")
         )
-    fields = {}
-    for number, (name, cell) in enumerate(zip(names, cells, strict=False), start=1):
-        if name or cell:
-            fields[name or f"column_{number}"] = cell
-    return fields
+    columns = enumerate(zip(names, cells, strict=False), start=1)
+    return {name or f"column_{number}": cell for number, (name, cell) in columns if name or cell}
 
 
 class _Lines:

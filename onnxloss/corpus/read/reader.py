@@ -134,11 +134,8 @@ def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any
             return
         with streams.decoded(stream, file.name, options.encoding) as text:
             entries = _parse(text, file_format, file.name, options)
-            if (
-                file_format in ("json", "jsonl")
-                and named_format != "jsonl"
-                and streams.opening(first_bytes).startswith(b"{")
-            ):
+            may_be_one_value = file_format in ("json", "jsonl") and named_format != "jsonl"
+            if may_be_one_value and streams.opening(first_bytes).startswith(b"{"):
                 yield from _whole_table(entries, file.name, options)
             else:
                 yield from ((f"line {number}", value) for number, value in entries)

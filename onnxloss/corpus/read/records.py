@@ -11,10 +11,11 @@ from onnxloss.corpus.read import fields, formats
 from onnxloss.corpus.read.arrow_format import ArrowRow
 from onnxloss.corpus.read.fields import Fields
 from onnxloss.corpus.read.formats import Fault
+from onnxloss.errors import BadRowError
 from onnxloss.notices import tell, warn
 from onnxloss.options.reading import MESSAGES_FIELD, ReadOptions
 from onnxloss.scoring.chat import conversations
-from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
+from onnxloss.scoring.chat.conversations import Conversation
 from onnxloss.scoring.rows.prepared import ContextAndText
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -34,10 +35,6 @@ class Record:
         return sum(len(document) if isinstance(document, str) else document.characters for document in documents)
 
 
-class _BadRecordError(Exception):
-    """Its message is the reason of a `Fault`."""
-
-
 def read(value: Any, options: ReadOptions) -> Record | Fault:
     is_bare = isinstance(value, str) or (options.chat and isinstance(value, list))
     row = {options.text_field: value} if is_bare else value
@@ -48,7 +45,7 @@ def read(value: Any, options: ReadOptions) -> Record | Fault:
         scored = _choices(meant, options) if options.choice_fields else [_main_field(meant, options)]
         items = [_item(name, own_value, meant, options) for name, own_value in scored]
         group = [_find(row, name, "--group-by") for name in options.group_fields] or None
-    except (_BadRecordError, BadConversationError) as error:
+    except BadRowError as error:
         return Fault(str(error))
     return Record(row, items, group)
 
@@ -85,7 +82,7 @@ def _choices(row: Fields, options: ReadOptions) -> list[tuple[str, Any]]:
         except (ValueError, RecursionError):
             value = None
     if not isinstance(value, list) or not value or conversations.looks_like_messages(value):
-        raise _BadRecordError(
+        raise BadRowError(
             f'the field {name!r} holds no list of choices, such as ["yes", "no"]. Give --choices such a field, '
             "or several fields with commas between them"
         )
@@ -117,29 +114,29 @@ def _find(row: Fields, name: str, flag: str) -> Any:
         present = ", ".join(map(repr, itertools.islice(fields.names_for_find(row), 100)))[:300] or "none"
         has_messages = flag == "--field" and any(map(conversations.looks_like_messages, row.values()))
         chat_advice = ", or pass --chat" if has_messages and name != MESSAGES_FIELD else ""
-        raise _BadRecordError(f"{problem}. The fields are: {present}. Pick one with {flag}{chat_advice}")
+        raise BadRowError(f"{problem}. The fields are: {present}. Pick one with {flag}{chat_advice}")
     return value
 
 
 def _not_null(name: str, value: Any) -> Any:
     if value is None:
-        raise _BadRecordError(f"the field {name!r} is null, not text")
+        raise BadRowError(f"the field {name!r} is null, not text")
     return value
 
 
 def _text(name: str, value: Any, options: ReadOptions) -> str:
     if conversations.looks_like_messages(value):
-        raise _BadRecordError(f"the field {name!r} holds messages, not text. To score conversations, pass --chat")
+        raise BadRowError(f"the field {name!r} holds messages, not text. To score conversations, pass --chat")
     if not isinstance(_not_null(name, value), str):
-        raise _BadRecordError(f"the field {name!r} is {value!r:.40}, not text")
+        raise BadRowError(f"the field {name!r} is {value!r:.40}, not text")
     if _SURROGATE.search(value):
-        raise _BadRecordError(f"the field {name!r} holds half of a surrogate pair, which is not Unicode")
+        raise BadRowError(f"the field {name!r} holds half of a surrogate pair, which is not Unicode")
     if options.for_score and len(value) > formats.ROW_LIMIT:
-        raise _BadRecordError(formats.TOO_LONG.reason)
+        raise BadRowError(formats.TOO_LONG.reason)
     return value
 
 
 def _within_limit(conversation: Conversation) -> Conversation:
     if conversation.characters > formats.ROW_LIMIT:
-        raise _BadRecordError(f"the conversation is past the limit of {formats.ROW_LIMIT:,} characters. Split it")
+        raise BadRowError(f"the conversation is past the limit of {formats.ROW_LIMIT:,} characters. Split it")
     return conversation

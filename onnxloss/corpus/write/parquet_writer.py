@@ -35,10 +35,7 @@ def input_schema(records: Iterable[Fields]) -> Any:
             if columns is not None:
                 found = [columns.batch.schema]
             else:
-                found = [
-                    _inferred_schema(group)
-                    for group in grouping.by_size(run, fields.size_in_memory, _PYTHON_GROUP_BYTES)
-                ]
+                found = list(map(_inferred_schema, grouping.by_size(run, fields.size_in_memory, _PYTHON_GROUP_BYTES)))
             schemas += [schema for schema in found if schema not in schemas[-1:]]
         if len(schemas) == 1:
             return schemas[0]

@@ -15,7 +15,6 @@ from onnxloss.scoring.chat import stored
 
 Message = dict[str, Any]
 
-
 SHAREGPT_FIELD = "conversations"
 NO_TURNS = (
     'no conversation has a message with the role "assistant", other than of weight 0. '
@@ -129,7 +128,7 @@ def _read_variables(given: Any) -> dict[str, Any]:
     return {name: value for name, value in variables.items() if value is not None}
 
 
-def reply_to(prompt: Any, reply: Any, row: Mapping[str, Any] | None = None) -> Conversation:
+def reply_to(prompt: Any, reply: Any, row: Mapping[str, Any] | None) -> Conversation:
     """`prompt`, then `reply`, of which only the reply counts. Each is a list of messages, or the text of one message.
 
     Preference data often hold the whole conversation as the reply. The prompt is then taken once.

@@ -1,4 +1,4 @@
-"""The definitions of perplexity. Each `Protocol` holds all of its own rules, so no other code tests its name.
+"""The definitions of perplexity. Each `Protocol` holds all of its own rules.
 
 docs/protocols.md gives the same definitions in words.
 """

@@ -40,9 +40,8 @@ class Method(PerplexityOptions):
 
     @classmethod
     def of(cls, options: ProtocolOptions, has_sources: bool) -> "Method":
-        return options.part(
-            cls, protocol=protocols.by_name(options.protocol, options.chat_turns), has_sources=has_sources
-        )
+        protocol = protocols.by_name(options.protocol, options.chat_turns)
+        return options.part(cls, protocol=protocol, has_sources=has_sources)
 
     def __post_init__(self) -> None:
         if self.wikitext and self.protocol.turns:
@@ -63,7 +62,7 @@ class WindowedCorpus:
         tokenizer: Tokenizer,
         context_length: int | None,
         options: Method,
-        observe: TextObserver | None = None,
+        observe: TextObserver | None,
     ) -> None:
         self.windowing = options.windowing(context_length)
         self.size = Size()

@@ -27,7 +27,7 @@ def sliding(ids: np.ndarray, window: int, stride: int, bos_id: int | None = None
             return
         window_ids = ids[start : start + window]
         if bos_id is not None and start > 0:
-            window_ids = prepend(bos_id, window_ids[1:])
+            window_ids = np.insert(window_ids[1:], 0, bos_id)
         yield Request.next_tokens(window_ids, first=first_unscored - start, start=start)
         first_unscored = start + len(window_ids)
 
@@ -52,9 +52,5 @@ def disjoint(ids: np.ndarray, window: int, first: int = 1, bos_id: int | None = 
     for start in range(0, len(ids) - window + 1, window):
         window_ids = ids[start : start + window]
         if bos_id is not None:
-            window_ids = prepend(bos_id, window_ids[1:])
+            window_ids = np.insert(window_ids[1:], 0, bos_id)
         yield Request.next_tokens(window_ids, first, start)
-
-
-def prepend(token_id: int, ids: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.array([token_id], ids.dtype), ids])

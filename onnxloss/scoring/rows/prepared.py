@@ -22,8 +22,6 @@ ContextAndText = tuple[str | None, Document]  # the context is None for a text t
 
 @dataclass(frozen=True)
 class PreparedText:
-    """A text that is ready to score."""
-
     text: str
     tokens: Tokens  # those that its result shows, so without its context's
     requests: list[Request]
@@ -48,9 +46,8 @@ class PreparedText:
         if in_all.bytes and len(tokens):
             in_targets = scored_text.measure(tokenizer, text, tokens, is_target).unread
         in_the_rest = row_notices.flag(row_notices.UNREADABLE_CONTEXT, in_all != in_targets)
-        return cls(
-            text, tokens, requests, is_target, in_targets, list(dict.fromkeys(notices + in_the_rest)), cut_tokens
-        )
+        other_notices = list(dict.fromkeys(notices + in_the_rest))
+        return cls(text, tokens, requests, is_target, in_targets, other_notices, cut_tokens)
 
     @property
     def target_count(self) -> int:

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +15,9 @@ from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.perplexity.totals import exp
 from onnxloss.scoring.rows.answers import AnsweredText
 from onnxloss.scoring.text.row_notices import RowNotice, charge
+from onnxloss.scoring.text.scored_text import WORD
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import CAUSAL
-
-_WORD = re.compile(r"\S+")
 
 
 @dataclass(frozen=True)
@@ -89,10 +87,10 @@ class LogLikelihood:
     notices: list[Notice] = field(default_factory=list, compare=False)
 
 
-def to_loglikelihood(values: TargetValues, task: str, notices: Sequence[Notice] = ()) -> LogLikelihood:
+def to_loglikelihood(values: TargetValues, task: str, notices: list[Notice]) -> LogLikelihood:
     nll = float(values["loss"].sum(dtype=np.float64))
     logprob = 0.0 - nll  # -nll would give -0.0 for an empty continuation
-    return LogLikelihood(logprob, bool(values["greedy"].all()), len(values["loss"]), task, list(notices))
+    return LogLikelihood(logprob, bool(values["greedy"].all()), len(values["loss"]), task, notices)
 
 
 def to_choices(choices: Sequence[AnsweredText], task: str, of_the_call: Sequence[Notice] = ()) -> Choices:
@@ -160,13 +158,13 @@ def token_scores(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions
 
 def word_scores(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions) -> Iterator[WordScore]:
     """A token that the tokenizer adds, such as a final EOS, belongs to no word."""
-    word_ends = np.fromiter((word.end() for word in _WORD.finditer(text.text)), np.int64)
+    word_ends = np.fromiter((word.end() for word in WORD.finditer(text.text)), np.int64)
     if not len(word_ends):
         return
     own = np.flatnonzero(~text.tokens.is_added)
     bounds = first_tokens(text.tokens.offsets[own, 0], word_ends)
     target_of_token = np.cumsum(text.is_target) - 1
-    for word, start, stop in zip(_WORD.finditer(text.text), bounds, bounds[1:], strict=False):
+    for word, start, stop in zip(WORD.finditer(text.text), bounds, bounds[1:], strict=False):
         if start == stop or not text.is_target[own[start]]:
             yield WordScore(word[0], word.start(), word.end(), None, None)
             continue

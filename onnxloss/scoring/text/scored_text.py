@@ -11,7 +11,7 @@ from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.scoring.text.tokens import Tokens
 from onnxloss.scoring.text.unread import Unread
 
-_WORD = re.compile(r"\S+")
+WORD = re.compile(r"\S+")
 _SPACE = re.compile(r"\s")
 _TWO_NON_SPACES = re.compile(r"\S\S")
 
@@ -27,7 +27,7 @@ class Size:
 
 
 def count_words(text: str) -> int:
-    return sum(1 for _ in _WORD.finditer(text))
+    return sum(1 for _ in WORD.finditer(text))
 
 
 def measure(

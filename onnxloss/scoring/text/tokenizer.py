@@ -55,8 +55,7 @@ class Tokenizer:
             raise damaged(path, first_line(error)) from error
         switch_off_training_settings(self._backend)
         config = model_config.read_json(path.with_name(TOKENIZER_CONFIG_FILE))
-        self.splits_special_tokens = bool(config.get("split_special_tokens"))  # tokenizer.json cannot hold this
-        self._backend.encode_special_tokens = self.splits_special_tokens
+        self._backend.encode_special_tokens = bool(config.get("split_special_tokens"))  # tokenizer.json cannot hold it
         self.facts, self._folder = facts, path.parent
         self._is_dropped: dict[str, bool] = {}
         self._texts: dict[int, str] = {}

@@ -41,10 +41,6 @@ class _Row:
     def is_one_text(self) -> bool:
         return self.width == len(self.requests[-1].ids)
 
-    def shared_prefix_length(self, ids: np.ndarray) -> int:
-        """With the last request added. In sorted order, no earlier one shares more."""
-        return shared_length(self.requests[-1].ids, ids)
-
     def add(self, number: int, ids: np.ndarray, shared: int = 0) -> None:
         """The first `shared` ids take the columns of the last request's."""
         columns = np.arange(len(ids), dtype=np.int64) + (self.width - shared)
@@ -86,7 +82,7 @@ def _pack(ids_by_request: dict[int, np.ndarray], layout: Layout) -> list[_Row]:
     rows: list[_Row] = []
     for number in sorted(ids_by_request, key=dictionary_order):
         ids = ids_by_request[number]
-        shared = rows[-1].shared_prefix_length(ids) if rows else 0
+        shared = shared_length(rows[-1].requests[-1].ids, ids) if rows else 0  # no earlier request shares more
         if not rows or not _fits(rows[-1], len(ids), shared, layout):
             rows.append(_Row())
             shared = 0

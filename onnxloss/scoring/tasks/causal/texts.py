@@ -27,14 +27,13 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
     prepared = []
     for context, text in items:
         if isinstance(text, Conversation):
-            prepared.append(_conversation(tokenizer, text, context_length, options))
+            prepared.append(_conversation(tokenizer, text, options))
         elif context is None:
             prepared.append(_with_word_boundary(_text_alone(tokenizer, text, windowing), options, windowing.window))
         else:
             window = options.window or context_length or _NO_LIMIT
-            prepared.append(
-                _with_word_boundary(_continuation(tokenizer, context, text, window, options), options, window)
-            )
+            continuation = _continuation(tokenizer, context, text, window, options)
+            prepared.append(_with_word_boundary(continuation, options, window))
     return prepared
 
 
@@ -75,12 +74,10 @@ def _with_word_boundary(text: PreparedText, options: ScoreOptions, window: int) 
     return dataclasses.replace(text, after_the_end=after_the_end, other_notices=text.other_notices + notices)
 
 
-def _conversation(
-    tokenizer: Tokenizer, conversation: Conversation, context_length: int | None, options: ScoreOptions
-) -> PreparedText:
+def _conversation(tokenizer: Tokenizer, conversation: Conversation, options: ScoreOptions) -> PreparedText:
     options.refuse_for_chat()
     protocol = protocols.for_chat(options.counted_turns)
-    windowing = protocol.windowing(context_length, options.window, options.stride)
+    windowing = protocol.windowing(tokenizer.facts.context_length, options.window, options.stride)
     (chat,) = protocol.make_requests([conversation], tokenizer, windowing)
     notices = row_notices.flag(row_notices.NO_TURN, not chat.requests)
     cut_tokens = chat.requests[-1].start if chat.requests else 0
