@@ -9,6 +9,9 @@ LOWEST ?= .venv-lowest
 JOBS ?= 2
 STANDIN = build/standin
 OPENVINO = build/openvino
+# With QUICK=1, test-docs and test-install run the part that CI does.
+ONLY_QUICK = $(if $(QUICK),and quick)
+SLOW = slow and not (train or large)
 comma = ,
 # The tests read its chat templates, and never import it.
 TEMPLATES = --quiet --no-compile --no-deps trl==1.20.0
@@ -22,9 +25,9 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 # $(call environment,FOLDER,PACKAGES)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
-.PHONY: demo test standin openvino lint test-train test-cuda test-cuda-here test-lowest test-makers \
+.PHONY: demo test test-slow standin openvino lint test-train test-cuda test-cuda-here test-lowest test-makers \
 	test-install test-docs test-tokenizers test-large test-8b example-js lint-workflow \
-	bench bench-memory bench-files bench-int8 bench-train bench-dry-run architectures reproduce
+	bench bench-more bench-memory bench-int8 bench-train bench-dry-run architectures reproduce
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss export gpt2
@@ -33,6 +36,9 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal
+
+test-slow: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal -m "$(SLOW)"
 
 # mypy finds packages by their folders, so it gets the tree as it is installed.
 lint: $(VENV)/.dev
@@ -63,15 +69,16 @@ test-cuda-here:
 
 test-lowest: $(LOWEST)/.ready
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -q -n $(JOBS) --dist worksteal
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -q -n $(JOBS) --dist worksteal -m "$(SLOW)"
 
 test-makers: $(VENV)/.dev $(OPTIMUM)/.ready $(GENAI)/.ready
 	$(VENV)/bin/pytest -q -m makers tests/test_makers.py
 
 test-install: $(VENV)/.dev
-	$(VENV)/bin/pytest -q -m install tests/test_install.py
+	$(VENV)/bin/pytest -q -m "install $(ONLY_QUICK)" tests/test_install.py
 
 test-docs: $(VENV)/.dev $(TRAIN)/.ready
-	TRAIN_PYTHON=$(abspath $(TRAIN))/bin/python $(VENV)/bin/pytest -q -m docs tests/test_docs.py
+	TRAIN_PYTHON=$(abspath $(TRAIN))/bin/python $(VENV)/bin/pytest -q -m "docs $(ONLY_QUICK)" tests/test_docs.py
 
 test-tokenizers: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --hypothesis-profile long tests/scoring/text/test_tokenizers.py
@@ -95,19 +102,18 @@ lint-workflow:
 
 bench: $(VENV)/.bench $(OPTIMUM)/.ready
 	$(BENCH).memory
-	$(BENCH).files
 	$(BENCH).footprint
 	$(BENCH).speed gpt2 long pairs paragraphs choices
+
+bench-more: $(VENV)/.bench
 	$(BENCH).speed HuggingFaceTB/SmolLM2-360M long
 	$(BENCH).wide
 	$(BENCH).recurrent
 	$(BENCH).other_tasks
+	$(BENCH).files
 
 bench-memory: $(VENV)/.dev
 	$(BENCH).memory
-
-bench-files: $(VENV)/.dev
-	$(BENCH).files
 
 bench-int8: $(VENV)/.dev
 	$(BENCH).int8
@@ -157,7 +163,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt
 $(VENV)/.bench: export CMAKE_ARGS = -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF
 $(VENV)/.bench: $(VENV)/.dev
 	$(VENV)/bin/pip install --quiet --no-compile --no-deps openvino nncf
-	$(call environment,$(VENV),minicons ctranslate2 llama-cpp-python networkx ninja pydot scikit-learn scipy tabulate)
+	$(call environment,$(VENV),ctranslate2 llama-cpp-python networkx ninja pydot scikit-learn scipy tabulate)
 
 $(TRAIN)/.ready: pyproject.toml constraints.txt
 	$(call environment,$(TRAIN),-e ".[train$(comma)test]")

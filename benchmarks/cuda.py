@@ -20,6 +20,7 @@ import onnxloss
 from benchmarks import llama_1b
 from benchmarks.tables import markdown
 from onnxloss.options.models import RunOptions
+from onnxloss.runtime import backends
 from onnxloss.scoring.request import Request
 
 DEVICE = "cuda"
@@ -86,7 +87,7 @@ def in_own_process(function, *arguments, **keywords):
 
 
 def main():
-    RunOptions(DEVICE).ensure_usable()
+    backends.of(RunOptions(provider=DEVICE)).ensure_usable()
     rows, misses = [], []
     with tempfile.TemporaryDirectory() as scratch:
         source = llama_1b.save(Path(scratch, "source"))

@@ -41,9 +41,9 @@ def main(*names):
     ]
     for name in names or MODELS:
         measured = measure(name, text, windows)  # first, since another run may write its own row meanwhile
-        rows = {row[0]: row for row in [*read_rows("performance.md", "int8"), measured]}
+        rows = {row[0]: row for row in [*read_rows("int8.md", "int8"), measured]}
         print(table := markdown(header, rows.values()), flush=True)
-        write_section("performance.md", "int8", table)
+        write_section("int8.md", "int8", table)
 
 
 if __name__ == "__main__":

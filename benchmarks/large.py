@@ -86,7 +86,7 @@ def main():
     header = ["Work", "Seconds", "Held, GB", "Whole peak, GB", "Disk, GB"]
     print(table := markdown(header, [[work, *usage.cells()] for work, usage in usages.items()]))
     write_section(
-        "performance.md", size, f"{timing.machine()}, {psutil.virtual_memory().total / 2**30:.0f} GiB.\n\n{table}"
+        "large-models.md", size, f"{timing.machine()}, {psutil.virtual_memory().total / 2**30:.0f} GiB.\n\n{table}"
     )
     sys.exit(0 if all(usage.held <= MOST_GB[size] * 1e9 for usage in usages.values()) else 1)
 

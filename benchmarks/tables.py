@@ -18,10 +18,11 @@ def read_rows(page, name):
     return [line[2:-2].split(" | ") for line in table.splitlines()[2:]]
 
 
-def publish(name, table, page="performance.md"):
+def publish(name, table, page=None):
     """Print a table of timings, and write it into the docs, under the machine that it was measured on."""
     print(text := f"{timing.machine()}.\n\n{table}", flush=True)
-    write_section(page, name, text)
+    pages = (own for own in ("performance.md", "more-benchmarks.md") if f"<!-- {name} -->" in (DOCS / own).read_text())
+    write_section(page or next(pages, "performance.md"), name, text)
 
 
 def write_section(page, name, text):

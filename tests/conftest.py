@@ -17,6 +17,7 @@ from onnxloss.cli.main import app
 from support import chats, tiny
 from support.local_hub import LocalHub
 
+pytest_plugins = ["support.skips"]
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
 settings.load_profile("quick")  # --hypothesis-profile chooses another

@@ -26,6 +26,7 @@ OURS = re.compile(r"\[\d+:\d\d\] |Preparing |Scored |Perplexity: |Took |Already 
 NUMBER = re.compile(r"[-+]?\d+(?:,\d{3})*(?:\.\d+)?(?:e-\d+)?")
 TIMING = re.compile(r"\d s\b|a second")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+QUICK = ("README.md", "graph.md", "python.md", "score.md", "surprisal.md")  # they need only gpt2
 QUESTION = {
     "id": "1",
     "question": "What melts in the sun?",
@@ -94,7 +95,14 @@ def says_the_same(shown, printed, checks_numbers):
 
 
 @pytest.mark.docs
-@pytest.mark.parametrize("page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.quick] if page.name in QUICK else [])
+        for page in PAGES
+        if SNIPPET.search(page.read_text())
+    ],
+)
 def test_each_snippet_prints_what_its_page_shows(page, home):
     for language, code, shown in SNIPPET.findall(page.read_text()):
         status, stdout, stderr = run(language, code, home)

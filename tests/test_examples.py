@@ -9,6 +9,7 @@ import transformers
 
 from support import corpora, signatures, truth
 
+pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

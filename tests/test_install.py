@@ -43,21 +43,22 @@ def assert_scores(onnxloss, folder, gpt2):
     assert json.loads(result.stdout)["loss"] == pytest.approx(expected, abs=1e-5)
 
 
-def test_the_wheel_claims_one_name(wheel):
+@pytest.mark.quick
+def test_the_wheel_claims_one_name_and_holds_all_the_source(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"onnxloss"}
-    assert {"onnxloss/py.typed", "onnxloss/exporters/trace/tracing.py", "onnxloss/checks/pages/page.html.jinja"} < set(
-        names
-    )
+    source = subprocess.check_output(["git", "ls-files", "onnxloss", "exporters"], cwd=ROOT, text=True).split()
+    assert {f"onnxloss/{name.removeprefix('onnxloss/')}" for name in source} < set(names) and len(source) > 100
 
 
-@pytest.fixture(params=["wheel", "git"])
+@pytest.fixture
 def origin(request, wheel):
     """The git URL gives the last commit."""
     return wheel.as_uri() if request.param == "wheel" else f"git+file://localhost{ROOT}"
 
 
-def test_each_extra_adds_what_it_promises(origin, gpt2, tmp_path):
+@pytest.mark.parametrize("origin", [pytest.param("wheel", marks=pytest.mark.quick), "git"], indirect=True)
+def test_scoring_needs_only_the_runtime_extra(origin, gpt2, tmp_path):
     result = install(tmp_path, f"onnxloss @ {origin}")("perplexity", gpt2.folder, "--text", TEXT)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1) and 'pip install ".[cpu]"' in result.stderr
 
@@ -66,6 +67,9 @@ def test_each_extra_adds_what_it_promises(origin, gpt2, tmp_path):
     assert "torch" not in json.loads(onnxloss("doctor", "--json").stdout)["versions"]
     assert 'pip install ".[cpu]"' in onnxloss("export", gpt2.source).stderr
 
+
+@pytest.mark.parametrize("origin", ["wheel", "git"], indirect=True)
+def test_the_cpu_extra_exports(origin, gpt2, tmp_path):
     onnxloss = install(tmp_path, f"onnxloss[cpu] @ {origin}")
     assert onnxloss("export", gpt2.source, "-o", "out").returncode == 0
     assert_scores(onnxloss, "out", gpt2)

@@ -1,5 +1,6 @@
 """The small models from the Hub."""
 
+import pydoc_data.topics
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ import onnxloss
 from onnxloss.checks.parity.cases import PROSE
 from support import chats, damage, data, truth
 
+pytestmark = pytest.mark.slow
 SENTENCE = "here is an example of gpt2 model"
 LOSSES = {
     "gpt2": 5.35063,
@@ -52,7 +54,8 @@ def test_gpt2s_surprisal_with_and_without_the_word_boundary():
 
 @pytest.mark.parametrize("word_boundary", [False, True])
 def test_words_equal_those_of_minicons(word_boundary):
-    scorer = pytest.importorskip("minicons.scorer", reason="`make bench` installs minicons")
+    from minicons import scorer
+
     sentence = "The archaeologists near Holyhead, who were unimpressed, have left"
     (theirs,) = scorer.IncrementalLMScorer("gpt2", "cpu").word_score_tokenized(
         [sentence], str.split, bos_token=True, bow_correction=word_boundary, surprisal=True, base_two=True
@@ -116,9 +119,15 @@ def test_a_wrong_tokenizer_draws_a_warning(tmp_path):
         onnxloss.load(folder).perplexity(PROSE[0])
 
 
-@pytest.mark.skipif(data.folder() is None, reason=data.MISSING)
 @pytest.mark.parametrize("name", ["distilgpt2", "EleutherAI/pythia-70m"])
-def test_all_of_wikitext_is_tokenised_as_transformers_does(name):
-    text = (data.folder() / "wiki.test.joined.txt").read_text(encoding="utf-8")
+@pytest.mark.parametrize(
+    "read",
+    [
+        pytest.param(lambda: "\n\n".join(pydoc_data.topics.topics.values()), id="Python's manual"),
+        pytest.param(data.wikitext, id="WikiText", marks=pytest.mark.skipif(not data.folder(), reason=data.MISSING)),
+    ],
+)
+def test_a_whole_book_is_tokenised_as_transformers_does(name, read):
+    text = read()
     expected = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
-    assert onnxloss.load(name).tokenizer.encode(text).ids.tolist() == expected
+    assert onnxloss.load(name).tokenizer.encode(text).ids.tolist() == expected and len(expected) > 100_000

@@ -17,7 +17,7 @@ from onnxloss import patching
 from onnxloss.exporters.families import dbrx, indexer, recurrent_gemma, rwkv, xlstm
 from onnxloss.exporters.trace import mark_recurrence
 
-MODULES: dict[str, Callable[[torch.nn.Module], None]] = {  # by the module's class name
+ADAPTERS: dict[str, Callable[[torch.nn.Module], None]] = {  # by the module's class name
     "DbrxExperts": dbrx.adapt,
     "Qwen4ExpTextQSAIndexer": indexer.refuse_if_it_loops,  # changes nothing: FUNCTIONS adapts this module
     "RecurrentGemmaRglru": recurrent_gemma.adapt,
@@ -39,7 +39,7 @@ _WITH_OTHER_NAMESAKES = "transformers.models.deepseek_v4.modeling_deepseek_v4"  
 
 def adapt(model: torch.nn.Module) -> None:
     for module in model.modules():
-        if change := MODULES.get(type(module).__name__):
+        if change := ADAPTERS.get(type(module).__name__):
             change(module)
 
 

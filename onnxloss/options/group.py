@@ -74,6 +74,8 @@ def keywords_of(call: Callable[_Keywords, Any]) -> Callable[[Callable[..., _Resu
     """For a function of one `call`, which is a dataclass of `Permissions`. Users see that dataclass's parameters."""
 
     def decorate(function: Callable[..., _Result]) -> Callable[_Keywords, _Result]:
+        call.__init__.__qualname__ = function.__qualname__  # for a TypeError about a keyword
+
         @functools.wraps(function)
         def public(*arguments: _Keywords.args, **keywords: _Keywords.kwargs) -> _Result:
             own = call(*arguments, **keywords)
@@ -91,6 +93,8 @@ def method_keywords_of(
     """The same for a method."""
 
     def decorate(method: Callable[[_Owner, Any], _Result]) -> Callable[Concatenate[_Owner, _Keywords], _Result]:
+        call.__init__.__qualname__ = method.__qualname__
+
         @functools.wraps(method)
         def public(self: _Owner, /, *arguments: _Keywords.args, **keywords: _Keywords.kwargs) -> _Result:
             return method(self, call(*arguments, **keywords))

@@ -12,6 +12,7 @@ from onnxloss.graph.contract import Span
 from onnxloss.runtime import blocks
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.tasks import causal
 from support import tiny, truth
 
 CONTEXT = 900
@@ -49,6 +50,6 @@ def test_texts_that_branch_from_one_stem(long_model, name, branches):
 @pytest.mark.parametrize("span", [Span(), Span(window=4096), Span(chunk=8192)])
 def test_the_masks_of_one_text_grow_with_its_length_and_not_its_square(span):
     layout = batching.Layout(batch_tokens=1024, row_tokens=1024, max_padding=0, packed=True)
-    (planned,) = batching.plan([Request.next_tokens(np.zeros(32_768, np.int32))], layout)
+    (planned,) = causal.TASK.plan([Request.next_tokens(np.zeros(32_768, np.int32))], layout)
     size = sum(array.nbytes for arrays in blocks.block_inputs(planned.batch, span).values() for array in arrays)
     assert size < 32_768 * 4 * 3 * blocks.BLOCK_SIZE

@@ -1,6 +1,8 @@
 """Batches that run side by side on a CPU."""
 
 import dataclasses
+import os
+from unittest.mock import mock_open
 
 import numpy as np
 import onnx
@@ -11,9 +13,11 @@ from onnxloss.errors import OutOfMemoryError
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation, question
 from onnxloss.runtime.backends import denormals
+from onnxloss.runtime.backends.cpu import CPU
 from onnxloss.runtime.session import Session
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.tasks import causal
 from support import tiny, truth
 
 BATCH_TOKENS = 128
@@ -68,18 +72,21 @@ def test_int8_is_refused_where_the_thread_count_can_make_it_wrong(exported, tmp_
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("150000 100000", 2), ("50000 100000", 1), ("max 100000", 32)])
-def test_a_containers_quota_limits_the_threads(quota, cores, tmp_path, monkeypatch):
-    (tmp_path / "cpu.max").write_text(f"{quota}\n")
-    monkeypatch.setattr(installation, "CPU_QUOTA_FILE", tmp_path / "cpu.max")
+def test_a_containers_quota_limits_the_threads(quota, cores, monkeypatch):
+    quota_file, exists = "/sys/fs/cgroup/cpu.max", os.path.exists
+    monkeypatch.setattr("os.path.exists", lambda path: path == quota_file or exists(path))
+    monkeypatch.setattr("loky.backend.context.open", mock_open(read_data=f"{quota}\n"), raising=False)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 32)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(64), raising=False)
-    assert RunOptions().thread_count == cores
+    monkeypatch.setattr(installation, "cores", installation.cores.__wrapped__)  # without its cache
+    assert CPU.thread_count(RunOptions()) == cores
 
 
 @pytest.mark.parametrize(("length", "sizes"), [(120, [3, 3, 1]), (160, [2, 2, 2, 1])])
 def test_a_wave_holds_no_more_than_a_full_batch_for_each_thread(gpt2, length, sizes):
     layout = onnxloss.load(gpt2.folder, batch_tokens=BATCH_TOKENS).engine.layout
-    waves = batching.in_waves(batching.plan(requests([length] * 7), layout), 3, layout)
+    waves = batching.in_waves(causal.TASK.plan(requests([length] * 7), layout), 3, layout)
     assert [len(wave) for wave in waves] == sizes
 
 
@@ -96,7 +103,7 @@ def test_without_memory_for_two_batches_the_same_ones_run_one_at_a_time(gpt2):
     work = requests([120, 90, 70, 60, 50, 40, 30, 20, 10] * 2)
     with pytest.warns(onnxloss.OnnxLossWarning, match="one at a time"):
         answers = engine.answer(work, run_batches=room_for_one)
-    assert sorted(run) == sorted(planned.batch.input_ids.tolist() for planned in batching.plan(work, engine.layout))
+    assert sorted(run) == sorted(planned.batch.input_ids.tolist() for planned in causal.TASK.plan(work, engine.layout))
     for request, answer in zip(work, answers, strict=True):
         np.testing.assert_allclose(answer["loss"], truth.losses(gpt2.torch, request.ids), atol=2e-5)
 
@@ -133,7 +140,7 @@ def test_a_process_may_lose_cores_after_it_loaded_the_model(gpt2, monkeypatch, c
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_failure_on_either_thread_is_raised(gpt2, failing):
     engine = onnxloss.load(gpt2.folder, threads=2, batch_tokens=BATCH_TOKENS).engine
-    batches = [planned.batch for planned in batching.plan(requests([120] * 2), engine.layout)]
+    batches = [planned.batch for planned in causal.TASK.plan(requests([120] * 2), engine.layout)]
     batches[failing] = dataclasses.replace(batches[failing], position_ids=batches[failing].position_ids + 1000)
     with pytest.raises(onnxloss.OnnxLossError, match="could not run the model"):
         engine.runner.run(batches, question.LOSS)

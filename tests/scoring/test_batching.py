@@ -14,6 +14,7 @@ from onnxloss.runtime.backends.cuda import CUDA
 from onnxloss.scoring import batching
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.tasks import causal
 from support import truth
 
 # Few distinct ids, so that prefixes, and whole requests, are often shared.
@@ -40,7 +41,9 @@ def test_a_long_context_is_computed_once(mistral):
     context = random.integers(3, 300, 150)
     requests = [Request.next_tokens(np.concatenate([context, [index, 7, 8, 9]]), 150) for index in range(300)]
     packer = engine(mistral, 256)
-    assert [planned.batch.input_ids.shape for planned in batching.plan(requests, packer.layout)] == [(1, 150 + 300 * 3)]
+    assert [planned.batch.input_ids.shape for planned in causal.TASK.plan(requests, packer.layout)] == [
+        (1, 150 + 300 * 3)
+    ]
     for request, answer in list(zip(requests, packer.answer(requests), strict=True))[::50]:
         np.testing.assert_allclose(answer["loss"], truth.losses(mistral.torch, request.ids)[149:], atol=2e-5)
 
@@ -50,7 +53,7 @@ def test_mixed_lengths_are_hardly_padded(packed):
     random = np.random.default_rng(0)
     requests = [Request.next_tokens(random.integers(0, 50_000, length)) for length in random.integers(2, 400, 200)]
     layout = batching.Layout(batch_tokens=1024, row_tokens=1024, max_padding=0.04, packed=packed)
-    fed = sum(planned.batch.input_ids.size for planned in batching.plan(requests, layout))
+    fed = sum(planned.batch.input_ids.size for planned in causal.TASK.plan(requests, layout))
     assert fed < 1.04 * sum(request.target_count for request in requests)
 
 

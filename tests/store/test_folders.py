@@ -16,6 +16,7 @@ from support import damage, signatures, tiny, truth
 from support import tokenizer_family as family
 from support.stage_lines import without_stages
 
+pytestmark = pytest.mark.slow
 TEXT = "the cat sat on the mat"
 
 

@@ -19,6 +19,7 @@ from onnxloss.exporters.quiet import quiet
 from support import chats, damage, tiny, truth
 from support.local_hub import DROP
 
+pytestmark = pytest.mark.slow
 TEXT = "the cat sat on the mat"
 TALK = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "sat"}]
 FAULTS = list(itertools.product([429, 503, DROP], [1, float("inf")]))

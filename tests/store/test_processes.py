@@ -24,6 +24,7 @@ from onnxloss.runtime.runner import Runner
 from support import corpora, damage, signatures, tiny, truth
 from support import tokenizer_family as family
 
+pytestmark = pytest.mark.slow
 TEXT = "the cat sat on the mat"
 WORKERS = """
 import json, multiprocessing, os, onnxloss

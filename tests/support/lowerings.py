@@ -40,7 +40,7 @@ def errors(model, folder, provider):
 def _errors_of_task(model, scorer, longest):
     facts = scorer.facts
     for batch in truth.batches_for(facts.task, facts.input_vocab_size, longest):
-        found = scorer.loss(tasks.BY_TASK[facts.task].read_tensors(batch, facts)).token_loss
+        found = scorer.loss(tasks.named(facts.task).read_tensors(batch, facts)).token_loss
         yield np.abs(found - truth.own_token_loss(model, **batch)[0])[batch["labels"] != -100]
 
 

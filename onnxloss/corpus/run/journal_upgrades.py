@@ -11,7 +11,7 @@ from onnxloss.options.reading import ASSISTANT
 
 def changed_parts(now: Identity, earlier: Identity) -> list[str]:
     """There, the model is a list of the digests of some of its files."""
-    options = those_set({"turns": ASSISTANT} | earlier["options"])
+    options = those_set({"turns": ASSISTANT} | earlier["options"] | {"limit_files": None})  # that one was always true
     is_same = {
         "model": set(earlier["model"]) <= set(now["model"].values()),
         "options": options == those_set(now["options"] | {"allow": None}),

@@ -2,6 +2,9 @@
 
 The heads that share a key head are stacked into one matrix of queries, so no key or value is repeated, and the
 products are taller. graph/attention.py has the formula, and runtime/blocks.py cuts the blocks.
+
+ONNX Runtime's GroupQueryAttention is no faster, and takes no packed rows. Masking only the edge keys, with
+ScatterElements, wins a tenth at 8,192 tokens and loses half at 1,024.
 """
 
 from dataclasses import dataclass

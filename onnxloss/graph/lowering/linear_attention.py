@@ -2,6 +2,7 @@
 
 A Scan starts several operators for each token, and most pass over the whole state. The kernel takes one head through
 all tokens while its state stays in the processor's cache. graph/recurrence.py gives the formula, which both compute.
+Its GatedDeltaNet kernel is slower than the Scan.
 """
 
 import onnx_ir as ir

@@ -1,4 +1,4 @@
-"""One backend for each place where a model can run. All that is particular to a provider is in its file."""
+"""One backend for each place where a model can run."""
 
 import re
 

@@ -43,6 +43,14 @@ def test_each_protocol_gets_its_form(stand_in, gpt2, cli):
     assert compared["base_perplexity"] == pytest.approx(math.exp(expected / found["tokens"]), rel=1e-4)
 
 
+def test_the_forms_of_a_few_rows_are_laid_out_as_the_published_files(stand_in):
+    stand_in(ROWS)
+    cats, dogs = " = Cats = \n \n The cat @-@ sat . \n \n = = Mats = = \n ", " = Dogs = \n \n It ran . \n"
+    assert wikitext.documents(protocols.LLAMA_CPP.wikitext_form) == [f" \n{cats}\n{dogs}"]
+    assert wikitext.documents(protocols.HF.wikitext_form) == ["\n\n".join(ROWS)]
+    assert wikitext.documents(protocols.LM_EVAL.wikitext_form) == [cats, dogs]
+
+
 @pytest.mark.skipif(data.folder() is None, reason=data.MISSING)
 def test_the_forms_equal_the_published_files(stand_in):
     raw, joined = ((data.folder() / f"wiki.test.{name}").read_text(encoding="utf-8") for name in ("raw", "joined.txt"))

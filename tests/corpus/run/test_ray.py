@@ -10,6 +10,8 @@ import pytest
 
 from support import chats, corpora, truth
 
+pytestmark = pytest.mark.slow
+
 
 def workers(process):
     found = []

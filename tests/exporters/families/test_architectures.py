@@ -12,6 +12,7 @@ from packaging.version import Version
 import onnxloss
 from support import signatures, tiny, truth
 
+pytestmark = pytest.mark.slow
 PACKED, FUSED, PLAIN = "fused, packed", "fused", "plain"
 MODELS = {
     "gpt_neox": ({"vocab_size": 5000}, PACKED),  # an untied head of three tiles

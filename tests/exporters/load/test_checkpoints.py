@@ -18,6 +18,7 @@ import onnxloss
 from support import damage, signatures, tiny, truth
 from support import tokenizer_family as family
 
+pytestmark = pytest.mark.slow
 TEXT = "the cat sat on the mat"
 
 

@@ -12,7 +12,7 @@ import onnxloss
 from support import damage, tiny, truth
 
 TEXT = "the cat sat on the mat"
-pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
 
 
 def adapt(base, words=None, config=peft.LoraConfig, **settings):

@@ -13,6 +13,7 @@ from onnxloss.scoring.request import Request
 from onnxloss.store.manifest import read_manifest
 from support import lowerings, tiny, truth
 
+pytestmark = pytest.mark.slow
 needs_the_kernel = pytest.mark.skipif(not installation.has_linear_attention(), reason="this ONNX Runtime lacks it")
 
 

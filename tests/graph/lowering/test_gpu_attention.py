@@ -15,6 +15,7 @@ from onnxloss.graph.lowering import gpu_attention
 from onnxloss.graph.ops import FLOAT, Ops, describe
 from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.tasks import causal
 
 HEADS = 4
 PLAIN = {"window": 0, "chunk": 0, "softcap": 0.0, "kv_heads": HEADS, "head_size": 16, "value_size": 16, "scale": 0.4}
@@ -84,7 +85,7 @@ def test_it_matches_transformers(name, form, monkeypatch):
         prefix = random.integers(0, 999, shared)
         texts = [np.concatenate([prefix, random.integers(0, 999, length - shared)]) for length in lengths]
         requests = [Request.next_tokens(np.append(ids, 0)) for ids in texts]
-        (planned,) = batching.plan(requests, layout)
+        (planned,) = causal.TASK.plan(requests, layout)
         batch = planned.batch
         assert batch.has_one_text_a_row == kind.startswith("one")
         feeds = {x: table[batch.input_ids].transpose(0, 2, 1, 3) for x, table in tables.items()}

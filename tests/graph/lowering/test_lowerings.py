@@ -1,5 +1,7 @@
 """The graphs and batches that other providers get, run on the CPU provider and compared with PyTorch."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +9,6 @@ import pytest
 import onnxloss
 from onnxloss.runtime import lowered
 from onnxloss.runtime.backends.cuda import CUDA, CUDA_WITHOUT_FLASH
-from onnxloss.runtime.backends.cuda_limit import CudaLimit
 from onnxloss.runtime.backends.others import OTHER
 from onnxloss.scoring.request import Request
 from support import lowerings, tiny, truth
@@ -38,10 +39,14 @@ def test_it_matches_pytorch(exported, model_type, options, provider):
 def test_cuda_refuses_a_tensor_past_32_bits(exported, model_type, width):
     """Mistral's widest product has 64 numbers a token. Bloom's own attention has scores for each of 4 heads."""
     made = exported(model_type, add_bos=True)
-    limit = CudaLimit(made.folder, made.model.engine.runner.signature)
-    limit.refuse_overflow(1, width * 7 // 8, keys=width * 7 // 8)
+
+    def offer(tokens):
+        batch = SimpleNamespace(attention_shapes=[(1, tokens, tokens)])
+        CUDA.refuse_batch(batch, made.model.engine.runner.signature, made.folder)
+
+    offer(width * 7 // 8)
     with pytest.raises(onnxloss.OnnxLossError, match="smaller --window"):
-        limit.refuse_overflow(1, width, keys=width)
+        offer(width)
 
 
 def test_a_gpu_gets_fused_rotations_and_an_activation_in_fp16(exported):

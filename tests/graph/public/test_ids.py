@@ -7,6 +7,8 @@ import transformers
 import onnxloss
 from support import tiny, truth
 
+pytestmark = pytest.mark.slow
+
 
 def with_a_token_past_the_table(task, token):
     words = tiny.tokenizer_for(task)

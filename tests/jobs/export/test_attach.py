@@ -14,8 +14,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import onnxloss
-from onnxloss.scoring import batching
 from onnxloss.scoring.request import Request
+from onnxloss.scoring.tasks import causal
 from support import damage, signatures, tiny, truth
 from support import tokenizer_family as family
 
@@ -44,7 +44,7 @@ def test_each_signature_gets_the_same_inputs_and_outputs(maker, tmp_path):
 @pytest.mark.parametrize(("maker", "width"), [("optimum", 32), ("merged", tiny.VOCABULARY)])
 def test_the_body_stops_before_the_logits_unless_they_are_made_in_a_branch(maker, width, tmp_path):
     model = onnxloss.load(signatures.write(maker, tmp_path))
-    (planned,) = batching.plan([Request.next_tokens(np.arange(9))], model.engine.layout)
+    (planned,) = causal.TASK.plan([Request.next_tokens(np.arange(9))], model.engine.layout)
     assert model.engine.runner.run_bodies([planned.batch])[0].head_inputs["hidden"].shape == (9, width)
 
     ids = tiny.tokenizer()(TEXT).input_ids

@@ -13,7 +13,7 @@ import standin
 from support import corpora, signatures
 from support.stage_lines import without_stages
 
-pytestmark = pytest.mark.skipif(not standin.IS_BUILT, reason=standin.MISSING)
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not standin.IS_BUILT, reason=standin.MISSING)]
 needs_cpu_torch = pytest.mark.skipif(
     torch.version.cuda is not None, reason="PyTorch would load the stand-in as its CUDA"
 )

@@ -10,7 +10,7 @@ import onnxloss
 import standin
 from support import lowerings, tiny
 
-pytestmark = pytest.mark.skipif(not standin.IS_BUILT, reason=standin.MISSING)
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not standin.IS_BUILT, reason=standin.MISSING)]
 
 # The heads, vocabularies and contexts of real models. They have two layers, and a narrow residual stream.
 SHAPES = {
@@ -125,12 +125,12 @@ def test_the_host_waits_for_no_layer(seen):
 def test_sinks_get_flash_unless_it_would_split_the_keys():
     code = """
 from onnxloss.jobs import doctor
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.options.models import RunOptions
 from standin import device
 for length in (2100, 600):
     doctor._TRIAL_LENGTHS = [length]
     device.reset()
-    doctor._trial_losses("fp16", [RunOptions("cuda")])
+    doctor._trial_losses("fp16", [RunOptions(provider="cuda")])
     print(device.launches_of("flash_fwd") - device.launches_of("combine"))
 """
     result = standin.run("-W", "error", "-c", code, gpu="H100")
@@ -152,11 +152,11 @@ def test_experts_and_model_onnx_have_kernels(exported):
     """Opened and not run, since the shapes in a mixture of experts depend on computed values."""
     code = """
 import sys, warnings, onnxloss
-from onnxloss.runtime.providers import RunOptions
+from onnxloss.options.models import RunOptions
 from onnxloss.runtime.session import Session
 warnings.filterwarnings("error", ".*to the CPU")
 for folder in sys.argv[1:]:
-    Session(onnxloss.load(folder, "cuda").folder / "model.onnx", RunOptions("cuda"))
+    Session(onnxloss.load(folder, "cuda").folder / "model.onnx", RunOptions(provider="cuda"))
 """
     made = [exported("gpt2"), exported("gpt_oss"), exported("mixtral", precision="fp16")]
     result = standin.run("-c", code, *(model.folder for model in made))

@@ -13,6 +13,7 @@ import torch
 import onnxloss
 from support import corpora, truth
 
+pytestmark = pytest.mark.slow
 BUILD = Path(__file__).parents[3] / "build" / "openvino"
 CPU_INFO = Path("/proc/cpuinfo")
 

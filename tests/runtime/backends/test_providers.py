@@ -7,7 +7,7 @@ import torch
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
 from onnxloss.runtime import installation
-from onnxloss.runtime.backends import placement
+from onnxloss.runtime.backends import cuda_driver, placement
 from onnxloss.runtime.runner import Runner
 from support import corpora
 
@@ -19,8 +19,8 @@ def gpu_wheel(monkeypatch):
     monkeypatch.setattr(
         onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
     )
-    monkeypatch.setattr(installation, "wheel_cuda_version", lambda: 13)
-    return lambda version: monkeypatch.setattr(installation, "driver_version", lambda: version)
+    monkeypatch.setattr(cuda_driver, "wheel_cuda_version", lambda: 13)
+    return lambda version: monkeypatch.setattr(cuda_driver, "driver_version", lambda: version)
 
 
 @pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="this wheel has CUDA")
@@ -51,8 +51,8 @@ def test_what_a_provider_leaves_to_the_cpu(gpt2, cli, monkeypatch):
     error = cli("perplexity", gpt2.folder, "--text", "the cat sat", "--provider", "azure", status=2).err
     assert "The azure provider takes no node of this model" in error
 
-    report = placement.report
-    monkeypatch.setattr(placement, "report", lambda session, provider, is_head: report(session, provider, True))
+    find = placement.heavy_nodes_on_cpu
+    monkeypatch.setattr(placement, "heavy_nodes_on_cpu", lambda session, title, may_all_be: find(session, title, True))
     result = cli("check", gpt2.folder, "--provider", "azure", "--json")
     message = "The azure provider leaves these nodes to the CPU: 1 Gemm, 1 LogSoftmax."
     assert message in result.err and message in result.json()["notes"]

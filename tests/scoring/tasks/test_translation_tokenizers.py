@@ -12,7 +12,10 @@ from onnxloss import OnnxLossError
 from onnxloss.checks.parity.cases import PROSE
 from support import tiny, truth
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(unknown token|tokenizer lacks|sacremoses|tokenizer dropped)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*(unknown token|tokenizer lacks|sacremoses|tokenizer dropped)"),
+]
 TEXTS = ["The ferry left at six.", "  Press it:\tif ready  ", ">>fr<< the wind</s> had", "Zoë's 東京 🙂 (values)", "."]
 
 
@@ -86,7 +89,7 @@ def test_languages_are_never_guessed(tmp_path, t5):
     from onnxloss.exporters.recipes import seq2seq_tokenizer
 
     found = hf_tokenizer.Found(mbart(tmp_path))
-    assert "--src-lang and --tgt-lang" in seq2seq_tokenizer.prepare(found, None, None).problem
+    assert "--src-lang and --tgt-lang" in seq2seq_tokenizer.prepare(found, None, None)[0].problem
     with pytest.raises(OnnxLossError, match=r"no language 'de'.*ar_AR"):
         seq2seq_tokenizer.prepare(found, "en_XX", "de")
     found.tokenizer.tgt_lang = "ro_RO"

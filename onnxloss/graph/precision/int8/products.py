@@ -1,4 +1,4 @@
-"""int8 products with a scale for each token, so that a text's score does not depend on its neighbours.
+"""int8 products with a scale for each token, so that no text's rounding is set by its neighbours.
 
 Plain rounding is ruined by a few large channels. So the product of an activation x [tokens, in] and a weight
 W [in, out] is first rewritten, exactly, as
