@@ -31,8 +31,7 @@ class Scorer:
         **options: Any,
     ) -> None:
         self._model = load(model, **{"threads": 1, **options})
-        self._field, self._context_field, self._bos = field, context_field, bos
-        self._masking = masking
+        self._field, self._context_field, self._bos, self._masking = field, context_field, bos, masking
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         for name in filter(None, (self._field, self._context_field)):

@@ -52,9 +52,10 @@ def _check(call: _CheckCall) -> Report:
     if call.save_reference is not None:
         reference_file.refuse_overwrite(Path(call.save_reference))
 
-    loading = call.part(LoadOptions, **vars(runs[0]))
+    of_the_reference = () if call.reference is None else ("revision", "subfolder", "base")
+    loading = call.part(LoadOptions, **vars(runs[0]), **dict.fromkeys(of_the_reference))
     reference_origin = None if call.reference is None else Origin.of(call.reference, call)
-    folder = find_folder(call.model, loading if call.reference is None else loading.without_place(), runs[0])
+    folder = find_folder(call.model, loading, runs[0])
     manifest = read_manifest(folder)
     onnx_io.load_core(folder)  # a damaged folder is bad input, not a failed check
     folder_tokenizer = _tokenizer_of(folder, manifest)

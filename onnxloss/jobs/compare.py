@@ -70,22 +70,17 @@ def run(base: Any, other: Any, documents: Iterable[AnyDocument], method: Method,
     staging.refuse_clashes(inputs=[], outputs=[html, markdown])
     page.refuse_overwrite(html)
     job_summary.ensure_appendable(markdown)
-    loaded_base, loaded_others = compare_sides.load_all(sides[0], sides[1:])
-    method = loaded_base.model.engine.task.fit(method)
-    with notices.gathering(loaded_base.model.allowed):
-        measured, passages = _measure(loaded_base.model, [side.model for side in loaded_others], documents, method, job)
-        variants = [
-            limits.judge(
-                dataclasses.replace(
-                    own, base_name=loaded_base.name, other_name=side.name, notices=side.notices + own.notices
-                ),
-                job,
-            )
-            for own, side in zip(measured, loaded_others, strict=True)
-        ]
-        result = _together(loaded_base, variants)
+    first, others = compare_sides.load_all(sides[0], sides[1:])
+    method = first.model.engine.task.fit(method)
+    with notices.gathering(first.model.allowed):
+        measured, passages = _measure(first.model, [side.model for side in others], documents, method, job)
+        named = (
+            dataclasses.replace(own, base_name=first.name, other_name=side.name, notices=side.notices + own.notices)
+            for own, side in zip(measured, others, strict=True)
+        )
+        result = _together(first, [limits.judge(own, job) for own in named])
     if html is not None:
-        page.write_for_comparison(html, result, passages, loaded_base.model.tokenizer)
+        page.write_for_comparison(html, result, passages, first.model.tokenizer)
     if markdown is not None:
         job_summary.append(markdown, result.to_markdown())
     return result

@@ -74,15 +74,13 @@ def keywords_of(call: Callable[_Keywords, Any]) -> Callable[[Callable[..., _Resu
     """For a function of one `call`, which is a dataclass of `Permissions`. Users see that dataclass's parameters."""
 
     def decorate(function: Callable[..., _Result]) -> Callable[_Keywords, _Result]:
-        call.__init__.__qualname__ = function.__qualname__  # for a TypeError about a keyword
-
         @functools.wraps(function)
         def public(*arguments: _Keywords.args, **keywords: _Keywords.kwargs) -> _Result:
             own = call(*arguments, **keywords)
             with notices.gathering(own.allow):
                 return function(own)
 
-        return _signed(public, inspect.signature(call).parameters.values())
+        return _signed(public, call)
 
     return decorate
 
@@ -93,19 +91,18 @@ def method_keywords_of(
     """The same for a method."""
 
     def decorate(method: Callable[[_Owner, Any], _Result]) -> Callable[Concatenate[_Owner, _Keywords], _Result]:
-        call.__init__.__qualname__ = method.__qualname__
-
         @functools.wraps(method)
         def public(self: _Owner, /, *arguments: _Keywords.args, **keywords: _Keywords.kwargs) -> _Result:
             return method(self, call(*arguments, **keywords))
 
-        owner = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-        return _signed(public, [owner, *inspect.signature(call).parameters.values()])
+        return _signed(public, call, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
 
     return decorate
 
 
-def _signed(function: Any, parameters: Any) -> Any:
-    """For `help` and notebooks. An editor reads the types above."""
+def _signed(function: Any, call: Any, *first: inspect.Parameter) -> Any:
+    """For `help`, notebooks, and the error about an unknown keyword. An editor reads the types above."""
+    call.__init__.__qualname__ = function.__qualname__
+    parameters = [*first, *inspect.signature(call).parameters.values()]
     function.__signature__ = inspect.signature(function).replace(parameters=parameters)
     return function

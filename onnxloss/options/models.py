@@ -1,6 +1,5 @@
 """Where a model comes from, and where it runs."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -130,7 +129,3 @@ class LoadOptions(SourceOptions, RunOptions):
         if self.provider != "cuda":
             raise OnnxLossError('device picks a GPU, so it needs provider="cuda".')
         return self.part(RunOptions, provider=f"{self.provider}:{self.device}")
-
-    def without_place(self) -> "LoadOptions":
-        """For another model than the one that the revision, the subfolder and the base are meant for."""
-        return dataclasses.replace(self, revision=None, subfolder=None, base=None)

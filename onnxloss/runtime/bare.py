@@ -36,8 +36,3 @@ def run(
         else:
             feeds[name] = previous_outputs[name.replace(_PAST_PREFIX, "present")]
     return session.run(feeds)
-
-
-def run_one_text(session: Session, ids: np.ndarray) -> dict[str, np.ndarray]:
-    """`ids` is [sequence], and is its own labels."""
-    return run(session, ids[None], np.ones_like(ids)[None], ids[None])

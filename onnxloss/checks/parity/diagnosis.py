@@ -43,7 +43,8 @@ def find_diverging_layer(
         counts = f"The graph names {len(layers)} layers and PyTorch ran {len(expected_layers)}"
         return f"{counts}, so they were not compared."
     model.graph.outputs.extend(layers)
-    outputs = bare.run_one_text(Session(lowered.serialise(model, folder), options), ids)
+    row = ids[None]
+    outputs = bare.run(Session(lowered.serialise(model, folder), options), row, np.ones_like(row), row)
     for index, expected in enumerate(expected_layers):
         found = outputs[f"{LAYER_PREFIX}{index}"]
         if found.size != expected.size:

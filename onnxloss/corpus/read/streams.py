@@ -21,6 +21,10 @@ _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, 
 # A table in a.parquet.gz is compressed inside. Where a name says nothing, xopen takes a text in "BZh" for bzip2.
 _NOT_COMPRESSED = re.compile(rb"PAR1|ARROW1|BZh(?![1-9](1AY&SY|\x17rE8P))")
 _SAMPLE_BYTES = 4096
+_CONTROL_CHARACTER = re.compile("\0+|[\x01-\x08\x0e-\x1a]")  # a crash can leave one long run of NULs in a text
+_HEADER_CHARACTERS, _HEADER_CONTROLS = 128, 4  # an archive of text has its control characters in its header
+_CONTROL_SHARE = 0.01  # in random bytes it is 0.09
+_BINARY_THAT_OPENS_AS_TEXT = re.compile(rb"%PDF-|\x80[\x02-\x05]")  # PDF, and Python's pickles
 
 
 @contextlib.contextmanager
@@ -94,7 +98,7 @@ def decoded(stream: Any, file_name: str, encoding: str | None) -> Iterator[IO[st
         if _is_binary(start, text.encoding):
             raise OnnxLossError(
                 f"{file_name} is a binary file, not text. Unpack it, or save it as text, JSON Lines, CSV, Parquet or "
-                "Arrow. If it is text after all, pass its --encoding, such as utf-16-le."
+                "Arrow. If it is UTF-16 with no byte-order mark, pass --encoding utf-16-le."
             )
         yield text
     finally:
@@ -107,9 +111,11 @@ def opening(first_bytes: bytes) -> bytes:
 
 
 def _is_binary(start: bytes, encoding: str) -> bool:
-    """Parts of such a file can pass for lines of text, so it must not be skipped row by row."""
-    if not BAD_CHARACTER.search(codecs.getincrementaldecoder(encoding)("surrogateescape").decode(start)):
-        return False
-    from charset_normalizer import is_binary
+    """Parts of such a file can pass for lines of text, so it must not be skipped row by row.
 
-    return is_binary(re.sub(b"\0+", b"\0", start))  # a crash can leave one long run of NULs in a text
+    The libraries for this take an archive of text for text, and a text with a run of NULs for binary.
+    """
+    sample = codecs.getincrementaldecoder(encoding)("surrogateescape").decode(start)
+    in_header, in_all = (len(_CONTROL_CHARACTER.findall(part)) for part in (sample[:_HEADER_CHARACTERS], sample))
+    has_many_controls = in_header >= _HEADER_CONTROLS or in_all >= max(_HEADER_CONTROLS, _CONTROL_SHARE * len(sample))
+    return bool(BAD_CHARACTER.search(sample) and (has_many_controls or _BINARY_THAT_OPENS_AS_TEXT.match(start)))

@@ -7,11 +7,13 @@ from onnxloss import progress
 from onnxloss.corpus.run.journal import FORMAT_VERSION, Journal
 from onnxloss.corpus.run.run_identity import Identity, those_set
 from onnxloss.options.reading import ASSISTANT
+from onnxloss.options.scoring import FilterOptions
 
 
 def changed_parts(now: Identity, earlier: Identity) -> list[str]:
     """There, the model is a list of the digests of some of its files."""
-    options = those_set({"turns": ASSISTANT} | earlier["options"] | {"limit_files": None})  # that one was always true
+    not_compared = dict.fromkeys(["limit_files", *vars(FilterOptions())])  # the first was always true
+    options = those_set({"turns": ASSISTANT} | earlier["options"] | not_compared)
     is_same = {
         "model": set(earlier["model"]) <= set(now["model"].values()),
         "options": options == those_set(now["options"] | {"allow": None}),

@@ -21,6 +21,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from onnxloss import grouping, notices, progress
 from onnxloss.corpus.figures import ScoredRecord
 from onnxloss.corpus.read import fields, sources
@@ -130,7 +132,7 @@ def _as_fact(keeping: Filter) -> dict[str, Any]:
 
 def _finished_before(saved: Journal) -> Summary:
     """What that run told about its figures still holds."""
-    summary = Summary.restored(saved.fact("finished")["summary"])
+    summary = msgspec.convert(saved.fact("finished")["summary"], Summary)
     notices.repeat(notices.about_figures(summary.notices))
     return dataclasses.replace(summary, already_done=True, notices=notices.so_far())
 

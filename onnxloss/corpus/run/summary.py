@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from onnxloss.corpus.figures import Figures, notices_in
 from onnxloss.corpus.run.selection import NO_CUT, Filter, Standing, Standings, lacking_context
@@ -36,11 +35,6 @@ class Summary:
     tokens_per_second: float | None = None  # of the tokens that were not reused; None if there are none
     task: str = CAUSAL  # for "masked", the perplexities are pseudo ones
     notices: list[Notice] = field(default_factory=list)
-
-    @classmethod
-    def restored(cls, stored: dict[str, Any]) -> "Summary":
-        """From its fields as JSON."""
-        return cls(**{**stored, "notices": [Notice(**notice) for notice in stored["notices"]]})
 
 
 def count_tokens(figures: Figures) -> int:

@@ -49,10 +49,6 @@ class PathFailedError(Exception):
 class Export(ExportJob, RunOptions):
     origin: Origin
 
-    @property
-    def options(self) -> ExportOptions:
-        return self.part(ExportOptions)
-
 
 @dataclass(frozen=True)
 class LoadedSource:
@@ -131,7 +127,7 @@ def load(job: Export) -> LoadedSource:
     )
     manifest = Manifest(
         source=source if origin.is_live else _with_its_place(source, origin),
-        options=dataclasses.replace(job.options, precision=fp32.FORMAT.name, single_file=False),
+        options=dataclasses.replace(job.part(ExportOptions), precision=fp32.FORMAT.name, single_file=False),
         model=facts,
         capabilities=Capabilities(positions=behaviour.takes_position_ids),
         trainable=trainable_parameters(model, job.patterns) if job.for_training else [],

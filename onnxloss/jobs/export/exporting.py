@@ -25,6 +25,7 @@ from onnxloss.graph import onnx_io, precision
 from onnxloss.graph.public.trainable import AdamW
 from onnxloss.jobs.export import export_stages, folders, lower_precision, room
 from onnxloss.jobs.export.export_stages import Export
+from onnxloss.options.exporting import ExportOptions
 from onnxloss.options.group import keywords_of
 from onnxloss.options.jobs import ExportJob
 from onnxloss.runtime import backends
@@ -84,7 +85,7 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
         manifest, reference = _write_proved_fp32(job, folder)
         gc.collect()  # PyTorch's model goes before ONNX Runtime loads weights of its own
         if precision.named(job.precision).convert or job.single_file:
-            manifest = lower_precision.convert(folder, manifest, job.options, job.run, reference)
+            manifest = lower_precision.convert(folder, manifest, job.part(ExportOptions), job.run, reference)
         elif backends.of(job.run).is_device:
             progress.stage(f"Comparing the model on {job.run.provider} with PyTorch")
             manifest = folders.prove_again(folder, manifest, job.run, reference)
@@ -126,8 +127,8 @@ def _refuse_from_config(job: Export, folder: Path) -> None:
     if job.with_past and outline.has_other_state:
         raise OnnxLossError("This model carries other state than keys and values, so leave out --with-past.")
     if job.single_file:
-        onnx_io.refuse_if_too_large_for_one_file(room.Needs.of(outline, job.options).output)
-    room.ensure(outline, job.origin, job.options, folder)
+        onnx_io.refuse_if_too_large_for_one_file(room.Needs.of(outline, job.part(ExportOptions)).output)
+    room.ensure(outline, job.origin, job.part(ExportOptions), folder)
 
 
 def _write_proved_fp32(job: Export, folder: Path) -> tuple[Manifest, Reference]:
