@@ -66,8 +66,12 @@ def stage(title: str) -> None:
     """Print a line such as `[0:12] Tracing the model`. This does nothing outside `stages`."""
     if (started := _started.get()) is not None and (stream := _stream.get()):
         minutes, seconds = divmod(int(time.monotonic() - started), 60)
-        erase_clock = "\r\x1b[K" if stream.isatty() else ""
-        print(f"{erase_clock}[{minutes}:{seconds:02}] {title}", file=stream, flush=True)
+        print_line(f"[{minutes}:{seconds:02}] {title}", stream)
+
+
+def print_line(text: str, stream: TextIO) -> None:
+    """On a terminal, over the bar or the clock."""
+    print(f"\r\x1b[K{text}" if stream.isatty() else text, file=stream, flush=True)
 
 
 def _display(stream: TextIO, title: str, total: int | None, counts: bool) -> Any:

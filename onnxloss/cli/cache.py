@@ -1,18 +1,12 @@
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument
 
 from onnxloss.cli import flags, terminal
 
 
-class Action(StrEnum):
-    list = "list"
-    clear = "clear"
-
-
 def command(
-    action: Annotated[Action, Argument(help="Show the cached models, or remove them all.")] = Action.list,
+    action: Annotated[Literal["list", "clear"], Argument(help="Show the cached models, or remove them all.")] = "list",
     json: flags.Json = False,
 ) -> None:
     """List or clear the cache, which holds the models that other commands had to export first.
@@ -22,13 +16,13 @@ def command(
     from onnxloss.store import cache
 
     sizes = {str(folder): cache.size_in_bytes(folder) for folder in cache.exports()}
-    if action is Action.clear:
+    if action == "clear":
         cache.clear()
     if json:
         entries = [{"folder": folder, "bytes": size} for folder, size in sizes.items()]
-        terminal.print_json({"root": str(cache.root()), "entries": entries, "cleared": action is Action.clear})
+        terminal.print_json({"root": str(cache.root()), "entries": entries, "cleared": action == "clear"})
         return
-    if action is Action.list:
+    if action == "list":
         terminal.print_table([(f"{size / 1e6:,.0f} MB", folder) for folder, size in sizes.items()])
     summary = f"{len(sizes)} model(s), {sum(sizes.values()) / 1e6:,.0f} MB, in {cache.root()}"
-    print(f"Removed {summary}" if action is Action.clear else summary)
+    print(f"Removed {summary}" if action == "clear" else summary)

@@ -32,7 +32,7 @@ from onnxloss.cli.command_classes import Command, Group
 from onnxloss.cli.harness_spellings import with_hyphens
 from onnxloss.cli.terminal import as_text
 from onnxloss.errors import OnnxLossError, OnnxLossWarning
-from onnxloss.progress import status
+from onnxloss.progress import print_line, status
 from onnxloss.version import VERSION
 
 # Exit statuses. 1 is kept for a check that failed.
@@ -141,7 +141,7 @@ def _set_up_messages(verbose: bool) -> None:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         if str(message) not in shown:
             shown.add(str(message))
-            print(as_text(f"Warning: {message}"), file=stream)
+            print_line(as_text(f"Warning: {message}"), stream)
 
     warnings.showwarning = show
 

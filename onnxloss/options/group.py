@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
 
@@ -38,7 +38,13 @@ class Group:
     """A job inherits from each group that it takes. So a group's `__post_init__` must call its parent's."""
 
     def __post_init__(self) -> None:
-        pass
+        """Each option becomes a plain value of our own, which can be read twice and stored."""
+        for name in (field.name for field in dataclasses.fields(self) if hasattr(field.type, "__metadata__")):
+            value = getattr(self, name)
+            if isinstance(value, Iterator | Mapping):
+                object.__setattr__(self, name, dict(value) if isinstance(value, Mapping) else tuple(value))
+            elif getattr(value, "shape", None) == ():  # one of NumPy's numbers
+                object.__setattr__(self, name, value.item())
 
     def part(self, group: type[_Group], **changes: Any) -> _Group:
         """A `group` with the values that it has in common with this one."""

@@ -83,8 +83,8 @@ class FileOptions(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("unit", self.unit or "line", ("line", "file"))
-        check_choice("format", self.format or "text", FORMATS)
+        check_choice("unit", "line" if self.unit is None else self.unit, ("line", "file"))
+        check_choice("format", "text" if self.format is None else self.format, FORMATS)
 
 
 @dataclass(frozen=True, kw_only=True)

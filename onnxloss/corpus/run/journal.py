@@ -80,9 +80,8 @@ class Journal:
         """If that is the journal of a finished run with this identity. Returns whether they were copied."""
         # A journal that is damaged or in use only means that the rows are scored.
         with contextlib.suppress(sqlite3.Error, ValueError), contextlib.ExitStack() as stack:
-            other = Journal(
-                stack.enter_context(contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)))
-            )
+            other = Journal(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True))
+            stack.callback(other._database.close)
             other._database.execute("BEGIN")  # so that no other run changes it between these reads
             fits = other.fact("format") == FORMAT_VERSION and other.fact("identity") == identity
             if fits and other.fact("finished") and other.has_chunk(0):

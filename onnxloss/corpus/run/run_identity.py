@@ -1,7 +1,7 @@
 """All that the results of a scoring run depend on. Stored scores serve only a run with the same identity.
 
 Its version is `journal.FORMAT_VERSION`, which stands for our own code. What is not set is left out, so a new option
-or fact changes no stored identity.
+or fact that is off by default changes no stored identity.
 """
 
 import json

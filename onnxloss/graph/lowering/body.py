@@ -60,10 +60,8 @@ def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: 
     """Turn `core` into the body, in place."""
     keeps_its_bits = manifest.source.attached or products.divides_by_scales_apart(core.graph)
     in_fp16 = precision.of(manifest).multiplies_fp16
-    body, signature = (
-        _Body(core, Ops(core.graph), projection, manifest, lowering, in_fp16, keeps_its_bits),
-        BodySignature(),
-    )
+    body = _Body(core, Ops(core.graph), projection, manifest, lowering, in_fp16, keeps_its_bits)
+    signature = BodySignature()
     for run_pass in _PASSES:
         signature = dataclasses.replace(signature, **run_pass(body) or {})  # type: ignore[arg-type]
     return signature

@@ -101,10 +101,8 @@ def load(job: Export) -> LoadedSource:
             "entries. Pass the model's own tokenizer as --tokenizer."
         )
 
-    in_config = hf_tokenizer.special_ids(inspection.text_config(model))
-    bos_id, eos_id = model_config.special_ids(
-        hf_tokenizer.special_ids(found.tokenizer), in_config, behaviour.vocab_size
-    )
+    in_tokenizer, in_config = map(hf_tokenizer.special_ids, (found.tokenizer, inspection.text_config(model)))
+    bos_id, eos_id = model_config.special_ids(in_tokenizer, in_config, behaviour.vocab_size)
     facts = ModelFacts(
         vocab_size=behaviour.vocab_size,
         context=job.context or own_length,
