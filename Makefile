@@ -6,6 +6,7 @@ CUDA ?= .venv-cuda
 OPTIMUM ?= .venv-optimum
 GENAI ?= .venv-genai
 LOWEST ?= .venv-lowest
+NATIVE ?= .venv-cpp
 JOBS ?= 2
 STANDIN = build/standin
 OPENVINO = build/openvino
@@ -26,7 +27,7 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
 .PHONY: demo test test-slow standin openvino lint test-train test-cuda test-cuda-here test-lowest test-makers \
-	test-install test-docs test-tokenizers test-large test-8b example-js lint-workflow \
+	test-install test-docs test-tokenizers test-large test-8b test-deploy lint-workflow \
 	bench bench-more bench-memory bench-int8 bench-train bench-dry-run architectures reproduce
 
 demo: $(VENV)/.demo
@@ -90,12 +91,9 @@ test-large: $(VENV)/.dev
 test-8b: $(VENV)/.dev
 	$(BENCH).large 8b
 
-example-js: $(VENV)/.demo
-	test -d gpt2-onnx || $(VENV)/bin/onnxloss export gpt2
-	cd examples/javascript && npm install --silent --no-package-lock
-	@echo 'PyTorch gives 5.35063 for "$(SENTENCE)". onnxruntime-web gives:'
-	@node examples/javascript/loss.js gpt2-onnx 1456 318 281 1672 286 308 457 17 2746 | \
-		awk '{ print; near = $$1 > 5.3505 && $$1 < 5.3507 } END { exit !near }'
+# It needs Node.js, micromamba, a C++ compiler and Chromium on PATH.
+test-deploy: $(VENV)/.dev $(NATIVE)/.ready examples/javascript/node_modules/.ready examples/browser/node_modules/.ready
+	ONNXRUNTIME_PREFIX=$(abspath $(NATIVE)) $(VENV)/bin/pytest -q -m deploy tests/test_deploy.py
 
 lint-workflow:
 	actionlint examples/parity-workflow.yml
@@ -181,3 +179,10 @@ $(OPTIMUM)/.ready:
 
 $(GENAI)/.ready:
 	$(call environment,$(GENAI),torch transformers onnx onnx-ir onnxruntime-genai)
+
+$(NATIVE)/.ready:
+	micromamba create --yes --quiet --prefix $(abspath $(NATIVE)) --override-channels -c conda-forge onnxruntime-cpp && touch $@
+
+examples/%/node_modules/.ready: examples/%/package.json
+	cd examples/$* && npm install --silent --no-package-lock --no-audit
+	touch $@
