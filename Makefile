@@ -100,6 +100,7 @@ lint-workflow:
 
 bench: $(VENV)/.bench $(OPTIMUM)/.ready
 	$(BENCH).memory
+	$(BENCH).graphs
 	$(BENCH).footprint
 	$(BENCH).speed gpt2 long pairs paragraphs choices
 

@@ -8,6 +8,7 @@ where the bias is 0 for a key that the query may see and HIDDEN_KEY for the rest
 A sink is one more score in the softmax, which takes its share and has no value.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -111,6 +112,29 @@ def softmax_attention(
     scores = op.MatMul(op.Mul(query, attention.scale), op.Transpose(key, perm=[0, 1, 3, 2]))
     shares = shares_of(op, attention, scores, bias)
     return op.Transpose(op.MatMul(shares, value), perm=SWAP_HEADS_AND_SEQUENCE)
+
+
+def with_stacked_heads(
+    op: Ops,
+    layer: Attention,
+    query: ir.Value,
+    to_scores: Callable[[ir.Value], ir.Value],
+    value: ir.Value,
+    bias: ir.Value,
+) -> ir.Value:
+    """As `softmax_attention`, but no key or value is repeated: the heads that share one become one taller matrix.
+
+    `to_scores` multiplies such queries, [batch, kv_heads, queries of all those heads, size], with the keys.
+    """
+
+    def stacked(x: ir.Value) -> ir.Value:
+        return op.Reshape(x, [0, layer.kv_heads, -1, 0])
+
+    def unstacked(x: ir.Value) -> ir.Value:
+        return op.Reshape(x, [0, layer.heads, -1, 0])
+
+    shares = shares_of(op, layer, unstacked(to_scores(stacked(query))), bias)
+    return op.Transpose(unstacked(op.MatMul(stacked(shares), value)), perm=SWAP_HEADS_AND_SEQUENCE)
 
 
 def shares_of(op: Ops, attention: Attention, scores: ir.Value, bias: ir.Value) -> ir.Value:

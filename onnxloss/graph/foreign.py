@@ -12,8 +12,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph import cleanup, weights
+from onnxloss.graph import cleanup, tiled_softmax, weights
 from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, input_of
+from onnxloss.graph.projection import JOINED_TILES_NAME
 
 _OLDEST_OPSET = 10
 _INPUTS_FED_ZERO = ("use_cache_branch", "num_logits_to_keep", "logits_to_keep")  # no cache, and all the logits
@@ -153,6 +154,8 @@ def _find_logits(graph: ir.Graph) -> ir.Value:
         return graph.outputs[names.index("logits")]
     if "token_loss" in names and (logits := _logits_behind_our_loss(graph)) is not None:
         return logits
+    if "token_loss" in names and any(node.op_type == "Loop" for node in graph):
+        raise OnnxLossError("The graph computes its logits inside a loop. Start from an export without --long.")
     if re.search("hidden|present|pool|embed|loss", names[0]):
         raise OnnxLossError(
             f"The graph has no logits output (its outputs: {', '.join(names[:6])}). Export it with its "
@@ -164,17 +167,24 @@ def _find_logits(graph: ir.Graph) -> ir.Value:
 def _logits_behind_our_loss(graph: ir.Graph) -> ir.Value | None:
     """For a model.onnx of ours that has been through another tool.
 
-    graph/public/loss.py writes LogSoftmax(Reshape(logits)), with a Slice in between for a large vocabulary.
+    graph/public/cross_entropy.py takes a LogSoftmax of all the logits, of slices of them, or of tiles that are computed
+    apart. Those are joined here.
     """
-    for node in reversed(graph):
-        if node.op_type != "LogSoftmax":
-            continue
-        source = input_of(node, 0).producer()
-        if source is not None and source.op_type == "Slice":
-            source = input_of(source, 0).producer()
-        if source is not None and source.op_type == "Reshape":
-            return input_of(source, 0)
-    return None
+    softmax = next((node for node in reversed(graph) if node.op_type == "LogSoftmax"), None)
+    if softmax is None:
+        return None
+    source = input_of(softmax, 0).producer()
+    if source is not None and source.op_type == "Slice":
+        source = input_of(source, 0).producer()
+    if source is not None and source.op_type == "Reshape":
+        return input_of(source, 0)
+    tiles = tiled_softmax.tiles_beside(softmax)
+    if not tiles:
+        return None
+    op, ids = Ops(graph), _find_input_ids(list(graph.inputs))
+    joined = op.Concat(*tiles, axis=-1)
+    joined.name = JOINED_TILES_NAME
+    return op.Reshape(joined, op.join(op.Shape(ids), [-1]))
 
 
 def _empty_past_shape(op: Ops, past: ir.Value, batch_size: ir.Value, attention_sizes: Mapping[str, int]) -> ir.Value:

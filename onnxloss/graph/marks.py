@@ -48,12 +48,12 @@ def lower_to_kernels(op: Ops) -> None:
 
 
 def _standard_gelu(op: Ops, node: ir.Node) -> ir.Value:
+    """In the very forms that ONNX Runtime fuses into one kernel."""
     x = node.inputs[0]
     if node.attributes.get_int("tanh"):
-        cube = op.Mul(op.Mul(x, x), x)
-        curve = op.Tanh(op.Mul(op.Add(x, op.Mul(cube, 0.044715)), math.sqrt(2 / math.pi)))
+        curve = op.Tanh(op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi)))
     else:
-        curve = op.Erf(op.Mul(x, math.sqrt(0.5)))
+        curve = op.Erf(op.Div(x, math.sqrt(2)))
     return op.Mul(op.Mul(x, 0.5), op.Add(curve, 1.0))
 
 

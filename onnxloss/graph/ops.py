@@ -174,6 +174,17 @@ class Ops:
         """Where each row of a matrix starts once it is flattened, [rows, 1]."""
         return self.unsqueeze(self.Mul(self.arange(self.sizes(x, 0)), self.sizes(x, 1)), 1)
 
+    def joined_loop(self, count: ir.Value, step: Callable[["Ops", ir.Value], ir.Value], axis: int) -> ir.Value:
+        """The float32 results of `count` steps, at least one, joined along `axis`. `step` is given its number."""
+        number, keep_going = tensor("step", INT64, []), tensor("keep_going", BOOL, [])
+        so_far = tensor_sequence("results_so_far", FLOAT)
+        loop = self.subgraph("steps", [number, keep_going, so_far])
+        with_this_result = loop.SequenceInsert(so_far, step(loop, number))
+        with_this_result.type = so_far.type
+        loop.output(keep_going, "still_going", BOOL, [])
+        loop.graph.outputs.append(with_this_result)
+        return self.ConcatFromSequence(self.Loop(count, True, self.SequenceEmpty(), body=loop.graph), axis=axis)
+
     def flatten_batch(self, x: ir.Value) -> ir.Value:
         """[batch, sequence, ...] to [batch * sequence, ...]."""
         other_sizes = self.slice(self.Shape(x), 2, END, axis=0)

@@ -2,7 +2,7 @@
 
 The runner cuts the core there, into a body and a head. `find` tries these in order:
 
-1. `Int8Tiles`: our int8 export, whose projection is stored as tiles already.
+1. `StoredTiles`: our int8 export, or our model.onnx once it is attached. Its projection is in tiles already.
 2. `TiledMatrix`: our fp32 or fp16 export, where logits = tail(hidden @ weight.T). Tiles are row ranges of the weight.
 3. `OwnNodes`: any other product with a weight, quantised ones included. Its nodes are copied as they are.
 4. Nothing is recognised. The cut is then at the logits: the body computes them, and the head only reduces them.
@@ -18,9 +18,10 @@ import onnx_ir as ir
 from onnxloss.graph import weights
 from onnxloss.graph.ops import FLOAT, Ops, input_of, producer
 
-# Both are part of format 1.
+# These three are part of the stored format.
 INT8_HIDDEN_NAME = "onnxloss.hidden"  # the value that an int8 projection reads
-INT8_TILE_WIDTH = 2048
+STORED_TILE_WIDTH = 2048
+JOINED_TILES_NAME = "onnxloss.joined_tiles"  # the logits of an attached graph that was one of ours, and had tiles
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Tanh", "Sigmoid", "Cast", "Identity", "Clip"}
 _DYNAMIC_QUANTISER = "DynamicQuantizeLinear"
@@ -98,31 +99,33 @@ class TiledMatrix(Projection):
         assert matrix is not None
         hidden = op.Reshape(copier.copy(self.hidden), [-1, matrix.shape.numpy()[1]])
         weight = op.weight(f"{self.weight.name}/tile{start}", weights.row_range(matrix, start, stop))
-        return _apply_tail(copier, self.tail, op.Gemm(hidden, weight, transB=1), start, stop)
+        return apply_tail(copier, self.tail, op.Gemm(hidden, weight, transB=1), start, stop)
 
 
 @dataclass(frozen=True)
-class Int8Tiles(Projection):
-    """graph/precision/int8/products.py writes logits = tail(Reshape(Concat(products)))."""
+class StoredTiles(Projection):
+    """logits = tail(Reshape(Concat(products))), as in our int8 export, and in our model.onnx once it is attached."""
 
     products: tuple[ir.Value, ...]
     tail: tuple[ir.Node, ...]
 
     def tile_width(self, preferred: int, vocab_size: int) -> int:
-        return min(max(preferred // INT8_TILE_WIDTH, 1) * INT8_TILE_WIDTH, vocab_size)
+        return min(max(preferred // STORED_TILE_WIDTH, 1) * STORED_TILE_WIDTH, vocab_size)
 
     def tile(self, copier: Copier, start: int, stop: int) -> ir.Value:
         """A wide tile is several stored ones side by side."""
-        parts = [copier.copy(self.products[first // INT8_TILE_WIDTH]) for first in range(start, stop, INT8_TILE_WIDTH)]
+        parts = [
+            copier.copy(self.products[first // STORED_TILE_WIDTH]) for first in range(start, stop, STORED_TILE_WIDTH)
+        ]
         product = parts[0] if len(parts) == 1 else copier.op.Concat(*parts, axis=1)
-        return _apply_tail(copier, self.tail, product, start, stop)
+        return apply_tail(copier, self.tail, product, start, stop)
 
 
 def find(graph: ir.Graph, attached: bool) -> Projection:
     """The projection behind a core's one output. An `attached` graph keeps its maker's arithmetic."""
     logits = graph.outputs[0]
     ours = None if attached else _find_int8_tiles(graph, logits) or find_matrix(logits)
-    return ours or _find_own_nodes(graph, logits) or _no_projection(logits)
+    return ours or _find_joined_tiles(graph) or _find_own_nodes(graph, logits) or _no_projection(logits)
 
 
 def find_matrix(logits: ir.Value) -> TiledMatrix | None:
@@ -140,18 +143,37 @@ def find_matrix(logits: ir.Value) -> TiledMatrix | None:
     return TiledMatrix(input_of(matmul, 0), weight.const_value.dtype, weight, matmul, tail)
 
 
-def _find_int8_tiles(graph: ir.Graph, logits: ir.Value) -> Int8Tiles | None:
-    hidden = next((value for node in graph for value in node.outputs if value.name == INT8_HIDDEN_NAME), None)
+def _find_int8_tiles(graph: ir.Graph, logits: ir.Value) -> StoredTiles | None:
+    hidden = _named(graph, INT8_HIDDEN_NAME)
     if hidden is None:
         return None
     reshaped, tail = _strip_tail(logits)
     concat = producer(input_of(producer(reshaped), 0))
     products = tuple(input_of(concat, index) for index in range(len(concat.inputs)))
-    return Int8Tiles(hidden, FLOAT, products, tail)
+    return StoredTiles(hidden, FLOAT, products, tail)
 
 
-def _find_own_nodes(graph: ir.Graph, logits: ir.Value) -> OwnNodes | None:
-    """Walk back through elementwise nodes to a product, where just one input of each node varies by position."""
+def _find_joined_tiles(graph: ir.Graph) -> StoredTiles | None:
+    """As graph/public/sliced_matrix.py writes them: each is a product with one Reshape of the hidden states."""
+    joined = _named(graph, JOINED_TILES_NAME)
+    if joined is None:
+        return None
+    tiles = tuple(filter(None, producer(joined).inputs))
+    first, last = (_find_own_nodes(graph, tile, matrices=True) for tile in (tiles[0], tiles[-1]))
+    if first is None or last is None or first.hidden is not last.hidden or producer(first.hidden).op_type != "Reshape":
+        return None
+    return StoredTiles(input_of(producer(first.hidden), 0), first.hidden_type, tiles, tail=())
+
+
+def _named(graph: ir.Graph, name: str) -> ir.Value | None:
+    return next((value for node in graph for value in node.outputs if value.name == name), None)
+
+
+def _find_own_nodes(graph: ir.Graph, logits: ir.Value, matrices: bool = False) -> OwnNodes | None:
+    """Walk back through elementwise nodes to a product, where just one input of each node varies by position.
+
+    A Gemm takes only `matrices`.
+    """
     varying = _values_that_vary_by_position(graph)
     node = logits.producer()
     while node is not None:
@@ -163,7 +185,7 @@ def _find_own_nodes(graph: ir.Graph, logits: ir.Value) -> OwnNodes | None:
         node = varying_inputs[0].producer()
     if node is None or node.inputs[0] not in varying:
         return None
-    hidden_type = _activation_type(node)
+    hidden_type = _constant_type(input_of(node, 1)) if matrices and node.op_type == "Gemm" else _activation_type(node)
     return None if hidden_type is None else OwnNodes(input_of(node, 0), hidden_type, logits)
 
 
@@ -201,7 +223,7 @@ def _constant_type(value: ir.Value) -> ir.DataType | None:
         return ir.DataType(node.attributes.get_int("to"))
     if node.op_type == "DequantizeLinear":
         return _constant_type(input_of(node, 1))  # its scale
-    if node.op_type in ("Transpose", "Identity"):
+    if node.op_type in ("Transpose", "Identity", "Slice", "Gather"):
         return _constant_type(input_of(node, 0))
     return None
 
@@ -236,7 +258,7 @@ def _is_scalar_or_vector_constant(value: ir.Value) -> bool:
     return data is not None and data.shape.numpy()[:-1] in ((), (1,))
 
 
-def _apply_tail(copier: Copier, tail: tuple[ir.Node, ...], tile: ir.Value, start: int, stop: int) -> ir.Value:
+def apply_tail(copier: Copier, tail: tuple[ir.Node, ...], tile: ir.Value, start: int, stop: int) -> ir.Value:
     """Repeat the tail on the tile that holds the logits of ids `start` to `stop`."""
     op = copier.op
 

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.graph.ops import Ops
+from onnxloss.graph.ops import Ops, input_of, producer
 
 LOWEST_FLOAT = np.finfo(np.float32).min
 
@@ -29,26 +29,27 @@ class Denominator:
     largest_logit: ir.Value  # [positions, 1]: m
     log_sum: ir.Value  # [positions, 1]
     largest_by_tile: ir.Value  # [positions, tiles]: m_t
+    summaries: ir.Value  # [positions, tiles, columns]
 
 
-def summarise_tile(op: Ops, tile: ir.Value) -> ir.Value:
-    """From float32 logits [positions, tile width] to [positions, 2], which holds m_t and -log_sum_t.
+def summarise_tile(op: Ops, tile: ir.Value, *extra_columns: ir.Value) -> ir.Value:
+    """From float32 logits [positions, tile width] to a row for each position: m_t, -log_sum_t and the extras.
 
     The largest log-softmax value is -log_sum_t. It comes from a vector kernel, while ReduceLogSumExp is
     scalar on a CPU.
     """
     largest_logit = op.reduce("ReduceMax", tile, axis=1, keepdims=True)
     minus_log_sum = op.reduce("ReduceMax", op.LogSoftmax(tile, axis=1), axis=1, keepdims=True)
-    return op.Concat(largest_logit, minus_log_sum, axis=1)
+    return op.Concat(largest_logit, minus_log_sum, *extra_columns, axis=1)
 
 
-def combine(op: Ops, summaries: Sequence[ir.Value]) -> Denominator:
+def combine(op: Ops, summaries: Sequence[ir.Value], extra_columns: int = 0) -> Denominator:
     """Join what `summarise_tile` gave for each tile.
 
     The summaries meet in one node. ONNX Runtime runs depth first by default, so it finishes with one tile before
     it begins the next.
     """
-    by_tile = op.Reshape(op.Concat(*summaries, axis=1), [0, len(summaries), 2])
+    by_tile = op.Reshape(op.Concat(*summaries, axis=1), [0, len(summaries), 2 + extra_columns])
     tile_largest = op.Gather(by_tile, 0, axis=2)  # [positions, tiles]
     tile_minus_log_sum = op.Gather(by_tile, 1, axis=2)
     largest = op.reduce("ReduceMax", tile_largest, axis=1, keepdims=True)
@@ -56,4 +57,16 @@ def combine(op: Ops, summaries: Sequence[ir.Value]) -> Denominator:
     # A model may ban a whole tile of ids with logits of -inf. That tile's sum comes out as NaN, and should be 0.
     tile_sums = op.Where(op.Less(tile_largest, LOWEST_FLOAT), 0.0, tile_sums)
     log_sum = op.Log(op.reduce("ReduceSum", tile_sums, axis=1, keepdims=True))
-    return Denominator(largest, log_sum, tile_largest)
+    return Denominator(largest, log_sum, tile_largest, by_tile)
+
+
+def tiles_beside(softmax: ir.Node) -> list[ir.Value]:
+    """From one tile's LogSoftmax, all the tiles that `combine` joins, in order. Empty if a tool has changed them."""
+    node = softmax
+    for op_type in ("ReduceMax", "Concat", "Concat"):
+        readers = node.outputs[0].consumers()
+        if [reader.op_type for reader in readers] != [op_type]:
+            return []
+        node = readers[0]
+    largest_logits = (input_of(producer(summary), 0) for summary in filter(None, node.inputs))
+    return [input_of(producer(largest), 0) for largest in largest_logits]

@@ -28,6 +28,9 @@ class ExportOptions(Group):
     with_past: Annotated[bool, _form("Take past keys and values, and give the present ones, to score in steps.")] = (
         False
     )
+    long: Annotated[
+        bool, _form("Use loops, so that memory is linear in the length, and only labelled positions reach the head.")
+    ] = False
     int32: Annotated[bool, _form("Take int32 inputs in place of int64.")] = False
     single_file: Annotated[bool, _form("Store the weights inside model.onnx. They must be under 2 GB.")] = False
     shift: Annotated[
@@ -40,11 +43,19 @@ class ExportOptions(Group):
     ] = True
     for_training: Annotated[bool, _form("Also write the files that onnxruntime-training loads.")] = False
 
+    @property
+    def is_written_twice(self) -> bool:
+        """Whether it is made from a proved folder in the plain form. --long needs what the proof found."""
+        return self.precision != ExportOptions.precision or self.single_file or self.long
+
     def refuse_what_cannot_be_exported(self) -> None:
         """An attached graph may have any opset."""
         if self.opset not in _OPSETS:
             raise OnnxLossError(f"Opset {self.opset} is not supported. Choose {_OPSETS[0]} to {_OPSETS[-1]}.")
         if self.for_training and (self.precision != ExportOptions.precision or self.opset > _NEWEST_TRAINING_OPSET):
             raise OnnxLossError("Training needs fp32, and an opset of 21 or lower. Leave out --precision and --opset.")
+        for name in ("logits", "with_past", "for_training") if self.long else ():
+            if getattr(self, name):
+                raise OnnxLossError(f"--long does not combine with --{name.replace('_', '-')}. Leave out one of them.")
         if self.for_training and not self.shift:
             raise OnnxLossError("Training takes labels as transformers does. Leave out --no-shift.")

@@ -1,7 +1,6 @@
 """Attention for a CPU: a loop over blocks of queries, each against only the keys that it can see.
 
-The heads that share a key head are stacked into one matrix of queries, so no key or value is repeated, and the
-products are taller. graph/attention.py has the formula, and runtime/blocks.py cuts the blocks.
+graph/attention.py has the formula, and runtime/blocks.py cuts the blocks.
 
 ONNX Runtime's GroupQueryAttention is no faster, and takes no packed rows. Masking only the edge keys, with
 ScatterElements, wins a tenth at 8,192 tokens and loses half at 1,024.
@@ -12,10 +11,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxloss.graph import attention, marks
-from onnxloss.graph.attention import SWAP_HEADS_AND_SEQUENCE, Attention
+from onnxloss.graph.attention import Attention
 from onnxloss.graph.contract import Span
 from onnxloss.graph.lowering import rotations
-from onnxloss.graph.ops import BOOL, FLOAT, INT64, Ops, tensor, tensor_sequence
+from onnxloss.graph.ops import FLOAT, INT64, Ops, tensor_sequence
 
 
 @dataclass(frozen=True)
@@ -57,26 +56,17 @@ def lower(op: Ops, fuse_rotations: bool) -> list[Span]:
 
 
 def _loop(op: Ops, layer: Attention, queries: ir.Value, keys: ir.Value, blocks: _BlockInputs) -> ir.Value:
-    number = tensor("block", INT64, [])
-    keep_going = tensor("keep_going", BOOL, [])
-    results_so_far = tensor_sequence("results_so_far", FLOAT)
-    loop = op.subgraph("attention", [number, keep_going, results_so_far])
-    query_columns, key_columns, bias = _read_block(loop, blocks, number)
-    result = _attend(
-        loop,
-        layer,
-        query=loop.Gather(queries, query_columns, axis=2),
-        key=loop.Gather(keys, key_columns, axis=2),
-        value=loop.Gather(layer.value, key_columns, axis=2),
-        bias=bias,
-    )
-    with_this_result = loop.SequenceInsert(results_so_far, result)
-    with_this_result.type = results_so_far.type
-    loop.output(keep_going, "still_going", BOOL, [])
-    loop.graph.outputs.append(with_this_result)
+    def attend(loop: Ops, number: ir.Value) -> ir.Value:
+        query_columns, key_columns, bias = _read_block(loop, blocks, number)
+        query = loop.Gather(queries, query_columns, axis=2)
+        key, value = (loop.Gather(x, key_columns, axis=2) for x in (keys, layer.value))
 
-    results = op.Loop(op.SequenceLength(blocks.queries), True, op.SequenceEmpty(), body=loop.graph)
-    return attention.split_heads(op, layer, op.ConcatFromSequence(results, axis=1))
+        def to_scores(stacked: ir.Value) -> ir.Value:
+            return loop.contrib("FusedMatMul", stacked, key, transB=1, alpha=layer.scale)
+
+        return attention.with_stacked_heads(loop, layer, query, to_scores, value, bias)
+
+    return attention.split_heads(op, layer, op.joined_loop(op.SequenceLength(blocks.queries), attend, axis=1))
 
 
 def _read_block(op: Ops, blocks: _BlockInputs, number: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
@@ -90,18 +80,3 @@ def _read_block(op: Ops, blocks: _BlockInputs, number: ir.Value) -> tuple[ir.Val
     padding_before_and_after = op.join([0, 0, 0], op.Shape(open_keys), [0, 0, 0, 0])
     bias = op.Pad(op.SequenceAt(blocks.edge_bias, number), padding_before_and_after)
     return op.SequenceAt(blocks.queries, number), key_columns, bias
-
-
-def _attend(op: Ops, layer: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value) -> ir.Value:
-    """From one block's inputs, [batch, heads or kv_heads, queries or keys, size], to [batch, queries, heads, size]."""
-
-    def stacked(x: ir.Value) -> ir.Value:
-        """[batch, heads, queries, n] to [batch, kv_heads, queries of all the heads that share it, n]."""
-        return op.Reshape(x, [0, layer.kv_heads, -1, 0])
-
-    def unstacked(x: ir.Value) -> ir.Value:
-        return op.Reshape(x, [0, layer.heads, -1, 0])
-
-    scores = unstacked(op.contrib("FusedMatMul", stacked(query), key, transB=1, alpha=layer.scale))
-    shares = attention.shares_of(op, layer, scores, bias)
-    return op.Transpose(unstacked(op.MatMul(stacked(shares), value)), perm=SWAP_HEADS_AND_SEQUENCE)

@@ -1,14 +1,16 @@
 """Labels in, loss out: the five outputs of model.onnx and of the stand-alone loss graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxloss.errors import OnnxLossError, check_choice
-from onnxloss.graph import cleanup, tiled_softmax
+from onnxloss.graph import cleanup
 from onnxloss.graph.contract import IGNORE
 from onnxloss.graph.ops import BATCH_SEQUENCE, END, FLOAT, INT64, Ops
+from onnxloss.graph.public import cross_entropy
 from onnxloss.version import VERSION
 
 LOGIT_DTYPES = {
@@ -18,16 +20,16 @@ LOGIT_DTYPES = {
     "float64": ir.DataType.DOUBLE,
 }
 STAND_ALONE_NAME = "onnxloss loss"
-# One LogSoftmax would hold a second copy of the logits. Past this vocabulary that costs more than tiles do.
-_LARGE_VOCABULARY = 2**16
-_TILE_WIDTH = 2**13
+
+# From the id that each column predicts, and whether that counts (1 or 0, as float32), to the loss of each. The first
+# two are [batch, sequence], and the result is [batch * sequence, 1].
+CrossEntropy = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 @dataclass(frozen=True)
 class LossOptions:
     shift: bool = True  # each label goes with the logits of the column before it
     label_smoothing: float = 0.0
-    vocab_size: int | None = None  # given, it lets a large vocabulary be reduced in tiles
     column_axis: str = "sequence"  # the name of the labels' second axis
 
 
@@ -39,13 +41,19 @@ class FedTokens:
     is_real: ir.Value  # False for padding
 
 
-def add_loss(op: Ops, logits: ir.Value, labels: ir.Value, options: LossOptions, fed: FedTokens | None = None) -> None:
-    """Add the five outputs, for `logits` [batch, sequence, vocabulary] and int64 `labels` [batch, sequence].
+def add_loss(
+    op: Ops,
+    losses_of: CrossEntropy,
+    vocab_size: ir.Value,
+    labels: ir.Value,
+    options: LossOptions,
+    fed: FedTokens | None = None,
+) -> None:
+    """Add the five outputs, for int64 `labels` [batch, sequence].
 
     A label counts when it is not IGNORE, and neither its own token nor the one that predicts it is padding.
     An id or label outside the vocabulary makes its loss NaN, wherever it stands.
     """
-    vocab_size = op.sizes(logits, 2)
     has_label = op.Not(op.Equal(labels, IGNORE))
     invalid = op.And(has_label, outside(op, labels, vocab_size))
     targets = op.Where(op.And(has_label, op.Not(invalid)), labels, 0)
@@ -57,12 +65,11 @@ def add_loss(op: Ops, logits: ir.Value, labels: ir.Value, options: LossOptions, 
     counted = op.Mul(op.cast(has_label, FLOAT), is_real)
 
     # The shift moves the targets left and their losses back. Moving the logits instead would copy them.
+    needed = counted
     if options.shift:
-        targets = op.Concat(op.slice(targets, 1, END, axis=1), op.slice(targets, 0, 1, axis=1), axis=1)
         counted = op.Mul(counted, _shift_right(op, is_real))
-    flat_logits = op.flatten_batch(op.cast(logits, FLOAT))
-    flat_losses = _cross_entropy(op, flat_logits, op.Reshape(targets, [-1, 1]), options)
-    losses = op.Reshape(flat_losses, op.Shape(labels))
+        targets, needed = _rotate_left(op, targets), _rotate_left(op, counted)
+    losses = op.Reshape(losses_of(targets, needed), op.Shape(labels))
     if options.shift:
         losses = _shift_right(op, losses)
     losses = op.Where(op.Greater(counted, 0.0), losses, 0.0)
@@ -77,33 +84,14 @@ def stand_alone(options: LossOptions, dtype: str, int32: bool) -> ir.Model:
     op = Ops.new_graph(STAND_ALONE_NAME, opset=18)
     logits = op.input("logits", LOGIT_DTYPES[dtype], [*BATCH_SEQUENCE, "vocabulary"])
     labels = op.input("labels", ir.DataType.INT32 if int32 else INT64, BATCH_SEQUENCE)
-    add_loss(op, logits, op.cast(labels, INT64), options)
+
+    def losses_of(targets: ir.Value, _: ir.Value) -> ir.Value:
+        return cross_entropy.in_parts(
+            op, op.flatten_batch(logits), op.Reshape(targets, [-1, 1]), options.label_smoothing
+        )
+
+    add_loss(op, losses_of, op.sizes(logits, 2), op.cast(labels, INT64), options)
     return cleanup.finish(ir.Model(op.graph, ir_version=10, producer_name="onnxloss", producer_version=VERSION))
-
-
-def _cross_entropy(op: Ops, logits: ir.Value, targets: ir.Value, options: LossOptions) -> ir.Value:
-    """[positions, vocabulary] and [positions, 1] to [positions, 1]. With label smoothing s:
-
-    loss = -(1 - s) * log_probs[target] - s * mean(log_probs)
-    """
-    smoothing = options.label_smoothing
-    if not smoothing and options.vocab_size is not None and options.vocab_size > _LARGE_VOCABULARY:
-        return _cross_entropy_in_tiles(op, logits, targets, options.vocab_size)
-    log_probs = op.LogSoftmax(logits, axis=1)
-    target_loss = op.Neg(op.take_along_rows(log_probs, targets))
-    if not smoothing:
-        return target_loss
-    uniform_part = op.Mul(op.reduce("ReduceMean", log_probs, axis=1, keepdims=True), -smoothing)
-    if smoothing == 1:  # 0 times an infinite target loss would be NaN
-        return uniform_part
-    return op.Add(op.Mul(target_loss, 1 - smoothing), uniform_part)
-
-
-def _cross_entropy_in_tiles(op: Ops, logits: ir.Value, targets: ir.Value, vocab_size: int) -> ir.Value:
-    tiles = [op.slice(logits, start, start + _TILE_WIDTH, axis=1) for start in range(0, vocab_size, _TILE_WIDTH)]
-    denominator = tiled_softmax.combine(op, [tiled_softmax.summarise_tile(op, tile) for tile in tiles])
-    below_largest = op.Sub(denominator.largest_logit, op.take_along_rows(logits, targets))
-    return op.Add(below_largest, denominator.log_sum)
 
 
 def _add_outputs(op: Ops, losses: ir.Value, counted: ir.Value, column_axis: str) -> None:
@@ -121,6 +109,10 @@ def _add_outputs(op: Ops, losses: ir.Value, counted: ir.Value, column_axis: str)
 
 def outside(op: Ops, ids: ir.Value, vocab_size: ir.Value) -> ir.Value:
     return op.Or(op.Less(ids, 0), op.Not(op.Less(ids, vocab_size)))
+
+
+def _rotate_left(op: Ops, x: ir.Value) -> ir.Value:
+    return op.Concat(op.slice(x, 1, END, axis=1), op.slice(x, 0, 1, axis=1), axis=1)
 
 
 def _shift_right(op: Ops, x: ir.Value) -> ir.Value:

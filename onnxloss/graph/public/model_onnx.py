@@ -16,9 +16,11 @@ import onnx_ir as ir
 from onnxloss.graph import attention, cleanup, marks, projection, token_sets
 from onnxloss.graph.attention import Attention
 from onnxloss.graph.contract import Span
+from onnxloss.graph.lowering import narrow
 from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, describe, replace
-from onnxloss.graph.public import pass_through
-from onnxloss.graph.public.loss import FedTokens, LossOptions, add_loss
+from onnxloss.graph.public import pass_through, query_blocks
+from onnxloss.graph.public.heads import Heads
+from onnxloss.graph.public.loss import CrossEntropy, FedTokens, LossOptions, add_loss
 from onnxloss.options.exporting import ExportOptions
 from onnxloss.store.manifest import Manifest
 from onnxloss.version import VERSION
@@ -56,34 +58,55 @@ def build(
     graph = model.graph
     op = Ops(graph)
     token_sets.leave_out(graph)
+    found = projection.find(graph, manifest.source.attached)
+    scored_input = _narrow_the_last_steps(op) if options.long and manifest.capabilities.packed else None
     core_inputs = {str(value.name): value for value in graph.inputs}
     logits, *presents = graph.outputs
     graph.inputs.clear()
     graph.outputs.clear()
     logits.name = None
 
-    loss_options = LossOptions(options.shift, vocab_size=None if for_gradients else vocab_size)
+    loss_options, places = LossOptions(options.shift), None
     if feed is not None:
         labels, fed = feed(op, core_inputs, manifest), None
-        loss_options = dataclasses.replace(loss_options, shift=False, column_axis=label_axis)
+        loss_options = LossOptions(shift=False, column_axis=label_axis)
     else:
         inputs = _add_inputs(op, options)
         if options.with_past:
             is_real, added_presents = _feed_with_past(op, core_inputs, inputs)
             presents += added_presents
         else:
-            is_real = inputs.is_real
-            logits = _feed_without_past(op, core_inputs, inputs, logits, manifest)
+            is_real, places = inputs.is_real, _feed_without_past(op, core_inputs, inputs, manifest)
+            _lower_causal_attention(op, op.sizes(inputs.ids, 1), options.long, for_gradients)
         labels, fed = inputs.labels, FedTokens(inputs.ids, is_real)
         if inputs.position_ids is not None and "position_ids" in core_inputs:
             # Gather would count a negative position from the end of its table. An invalid label makes the loss NaN.
             labels = op.Where(op.And(is_real, op.Less(inputs.position_ids, 0)), -1, labels)
+
+    heads = Heads(op, found, vocab_size, places)
+    losses_of: CrossEntropy
+    if options.long:
+        losses_of = functools.partial(heads.in_a_loop, scored_input)
+    elif heads.has_tiles and not options.logits and not for_gradients:
+        losses_of = heads.in_tiles
+    else:
+        logits = heads.logits(logits)
+        losses_of = heads.with_logits(logits, for_gradients)
+    add_loss(op, losses_of, op.constant(vocab_size), labels, loss_options, fed)
     marks.lower_to_standard_operators(op)
-    add_loss(op, logits, labels, loss_options, fed)
+
     if options.logits:
         op.output(op.cast(logits, FLOAT), "logits", FLOAT, ["batch", loss_options.column_axis, vocab_size])
     graph.outputs.extend(presents)
     return cleanup.finish(model)
+
+
+def _narrow_the_last_steps(op: Ops) -> ir.Value:
+    """In a model that can be packed, tokens meet only in attention. Returns the input that says which are scored."""
+    scored = op.input("scored", INT64, ["scored"])
+    narrow.narrow_after(op, marks.find(op.graph, "Attention")[-1].outputs[0], scored)
+    cleanup.forget_shapes(op.graph)
+    return scored
 
 
 def _add_inputs(op: Ops, options: ExportOptions) -> _Inputs:
@@ -98,10 +121,8 @@ def _add_inputs(op: Ops, options: ExportOptions) -> _Inputs:
     return _Inputs(ids, is_real, labels, position_ids)
 
 
-def _feed_without_past(
-    op: Ops, core_inputs: CoreInputs, inputs: _Inputs, logits: ir.Value, manifest: Manifest
-) -> ir.Value:
-    """Feed the core each row with its real tokens first. Returns the logits, back in the caller's columns."""
+def _feed_without_past(op: Ops, core_inputs: CoreInputs, inputs: _Inputs, manifest: Manifest) -> ir.Value:
+    """Feed the core each row with its real tokens first. Returns where each token is in the flattened batch."""
     columns = op.arange(op.sizes(inputs.ids, 1))
     old_columns, new_columns = _real_tokens_first(op, inputs.is_real, columns)
     # A real token's new column is the number of real tokens before it, which is its position.
@@ -117,17 +138,7 @@ def _feed_without_past(
     core_inputs["input_ids"].replace_all_uses_with(op.take_along_rows(ids, old_columns))
     if "position_ids" in core_inputs:
         core_inputs["position_ids"].replace_all_uses_with(op.take_along_rows(position_ids, old_columns))
-    _lower_causal_attention(op, columns)
-
-    def move_back(x: ir.Value) -> ir.Value:
-        return op.Gather(op.flatten_batch(x), op.Add(new_columns, op.row_offsets(old_columns)))
-
-    # Hidden states are far smaller than logits, so move those where they can be found.
-    found = None if manifest.source.attached else projection.find_matrix(logits)
-    if found is None or found.hidden.shape is None or len(found.hidden.shape) != 3:
-        return move_back(logits)
-    found.matmul.replace_input_with(0, move_back(found.hidden))
-    return logits
+    return op.Add(new_columns, op.row_offsets(old_columns))
 
 
 def _real_tokens_first(op: Ops, is_real: ir.Value, columns: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -148,7 +159,16 @@ def _real_tokens_first(op: Ops, is_real: ir.Value, columns: ir.Value) -> tuple[i
     return old_columns, new_columns
 
 
-def _lower_causal_attention(op: Ops, columns: ir.Value) -> None:
+def _lower_causal_attention(op: Ops, length: ir.Value, long: bool, for_gradients: bool) -> None:
+    if long:
+        query_blocks.lower_to_loops(op, length)
+    elif op.opset < _FIRST_OPSET_WITH_ATTENTION and not for_gradients:
+        query_blocks.lower_unrolled(op, length)
+    else:
+        _attend_over_whole_rows(op, op.arange(length))
+
+
+def _attend_over_whole_rows(op: Ops, columns: ir.Value) -> None:
     @functools.cache
     def bias(span: Span) -> ir.Value:
         depths = op.unsqueeze(columns, 0)

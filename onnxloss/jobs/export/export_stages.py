@@ -125,7 +125,7 @@ def load(job: Export) -> LoadedSource:
     )
     manifest = Manifest(
         source=source if origin.is_live else _with_its_place(source, origin),
-        options=dataclasses.replace(job.part(ExportOptions), precision=fp32.FORMAT.name, single_file=False),
+        options=dataclasses.replace(job.part(ExportOptions), precision=fp32.FORMAT.name, single_file=False, long=False),
         model=facts,
         capabilities=Capabilities(positions=behaviour.takes_position_ids),
         trainable=trainable_parameters(model, job.patterns) if job.for_training else [],

@@ -84,7 +84,7 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
         _refuse_from_config(job, folder)
         manifest, reference = _write_proved_fp32(job, folder)
         gc.collect()  # PyTorch's model goes before ONNX Runtime loads weights of its own
-        if precision.named(job.precision).convert or job.single_file:
+        if job.is_written_twice:
             manifest = lower_precision.convert(folder, manifest, job.part(ExportOptions), job.run, reference)
         elif backends.of(job.run).is_device:
             progress.stage(f"Comparing the model on {job.run.provider} with PyTorch")

@@ -1,4 +1,4 @@
-"""Rewrite a proved fp32 folder in another precision, or as one file. Prove it again, and measure what that cost."""
+"""Rewrite a proved fp32 folder in another precision, with loops, or as one file. Prove it, and measure its drift."""
 
 import dataclasses
 import functools
@@ -83,7 +83,8 @@ def _calibrate(
     core: ir.Model, folder: Path, manifest: Manifest, run: RunOptions, weight_names: list[str]
 ) -> dict[str, np.ndarray]:
     """Run the fp32 model on the calibration text, with one more output for what each of these weights reads."""
-    watched = tasks.named(manifest.model.task).build_model_onnx(core, manifest)
+    untiled = dataclasses.replace(manifest, options=dataclasses.replace(manifest.options, logits=True))
+    watched = tasks.named(manifest.model.task).build_model_onnx(core, untiled)
     activation_of_weight = _activations_by_weight(watched.graph)
     op = Ops(watched.graph)
     for name in weight_names:

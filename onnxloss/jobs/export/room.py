@@ -36,10 +36,10 @@ class Needs:
         multiplied = outline.parameter_count - (0 if outline.is_tied else outline.embedding_count)
         output = stored.bytes_on_disk(outline.parameter_count, multiplied, outline.embedding_count)
         memory_to_score = stored.bytes_in_memory * multiplied
-        # Export holds one fp32 matrix at a time, and later perhaps the converted weights while it proves them.
+        # The fp32 proof holds the head twice while it is cut into tiles. A later one may hold the converted weights.
         proof = 0 if stored.proof_bytes is None else memory_to_score + stored.proof_bytes
-        scratch = 4 * outline.parameter_count if stored.convert or options.single_file else 0
-        return cls(output, scratch, _LIBRARY_BYTES + max(4 * outline.largest_matrix, proof), memory_to_score)
+        scratch = 4 * outline.parameter_count if options.is_written_twice else 0
+        return cls(output, scratch, _LIBRARY_BYTES + max(8 * outline.largest_matrix, proof), memory_to_score)
 
 
 @dataclass(frozen=True)

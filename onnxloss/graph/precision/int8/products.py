@@ -121,7 +121,7 @@ def _squared_row_norms(matrix: np.ndarray) -> np.ndarray:
 
 def _multiply_in_tiles(op: Ops, activation: RoundedActivation, product: Product) -> ir.Value:
     """The output projection, stored in the tiles that the runner's head will take one by one."""
-    tile_width = projection.INT8_TILE_WIDTH
+    tile_width = projection.STORED_TILE_WIDTH
     tiles = [
         _multiply(op, activation, product, None, start, min(start + tile_width, product.columns))
         for start in range(0, product.columns, tile_width)
