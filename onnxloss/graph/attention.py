@@ -8,6 +8,7 @@ where the bias is 0 for a key that the query may see and HIDDEN_KEY for the rest
 A sink is one more score in the softmax, which takes its share and has no value.
 """
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from onnxloss.graph.contract import HIDDEN_KEY, Span
 from onnxloss.graph.ops import BATCH_SEQUENCE, INT64, Ops, input_of
 
 SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
+_GROUPS_OF_HEADS = 4
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,26 @@ def with_standard_operators(op: Ops, attention: Attention, bias: ir.Value) -> ir
     """Whole rows at once, in operators that every runtime has."""
     key, value = _key_and_value_for_every_head(op, attention)
     return softmax_attention(op, attention, attention.query, key, value, bias)
+
+
+def in_groups_of_heads(op: Ops, attention: Attention, bias: ir.Value) -> ir.Value:
+    """The same, holding the scores of only some heads at a time.
+
+    Blocks of queries would be faster. But a static quantiser gives each block its own scales, and a token's loss would
+    then depend on the length of its row.
+    """
+    results = []
+    for heads in np.array_split(np.arange(attention.heads, dtype=np.int64), min(attention.heads, _GROUPS_OF_HEADS)):
+        query = op.Gather(attention.query, heads, axis=1)
+        kv_heads = attention.kv_head_of_each_head[heads]
+        key, value = (op.Gather(x, kv_heads, axis=1) for x in (attention.key, attention.value))
+        group = (
+            attention
+            if attention.sinks is None
+            else dataclasses.replace(attention, sinks=op.Gather(attention.sinks, heads))
+        )
+        results.append(softmax_attention(op, group, query, key, value, bias))
+    return op.Concat(*results, axis=2)
 
 
 def softmax_attention(

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxloss.errors import OnnxLossError, check_choice
 from onnxloss.graph import cleanup
 from onnxloss.graph.contract import IGNORE
-from onnxloss.graph.ops import BATCH_SEQUENCE, END, FLOAT, INT64, Ops
+from onnxloss.graph.ops import BATCH_SEQUENCE, END, FLOAT, INT64, Ops, producer
 from onnxloss.graph.public import cross_entropy
 from onnxloss.version import VERSION
 
@@ -85,12 +85,17 @@ def stand_alone(options: LossOptions, dtype: str, int32: bool) -> ir.Model:
     logits = op.input("logits", LOGIT_DTYPES[dtype], [*BATCH_SEQUENCE, "vocabulary"])
     labels = op.input("labels", ir.DataType.INT32 if int32 else INT64, BATCH_SEQUENCE)
 
+    # Labels of another shape would meet the wrong logits. Reshape fails on a size of -2, and the error names its node.
+    shape = op.Shape(labels)
+    labels = op.Reshape(op.cast(labels, INT64), op.Where(op.Equal(shape, op.sizes(logits, 0, 1)), shape, -2))
+    producer(labels).name = "labels must have the batch and sequence of the logits"
+
     def losses_of(targets: ir.Value, _: ir.Value) -> ir.Value:
         return cross_entropy.in_parts(
             op, op.flatten_batch(logits), op.Reshape(targets, [-1, 1]), options.label_smoothing
         )
 
-    add_loss(op, losses_of, op.sizes(logits, 2), op.cast(labels, INT64), options)
+    add_loss(op, losses_of, op.sizes(logits, 2), labels, options)
     return cleanup.finish(ir.Model(op.graph, ir_version=10, producer_name="onnxloss", producer_version=VERSION))
 
 

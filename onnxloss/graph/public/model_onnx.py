@@ -18,7 +18,7 @@ from onnxloss.graph.attention import Attention
 from onnxloss.graph.contract import Span
 from onnxloss.graph.lowering import narrow
 from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, describe, replace
-from onnxloss.graph.public import pass_through, query_blocks
+from onnxloss.graph.public import long_attention, pass_through
 from onnxloss.graph.public.heads import Heads
 from onnxloss.graph.public.loss import CrossEntropy, FedTokens, LossOptions, add_loss
 from onnxloss.options.exporting import ExportOptions
@@ -77,7 +77,10 @@ def build(
             presents += added_presents
         else:
             is_real, places = inputs.is_real, _feed_without_past(op, core_inputs, inputs, manifest)
-            _lower_causal_attention(op, op.sizes(inputs.ids, 1), options.long, for_gradients)
+            if options.long:
+                marks.lower(op, "Attention", long_attention.lower)
+            else:
+                _lower_causal_attention(op, op.arange(op.sizes(inputs.ids, 1)), for_gradients)
         labels, fed = inputs.labels, FedTokens(inputs.ids, is_real)
         if inputs.position_ids is not None and "position_ids" in core_inputs:
             # Gather would count a negative position from the end of its table. An invalid label makes the loss NaN.
@@ -159,16 +162,7 @@ def _real_tokens_first(op: Ops, is_real: ir.Value, columns: ir.Value) -> tuple[i
     return old_columns, new_columns
 
 
-def _lower_causal_attention(op: Ops, length: ir.Value, long: bool, for_gradients: bool) -> None:
-    if long:
-        query_blocks.lower_to_loops(op, length)
-    elif op.opset < _FIRST_OPSET_WITH_ATTENTION and not for_gradients:
-        query_blocks.lower_unrolled(op, length)
-    else:
-        _attend_over_whole_rows(op, op.arange(length))
-
-
-def _attend_over_whole_rows(op: Ops, columns: ir.Value) -> None:
+def _lower_causal_attention(op: Ops, columns: ir.Value, for_gradients: bool) -> None:
     @functools.cache
     def bias(span: Span) -> ir.Value:
         depths = op.unsqueeze(columns, 0)
@@ -177,7 +171,8 @@ def _attend_over_whole_rows(op: Ops, columns: ir.Value) -> None:
     def lower(op: Ops, node: ir.Node) -> ir.Value:
         layer = Attention.of(node)
         if not _has_operator(op, layer):
-            return attention.with_standard_operators(op, layer, bias(layer.span))
+            attend = attention.with_standard_operators if for_gradients else attention.in_groups_of_heads
+            return attend(op, layer, bias(layer.span))
         return _attention_operator(op, layer, None if layer.span == Span() else bias(layer.span))
 
     marks.lower(op, "Attention", lower)
@@ -231,7 +226,7 @@ def _feed_with_past(op: Ops, core_inputs: CoreInputs, inputs: _Inputs) -> tuple[
         value, present_value = _add_past(op, f"{number}.value", layer.value, layer.kv_heads, layer.value_size)
         presents += [present_key, present_value]
         with_past = dataclasses.replace(layer, key=key, value=value)
-        attend = _attention_operator if _has_operator(op, layer) else attention.with_standard_operators
+        attend = _attention_operator if _has_operator(op, layer) else attention.in_groups_of_heads
         replace(node.outputs[0], attend(op, with_past, bias(layer.span)))
         op.graph.remove(node, safe=True)
     return is_real, presents

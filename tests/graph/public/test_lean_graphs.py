@@ -1,6 +1,7 @@
 """model.onnx at a vocabulary of several tiles, in its default form and with --long."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -124,6 +125,20 @@ def assert_attach_takes(file, folder, model):
     assert np.abs(theirs - truth.token_loss(model, ids, mask)).mean() < 0.5
     (planned,) = causal.TASK.plan([Request.next_tokens(np.arange(9))], attached.engine.layout)
     assert attached.engine.runner.run_bodies([planned.batch])[0].head_inputs["hidden"].shape == (9, 64)
+
+
+def test_after_static_quantisation_padding_moves_no_loss_and_attach_takes_it(gemma, tmp_path):
+    model, folders, _ = gemma
+    ids, mask = truth.padded([30, 120], VOCABULARY)
+    batches = iter([{"input_ids": ids, "attention_mask": mask, "labels": ids}])
+    reader, file = SimpleNamespace(get_next=lambda: next(batches, None)), tmp_path / "static.onnx"
+    quantization.quantize_static(folders[False] / "model.onnx", file, reader, op_types_to_quantize=["MatMul", "Gemm"])
+    session, alone = truth.session(file), ids[:1, :30]
+    padded = truth.run(session, input_ids=ids, attention_mask=mask, labels=ids)["token_loss"][:1, :30]
+    theirs = truth.run(session, input_ids=alone, attention_mask=mask[:1, :30], labels=alone)["token_loss"]
+    np.testing.assert_allclose(padded, theirs, atol=1e-3)
+    np.testing.assert_allclose(onnxloss.load(file, tokenizer=folders[False]).loss(alone).token_loss, theirs, atol=1e-3)
+    assert np.abs(theirs - truth.token_loss(model, alone, mask[:1, :30])).mean() < 0.5
 
 
 def test_attach_says_why_it_takes_no_graph_with_loops(gemma, tmp_path):

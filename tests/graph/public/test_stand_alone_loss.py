@@ -32,6 +32,12 @@ def test_any_shape_and_size_matches_pytorch(default, batch, length, vocabulary, 
     assert found["loss"] == pytest.approx(cross_entropy(logits[:, :-1], labels[:, 1:]).item(), rel=1e-5, abs=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(2, 9), (2, 11), (10, 2), (1, 10)])
+def test_labels_of_another_shape_fail(default, shape):
+    with pytest.raises(Exception, match="must have the batch and sequence of the logits"):
+        truth.run(default, logits=np.zeros((2, 10, 50), np.float32), labels=np.zeros(shape, np.int64))
+
+
 def test_minus_infinity(default):
     logits = np.random.default_rng(0).standard_normal((2, 4, 50)).astype(np.float32)
     logits[:, :, :30] = logits[0, 1] = -np.inf
