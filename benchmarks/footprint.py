@@ -2,10 +2,9 @@
 
 import sys
 
-import onnxloss
 from benchmarks import peers, timing
 from benchmarks.tables import markdown, publish
-from support import corpora, data
+from support import data
 
 OURS = [sys.executable, "-m", "onnxloss"]
 SENTENCE = "here is an example of gpt2 model"
@@ -39,7 +38,7 @@ def main():
         "onnxloss": [*OURS, "export", "gpt2", "-o", work / "ours"],
         "optimum-cli": peers.optimum_command("gpt2", work / "optimum"),
     }
-    results |= best_of_three("Export, self-check included", exports)
+    results |= {("Export, self-check included", name): timing.process(command) for name, command in exports.items()}
     starts = {
         "onnxloss": [*OURS, "perplexity", work / "ours", "--text", SENTENCE],
         "transformers": [sys.executable, "-c", TRANSFORMERS],
@@ -47,29 +46,10 @@ def main():
     results |= best_of_three("One sentence, from process start", starts)
 
     text = (data.folder() / "wiki.test.joined.txt").read_text(encoding="utf-8")
-    for size in (9_000, 90_000):
-        (file := work / f"{size}.txt").write_text(text[:size], encoding="utf-8")
-        label = f"Perplexity of {size:,} characters"
-        results[label, "onnxloss"] = timing.process([*OURS, "perplexity", work / "ours", file])
-        if size == 9_000:
-            results[label, "stock export"] = timing.process(
-                [sys.executable, "-c", STOCK, work / "ours" / "tokenizer.json", file]
-            )
-
-    from support import tiny
-
-    small = onnxloss.export(tiny.model("gpt2"), work / "tiny", tokenizer=tiny.tokenizer())
-    for count in (10_000, 100_000):
-        command = [
-            *OURS,
-            "score",
-            small,
-            corpora.write(work / "rows.jsonl", count),
-            "-o",
-            work / "scores.jsonl",
-            "--overwrite",
-        ]
-        results[f"Scores of {count:,} rows, with a tiny model", "onnxloss"] = timing.process(command)
+    (file := work / "9000.txt").write_text(text[:9000], encoding="utf-8")
+    label, tokenizer = "Perplexity of 9,000 characters", work / "ours" / "tokenizer.json"
+    results[label, "onnxloss"] = timing.process([*OURS, "perplexity", work / "ours", file])
+    results[label, "stock export"] = timing.process([sys.executable, "-c", STOCK, tokenizer, file])
 
     cells = [[*key, f"{seconds:.1f}", f"{memory:,.0f}"] for key, (seconds, memory) in results.items()]
     publish("footprint", markdown(["Work", "Contestant", "Seconds", "Peak MB"], cells))

@@ -43,7 +43,7 @@ print(json.dumps([np.median(turns), int(peak.split()[1]) / 1024, loss]))
 
 
 def ours(source, long):
-    folder = WORK / f"{source.rpartition('/')[2]}{'-long' if long else ''}"
+    folder = WORK / f"{source.rpartition('/')[2]}-{'long' if long else 'default'}"
     return onnxloss.export(source, folder, long=long) / "model.onnx"
 
 
