@@ -39,6 +39,7 @@ WORDS = (
     "skipped-files",
     "generation-settings",
     "cut-context",
+    "provider-mismatch",
 )
 WARNING = "warning"  # the kind of a notice that changes no figure
 

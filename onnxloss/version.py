@@ -2,7 +2,7 @@
 
 import contextlib
 
-VERSION = "0.7.0"
+VERSION = "0.8.0"
 RUNTIMES = (
     "onnxruntime",
     "onnxruntime-gpu",

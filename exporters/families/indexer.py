@@ -15,6 +15,7 @@ from torch.nn import functional
 from onnxloss.errors import OnnxLossError
 
 _NO_KEY = -1
+_LOWEST_SCORE = -1e30  # finite, for the reason in graph/lowering/finite_top_k.py
 
 
 def refuse_if_it_loops(module: torch.nn.Module) -> None:
@@ -56,10 +57,10 @@ def best_groups(
     batch_size, length, group_count = scores.shape
     seen_tokens = torch.arange(length)[:, None] + 1
     whole_groups = seen_tokens // group_size
-    scores = scores.masked_fill(torch.arange(group_count) >= whole_groups, -torch.inf)
+    scores = scores.masked_fill(torch.arange(group_count) >= whole_groups, _LOWEST_SCORE)
     group_budget = budget // group_size
     # Padded, so that there are enough to choose from at any length.
-    groups = functional.pad(scores, (0, group_budget), value=-torch.inf).topk(group_budget).indices
+    groups = functional.pad(scores, (0, group_budget), value=_LOWEST_SCORE).topk(group_budget).indices
 
     offsets = torch.arange(group_size)
     columns = (groups[..., None] * group_size + offsets).masked_fill((groups >= whole_groups)[..., None], _NO_KEY)

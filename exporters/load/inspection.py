@@ -75,6 +75,12 @@ def key_budget(model: torch.nn.Module) -> int | None:
     return budget * tokens_per_key if isinstance(budget, int) else None
 
 
+def fp32_modules(model: torch.nn.Module) -> list[str]:
+    """Patterns for the modules that transformers keeps in fp32 when it loads a model in fp16."""
+    lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    return sorted({name for part in model.modules() for own in lists for name in getattr(part, own, None) or ()})
+
+
 def fingerprint(model: torch.nn.Module) -> str:
     """A digest of the parameters' values. Folders and unfinished runs store it, so it cannot change."""
     digest = hashlib.sha256()

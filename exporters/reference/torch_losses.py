@@ -14,6 +14,7 @@ from onnxloss.exporters.load.copying import private_copy
 from onnxloss.exporters.reference import choices
 from onnxloss.exporters.trace.mark_modules import on_layer_outputs
 from onnxloss.exporters.trace.wrapper import Wrapper
+from onnxloss.graph.precision import fp16
 from onnxloss.row_answer import RowAnswer, RowTies
 
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
@@ -25,7 +26,8 @@ class Rounding(torch.overrides.TorchFunctionMode):
     """Round every matrix product another way, to see how far rounding alone moves PyTorch's answers.
 
     For fp32 each result moves by about one unit in its last place, as another order of summation would move
-    it. For fp16 operands and results are rounded as autocast would round them.
+    it. For fp16 operands and results are rounded as autocast would round them, but for a product that comes near
+    overflow, which an export keeps in fp32.
     """
 
     def __init__(self, precision: str) -> None:
@@ -38,8 +40,9 @@ class Rounding(torch.overrides.TorchFunctionMode):
         if function not in _PRODUCTS or _is_outer_product(function, args):
             return function(*args, **kwargs)
         if self._precision == "fp16":
-            operands = [x.half().to(x.dtype) if torch.is_tensor(x) else x for x in args]
-            return _round_to_fp16(function(*operands, **kwargs))
+            result = function(*(x.half().to(x.dtype) if torch.is_tensor(x) else x for x in args), **kwargs)
+            is_safe = not result.numel() or all(abs(bound) <= fp16.LARGEST_SAFE for bound in torch.aminmax(result))
+            return _round_to_fp16(result) if is_safe else function(*args, **kwargs)
         return self._add_noise(function(*args, **kwargs))
 
     def _add_noise(self, result: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The marked attention node in standard operators. block_attention.py has it for a CPU, and gpu_attention.py for a GPU.
+"""The marked attention node in standard operators. graph/lowering has it for a CPU, for CUDA and for WebGPU.
 
 Each form computes, for every head,
 
@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxloss.graph.contract import HIDDEN_KEY, Span
-from onnxloss.graph.ops import BATCH_SEQUENCE, INT64, Ops, input_of
+from onnxloss.graph.ops import BATCH_SEQUENCE, INT32, INT64, Ops, input_of
 
 SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
 _GROUPS_OF_HEADS = 4
@@ -57,6 +57,7 @@ class Trees:
     subtree_ends: ir.Value
     depths: ir.Value
     columns: ir.Value  # 0, 1, ... for a whole row
+    integer: type = np.int64  # the type of all three
 
     @classmethod
     def add_to(cls, op: Ops) -> "Trees":
@@ -64,11 +65,21 @@ class Trees:
         depths = op.input("depths", INT64, BATCH_SEQUENCE)
         return cls(subtree_ends, depths, op.arange(op.sizes(depths, 1)))
 
-    def visible(self, op: Ops, query_columns: ir.Value, span: Span) -> ir.Value:
-        """[batch, queries, keys]: query i sees key j when j <= i < subtree_ends[j], and j is within `span`."""
-        before_end = op.Less(op.unsqueeze(query_columns, 0, 2), op.unsqueeze(self.subtree_ends, 1))
-        is_ancestor = op.And(causal_mask(op, query_columns, self.columns), before_end)
-        return _within_span(op, is_ancestor, span, op.Gather(self.depths, query_columns, axis=1), self.depths)
+    def in_int32(self, op: Ops) -> "Trees":
+        subtree_ends, depths, columns = (op.cast(x, INT32) for x in (self.subtree_ends, self.depths, self.columns))
+        return Trees(subtree_ends, depths, columns, np.int32)
+
+    def visible(self, op: Ops, query_columns: ir.Value, span: Span, keys: ir.Value | None = None) -> ir.Value:
+        """[batch, queries, keys]: query i sees key j when j <= i < subtree_ends[j], and j is within `span`.
+
+        `keys` lists their columns, if they are not all of the row's.
+        """
+        key_columns, ends, depths = (
+            x if keys is None else op.Gather(x, keys, axis=-1) for x in (self.columns, self.subtree_ends, self.depths)
+        )
+        before_end = op.Less(op.unsqueeze(query_columns, 0, 2), op.unsqueeze(ends, 1))
+        is_ancestor = op.And(causal_mask(op, query_columns, key_columns), before_end)
+        return _within_span(op, is_ancestor, span, op.Gather(self.depths, query_columns, axis=1), depths, self.integer)
 
 
 def causal_mask(op: Ops, query_columns: ir.Value, key_columns: ir.Value) -> ir.Value:
@@ -89,14 +100,16 @@ def to_bias(op: Ops, visible: ir.Value) -> ir.Value:
     return op.Where(visible, 0.0, HIDDEN_KEY)
 
 
-def _within_span(op: Ops, visible: ir.Value, span: Span, query_depths: ir.Value, key_depths: ir.Value) -> ir.Value:
+def _within_span(
+    op: Ops, visible: ir.Value, span: Span, query_depths: ir.Value, key_depths: ir.Value, integer: type = np.int64
+) -> ir.Value:
     query_depths = op.unsqueeze(query_depths, 2)
     key_depths = op.unsqueeze(key_depths, 1)
     if span.window:
-        in_window = op.Less(op.Sub(query_depths, span.window), key_depths)
+        in_window = op.Less(op.Sub(query_depths, integer(span.window)), key_depths)
         visible = op.And(visible, in_window)
     if span.chunk:
-        in_chunk = op.Equal(op.Div(query_depths, span.chunk), op.Div(key_depths, span.chunk))
+        in_chunk = op.Equal(op.Div(query_depths, integer(span.chunk)), op.Div(key_depths, integer(span.chunk)))
         visible = op.And(visible, in_chunk)
     return visible
 
@@ -107,14 +120,14 @@ def with_standard_operators(op: Ops, attention: Attention, bias: ir.Value) -> ir
     return softmax_attention(op, attention, attention.query, key, value, bias)
 
 
-def in_groups_of_heads(op: Ops, attention: Attention, bias: ir.Value) -> ir.Value:
+def in_groups_of_heads(op: Ops, attention: Attention, bias: ir.Value, groups: int = _GROUPS_OF_HEADS) -> ir.Value:
     """The same, holding the scores of only some heads at a time.
 
     Blocks of queries would be faster. But a static quantiser gives each block its own scales, and a token's loss would
     then depend on the length of its row.
     """
     results = []
-    for heads in np.array_split(np.arange(attention.heads, dtype=np.int64), min(attention.heads, _GROUPS_OF_HEADS)):
+    for heads in np.array_split(np.arange(attention.heads, dtype=np.int64), min(attention.heads, groups)):
         query = op.Gather(attention.query, heads, axis=1)
         kv_heads = attention.kv_head_of_each_head[heads]
         key, value = (op.Gather(x, kv_heads, axis=1) for x in (attention.key, attention.value))
@@ -179,6 +192,13 @@ def _key_and_value_for_every_head(op: Ops, attention: Attention) -> tuple[ir.Val
     key = op.Gather(attention.key, attention.kv_head_of_each_head, axis=1)
     value = op.Gather(attention.value, attention.kv_head_of_each_head, axis=1)
     return key, value
+
+
+def scan_blocks(op: Ops, block: Ops, query_blocks: ir.Value, width: ir.Value) -> ir.Value:
+    """Run `block` on each row of `query_blocks`, and join its results [batch, queries, size] into rows of `width`."""
+    by_block = op.Scan(query_blocks, body=block.graph, num_scan_inputs=1)  # [blocks, batch, queries, size]
+    joined = op.Reshape(op.Transpose(by_block, perm=[1, 0, 2, 3]), op.join([0, -1], op.sizes(by_block, 3)))
+    return op.Slice(joined, [0], width, [1])
 
 
 def merge_heads(op: Ops, x: ir.Value) -> ir.Value:

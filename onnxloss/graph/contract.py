@@ -8,6 +8,8 @@ HIDDEN_KEY = -1e30  # added to the attention score of a hidden key: finite, so t
 LAYER_PREFIX = "onnxloss.layer."  # the hidden states after layer N are the value of this name, plus N
 EMBEDDING_INDEX = "embedding_index"  # a body input; see `EmbeddingTable`
 ONE_TEXT_A_ROW = "one_text_a_row"  # a body input on a GPU: attention needs no mask in this batch
+QUERY_BLOCKS = "query_blocks"  # a body input; see graph/lowering/bounded_attention.py
+HEADS_AT_A_TIME = 2  # there, while a row is taken whole
 WIDTH_MULTIPLE = 16  # with a mask, a GPU's fused attention takes only rows whose width is a multiple of this
 
 
@@ -40,6 +42,15 @@ class AttentionLowering(Enum):
     GPU_KERNELS = "a causal kernel where each row holds one text, and else a masked one"
     GPU_KERNELS_WITH_FLASH = "the same, with grouped heads, windows, soft caps and sinks inside fp16's causal kernel"
     WHOLE_ROWS = "whole rows at once, in standard operators"
+    BOUNDED = "standard operators, on as many heads or queries at a time as fit in one buffer"
+
+
+class Halves(Enum):
+    """What a device does with the products of an fp16 folder. graph/precision/fp16/wide.py has the reasons."""
+
+    AS_STORED = "ONNX Runtime's CPU provider computes them in fp32 by itself"
+    WIDE_LOGITS = "they are in fp16, but for the output projection"
+    WIDE_PRODUCTS = "all are in fp32, from fp16 weights"
 
 
 class Reduction(Enum):
@@ -59,7 +70,12 @@ class Lowering:
     tile_width: int  # how many logits of a position the head computes at a time
     standard_operators: bool = False  # Gelu and RMSNorm are spelt out, and no head has an If
     portable_weights: bool = False  # see `WeightFormat.to_standard_operators`
+    unfused: bool = False  # ONNX Runtime may not join nodes into kernels of its own either
+    has_log_softmax: bool = True  # the provider has a kernel for it
+    halves: Halves = Halves.AS_STORED
+    widens_in_each_run: bool = False  # an fp16 weight is not widened once, as it loads, which would double its memory
     stay_in_fp16: bool = False  # see graph/precision/fp16/stay_in_fp16.py
+    simulates_fp16: bool = False  # see graph/precision/fp16/simulation.py
     uneven_rows: bool = False  # see graph/lowering/uneven_rows.py
     linear_attention: bool = False  # see graph/lowering/linear_attention.py
 
@@ -99,5 +115,8 @@ class BodySignature:
     scored_only: bool = False  # it gives hidden states for the scored positions, and not for every position
     widest_product: int = 1  # the most numbers that a product with a weight takes or gives for one token
     has_own_softmax: bool = False  # its attention is not marked, and may hold scores [rows, heads, width, width]
+    bounded_heads: int = 0  # if it takes QUERY_BLOCKS, the most heads that a layer has
+    has_causal_kernel: bool = False  # a row of one text takes another kernel than a packed one does
+    has_fp16_logits: bool = False  # the output projection multiplies two fp16 factors
     masks_lose_the_kernel: bool = False  # its attention is fused only while each row holds one text
     shares_head_weight: bool = False  # it also reads the output projection's matrix, as a tied embedding table does

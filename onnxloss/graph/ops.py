@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 FLOAT = ir.DataType.FLOAT
 HALF = ir.DataType.FLOAT16
+INT32 = ir.DataType.INT32
 INT64 = ir.DataType.INT64
 BOOL = ir.DataType.BOOL
 END = 2**62  # the stop of a slice that runs to the end
@@ -58,6 +59,19 @@ def producer(value: ir.Value) -> ir.Node:
     node = value.producer()
     assert node is not None
     return node
+
+
+def casts_to(node: ir.Node, dtype: ir.DataType) -> bool:
+    return node.op_type == "Cast" and node.attributes.get_int("to") == dtype
+
+
+def insert_after(value: ir.Value, build: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    """Make all that reads `value` now read `build(value)` instead, which is returned."""
+    stand_in = ir.Value()
+    result = build(stand_in)
+    replace(value, result)
+    stand_in.replace_all_uses_with(value)
+    return result
 
 
 class Ops:

@@ -32,14 +32,17 @@ class Denominator:
     summaries: ir.Value  # [positions, tiles, columns]
 
 
-def summarise_tile(op: Ops, tile: ir.Value, *extra_columns: ir.Value) -> ir.Value:
+def summarise_tile(op: Ops, tile: ir.Value, *extra_columns: ir.Value, has_log_softmax: bool = True) -> ir.Value:
     """From float32 logits [positions, tile width] to a row for each position: m_t, -log_sum_t and the extras.
 
     The largest log-softmax value is -log_sum_t. It comes from a vector kernel, while ReduceLogSumExp is
     scalar on a CPU.
     """
     largest_logit = op.reduce("ReduceMax", tile, axis=1, keepdims=True)
-    minus_log_sum = op.reduce("ReduceMax", op.LogSoftmax(tile, axis=1), axis=1, keepdims=True)
+    if has_log_softmax:
+        minus_log_sum = op.reduce("ReduceMax", op.LogSoftmax(tile, axis=1), axis=1, keepdims=True)
+    else:
+        minus_log_sum = op.Log(op.reduce("ReduceMax", op.Softmax(tile, axis=1), axis=1, keepdims=True))
     return op.Concat(largest_logit, minus_log_sum, *extra_columns, axis=1)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, progress
+from onnxloss.checks.devices import proof
 from onnxloss.checks.parity import cases, diagnosis, judge, lossy, reference_file, ties, tolerances
 from onnxloss.checks.parity.judge import CaseResult
 from onnxloss.checks.parity.reference import Reference
@@ -22,6 +23,7 @@ from onnxloss.options.group import keywords_of
 from onnxloss.options.jobs import CheckJob
 from onnxloss.options.models import LoadOptions, RunOptions
 from onnxloss.runtime import backends
+from onnxloss.runtime.runner import Runner
 from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_texts
 from onnxloss.scoring.text.tokenizer import Tokenizer
@@ -82,7 +84,8 @@ def _check(call: _CheckCall) -> Report:
         allowed = lossy.for_trained_model(allowed, stored.share_of_knowledge, pytorch, manifest.model.vocab_size)
         allowed = dataclasses.replace(allowed, value=call.tolerance or allowed.value)
         progress.stage(f"Comparing the model on {run.provider} with PyTorch")
-        found = judge.check_folder(folder, manifest, run, pytorch, allowed)
+        tuned_for = proof.best_backend(Runner(folder, manifest, run))
+        found = judge.check_folder(folder, manifest, run, pytorch, allowed, tuned_for)
         results += lossy.judged(found, pytorch, allowed.value, call.tolerance is not None) if is_lossy else found
     results = [_with_worst_token(result, pytorch, folder_tokenizer) for result in results]
 

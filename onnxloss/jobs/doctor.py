@@ -85,6 +85,8 @@ def _trial_losses(precision: str, runs: list[RunOptions]) -> list[np.ndarray]:
     requests = [Request.next_tokens(random.integers(0, trial_model.VOCABULARY, length)) for length in _TRIAL_LENGTHS]
     core, manifest = trial_model.core(), trial_model.manifest(precision)
     with tempfile.TemporaryDirectory() as folder:
-        folders.write_graphs(Path(folder), halves.convert(core) if precision == "fp16" else core, manifest)
+        folders.write_graphs(
+            Path(folder), halves.narrow(core, halves.matrices(core)) if precision == "fp16" else core, manifest
+        )
         answers = [Engine(Runner(Path(folder), manifest, run)).answer(requests) for run in runs]
     return [np.concatenate([answer["loss"] for answer in run_answers]) for run_answers in answers]

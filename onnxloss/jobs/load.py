@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, progress
+from onnxloss.checks.devices import proof
 from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.graph import precision
@@ -26,7 +27,7 @@ from onnxloss.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 
 # Part of each cached folder's name. Raise it when earlier releases' exports may be wrong: every cached model is then
 # exported again.
-_CACHE_GENERATION = "0.7.0"
+_CACHE_GENERATION = "0.8.0"
 NO_TF32 = "--tf32 has no effect on a CPU, which multiplies in full fp32, or on any provider but CUDA."
 
 
@@ -49,10 +50,10 @@ def load(call: _LoadCall) -> Model:
 def load_model(model: Any, options: LoadOptions, runs_elsewhere: bool = False) -> Model:
     """A model that `runs_elsewhere`, on a cluster's workers, needs only a CPU on this machine."""
     here = options.run.on_cpu() if runs_elsewhere else options.run
-    loaded = Model(find_folder(model, options, here), options.run)
+    loaded = Model(find_folder(model, options, here), options.run, proof.proved)
     notices.repeat(loaded.manifest.notices)
     if backends.of(here).is_device:
-        loaded.open()  # only a session shows that the provider works
+        loaded.open()  # which proves it
     if options.tf32 and not backends.of(options.run).takes_tf32:
         warn(NO_TF32)
     return loaded
@@ -62,7 +63,7 @@ def find_folder(model: Any, options: LoadOptions, run: RunOptions) -> Path:
     """The exported folder for a folder, an ONNX file, a Hub name, a checkpoint or a live PyTorch model."""
     backend = backends.of(run)
     backend.ensure_usable()
-    # The self-check needs a provider that equals PyTorch. One that may round more coarsely is there to be measured.
+    # Somebody else's graph may run on a GPU alone. A provider that may round more coarsely is no judge of it.
     self_check = dataclasses.replace(run, tf32=False) if backend.is_exact else run.on_cpu()
     options = dataclasses.replace(options, **vars(self_check), device=None)
     if options.precision is not None:
@@ -120,7 +121,8 @@ def _exported(origin: Origin, options: LoadOptions) -> Path:
     def write(folder: Path) -> None:
         from onnxloss.jobs.export import exporting
 
-        exporting.write(options.part(exporting.Export, origin=origin, precision=stored_as), folder)
+        on_cpu = vars(options.run.on_cpu())  # a device proves itself later, and has plainer lowerings to try
+        exporting.write(options.part(exporting.Export, origin=origin, precision=stored_as, **on_cpu), folder)
 
     def is_stale(stored: Manifest) -> bool:
         return source_state.has_tokenizer_now(stored, origin)

@@ -11,7 +11,7 @@ from onnxloss.options.group import Flag, Group
 
 running = functools.partial(Flag, panel="Running the model")
 finding = functools.partial(Flag, panel="Finding the model")
-PROVIDERS_HELP = "Where to run: cpu, cuda, cuda:N for GPU N, or another installed provider, such as openvino."
+PROVIDERS_HELP = "Where to run: cpu, cuda, cuda:N for GPU N, webgpu, or another installed provider, such as openvino."
 AdapterBase = Annotated[
     str | Path | None,
     finding("For a LoRA adapter, the model to merge it into. Default: the one that it names.", typed=str),

@@ -10,11 +10,12 @@ A block's keys are of two kinds:
 So the inputs grow with the width of a row, and not with its square.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxloss.graph.contract import HIDDEN_KEY, Span
+from onnxloss.graph.contract import HEADS_AT_A_TIME, HIDDEN_KEY, Span
 from onnxloss.runtime.batch import Batch
 
 BLOCK_SIZE = 128  # queries; 96 to 192 are equally fast
@@ -37,6 +38,17 @@ def block_inputs(batch: Batch, span: Span) -> dict[str, list[np.ndarray]]:
     earliest = _earliest_visible_depths(batch.depths, span)
     blocks = [_block(batch, earliest, queries) for queries in np.array_split(np.arange(width), block_count)]
     return {span.input_name(part): [getattr(block, part) for block in blocks] for part in vars(blocks[0])}
+
+
+def query_blocks(batch: Batch, heads: int, buffer_bytes: int) -> np.ndarray:
+    """For graph/lowering/bounded_attention.py: [blocks, queries], so that the scores fit in `buffer_bytes`."""
+    rows, width = batch.input_ids.shape
+    most_scores = buffer_bytes // np.dtype(np.float32).itemsize
+    if rows * HEADS_AT_A_TIME * width * width <= most_scores:
+        return np.arange(width, dtype=np.int64)[None]
+    count = max(math.ceil(width / max(most_scores // (rows * heads * width), 1)), 2)
+    columns = np.arange(count * math.ceil(width / count), dtype=np.int64)
+    return np.minimum(columns, width - 1).reshape(count, -1)
 
 
 def _earliest_visible_depths(depths: np.ndarray, span: Span) -> np.ndarray:

@@ -58,8 +58,13 @@ def _release() -> tuple[int, int]:
 
 
 @functools.cache
+def processor() -> list[str]:
+    """Its vector instructions, as NumPy names them."""
+    return list(np.show_config(mode="dicts")["SIMD Extensions"].get("found", []))
+
+
 def has_avx512() -> bool:
-    found = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
+    found = processor()
     return "AVX512F" in found or "X86_V4" in found  # NumPy's names before and since 2.4
 
 

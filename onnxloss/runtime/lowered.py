@@ -121,14 +121,22 @@ def _cache_path(folder: Path, manifest: Manifest, lowering: Lowering) -> Path | 
     if manifest.options.single_file or (folder / WEIGHTS_FILE).is_symlink() or installation.is_old():
         return None
     settings = (manifest.options.precision, manifest.model.vocab_size, manifest.source.attached, manifest.capabilities)
-    our_code = sorted([*Path(graph.__file__).parent.rglob("*.py"), Path(__file__)])
     try:
         digest = hashlib.sha256(repr((settings, lowering, (folder / WEIGHTS_FILE).stat().st_size)).encode())
-        for path in (folder / MODEL_FILE, folder / CORE_FILE, *our_code):
+        for path in (folder / MODEL_FILE, folder / CORE_FILE, *_our_code()):
             digest.update(path.read_bytes())
     except OSError:  # loading the folder will say what is wrong with it
         return None
     return cache.root() / "lowered" / f"{digest.hexdigest()[:32]}.msgpack"
+
+
+def _our_code() -> list[Path]:
+    return sorted([*Path(graph.__file__).parent.rglob("*.py"), Path(__file__)])
+
+
+def code_digest() -> str:
+    """Changes with the code that lowers graphs."""
+    return cache.digest(*(path.read_bytes() for path in _our_code()))
 
 
 def _read_entry(path: Path) -> _CacheEntry | None:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.contract import ONE_TEXT_A_ROW, BodySignature, Reduction
+from onnxloss.graph.contract import ONE_TEXT_A_ROW, QUERY_BLOCKS, BodySignature, Reduction
 from onnxloss.options.models import MappedWeights, RunOptions
 from onnxloss.runtime import backends, blocks, installation, lowered
 from onnxloss.runtime.backends.backend import Backend
@@ -58,7 +58,7 @@ class Runner:
     """Safe to share between threads. The weights load when they are first needed."""
 
     def __init__(self, folder: Path, manifest: Manifest, options: RunOptions, tuned_for: Backend | None = None):
-        """`tuned_for` takes another backend's graphs and sizes, which lets a CPU test those of a GPU."""
+        """`tuned_for` has other graphs and sizes than the provider's own: plainer ones, or a GPU's for a CPU to try."""
         self.folder, self.manifest, self.options = folder, manifest, options
         self._running_on = backends.of(options)
         self._running_on.refuse_model(manifest)
@@ -98,6 +98,12 @@ class Runner:
             can_halve = self._slice_halvings < _MOST_SLICE_HALVINGS
             self._slice_halvings += can_halve
         return can_halve
+
+    def close_other_heads(self) -> None:
+        """Each holds a copy of the output projection. They open again when needed."""
+        with self._lock:
+            if self._sessions is not None:
+                self._sessions.other_heads.clear()
 
     def ensure_same_model(self) -> None:
         """Parts of the folder are read when first needed, and must be of the model that was loaded."""
@@ -165,6 +171,8 @@ class Runner:
         feeds: dict[str, Any] = dict(batch.inputs)
         if isinstance(batch, Batch):
             feeds[ONE_TEXT_A_ROW] = np.array([batch.has_one_text_a_row])
+            if heads := sessions.signature.bounded_heads:
+                feeds[QUERY_BLOCKS] = blocks.query_blocks(batch, heads, self.backend.buffer_bytes)
             for span in sessions.signature.block_spans:
                 feeds |= blocks.block_inputs(batch, span)
         if sessions.embeddings is not None:
@@ -208,8 +216,16 @@ class Runner:
             return sessions.other_heads[reduction]
 
     def _open_head(self, reduction: Reduction, options: RunOptions, takes_turns: bool) -> Session:
-        graph, is_tied = self._lowered.heads[reduction.name], self._lowered.signature.shares_head_weight
-        return Session(graph, options, is_head=True, takes_turns=takes_turns, keeps_float_products=is_tied)
+        if self._running_on.takes_tf32 and self.signature.has_fp16_logits:
+            options = dataclasses.replace(options, tf32=True)  # which holds fp16 factors exactly, and sums in fp32
+        return Session(
+            self._lowered.heads[reduction.name],
+            options,
+            is_head=True,
+            takes_turns=takes_turns,
+            keeps_float_products=self.signature.shares_head_weight,
+            lowering=self.backend.lowering,
+        )
 
     def _open(self) -> Sessions:
         if self._was_forked_from_device:
@@ -229,7 +245,9 @@ class Runner:
         head_options = self.options if head_has_threads else dataclasses.replace(self.options, threads=1)
 
         def open_body() -> Session:
-            return Session(self._lowered.body, self.options, takes_turns=head_has_threads)
+            return Session(
+                self._lowered.body, self.options, takes_turns=head_has_threads, lowering=self.backend.lowering
+            )
 
         def open_head() -> Session:
             return self._open_head(Reduction.LOSS, head_options, takes_turns=head_has_threads)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import read_manifest
 from onnxloss.version import VERSION
 
+Prove = Callable[[Engine], Engine]  # from a device's engine to one that has proved itself; see checks/devices
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Call:
@@ -52,12 +54,15 @@ class Model:
     It is safe to share between threads, and to fork, pickle and copy. Each process opens the folder for itself.
     """
 
-    def __init__(self, folder: Path, options: RunOptions) -> None:
+    def __init__(self, folder: Path, options: RunOptions, prove: Prove) -> None:
+        """On a device, call `open` before anything is scored."""
         self.folder = folder.resolve()
         self.manifest = read_manifest(folder)
         self.engine = Engine(Runner(self.folder, self.manifest, options))
         self.allowed = notices.allowed()  # the words that it was loaded with hold for each of its calls
         self.notices = list(self.manifest.notices)  # each of its results has these too
+        self.prove = prove
+        self._needs_proof = self.engine.runner.backend.is_device
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the folder's path and the run options. Unpickling opens the folder again.
@@ -67,7 +72,14 @@ class Model:
         """
         runner = self.engine.runner
         for_hashing = (runner.loaded_stamp, VERSION)
-        return _reopen, (str(self.folder), runner.options, runner.identity, sorted(self.allowed), for_hashing)
+        return _reopen, (
+            str(self.folder),
+            runner.options,
+            runner.identity,
+            sorted(self.allowed),
+            self.prove,
+            for_hashing,
+        )
 
     def __repr__(self) -> str:
         return f"<onnxloss.Model {self.folder} ({self.manifest.options.precision}, {self.path})>"
@@ -164,6 +176,11 @@ class Model:
 
     def open(self) -> "Model":
         """Load the weights now, rather than at the first call."""
+        if self._needs_proof:
+            with notices.gathering(self.allowed), notices.apart() as told:
+                self.engine = self.prove(self.engine)
+            self.notices += notices.about_figures(told)
+            self._needs_proof = False
         self.engine.runner.open()
         return self
 
@@ -189,9 +206,11 @@ class Model:
         return answered, of_the_call
 
 
-def _reopen(folder: str, options: RunOptions, identity: str, allowed: list[str], _for_hashing: object) -> Model:
+def _reopen(
+    folder: str, options: RunOptions, identity: str, allowed: list[str], prove: Prove, _for_hashing: object
+) -> Model:
     with notices.gathering(allowed):
-        model = Model(Path(folder), options)
+        model = Model(Path(folder), options, prove)
     if model.engine.runner.identity != identity:
         raise another_model(model.folder)
-    return model
+    return model.open() if model.engine.runner.backend.is_device else model

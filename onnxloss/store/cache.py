@@ -1,4 +1,8 @@
-"""The cache: `exports/` holds folders that were made on the way to a score, and `lowered/` the runner's graphs."""
+"""The cache.
+
+`exports/` holds folders that were made on the way to a score, `lowered/` the runner's graphs, and `proofs/` the
+verdicts on devices.
+"""
 
 import hashlib
 import os
@@ -50,5 +54,5 @@ def remove(folder: Path) -> None:
 def clear() -> None:
     for folder in exports():
         remove(folder)
-    for graph in root().glob("lowered/*"):
-        graph.unlink(missing_ok=True)
+    for file in (*root().glob("lowered/*"), *root().glob("proofs/*")):
+        file.unlink(missing_ok=True)

@@ -23,6 +23,7 @@ MANIFEST_FILE = "onnxloss.json"
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
 CORE_FILE = "onnxloss.graph"
+ANSWERS_FILE = "onnxloss.answers"  # PyTorch's, for a device to prove itself on
 TOKENIZER_FILE = "tokenizer.json"
 TARGET_TOKENIZER_FILE = "target_tokenizer.json"  # where a target is tokenised otherwise than a source
 SENTENCEPIECE_FILES = {TOKENIZER_FILE: "source.spm", TARGET_TOKENIZER_FILE: "target.spm"}

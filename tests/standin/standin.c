@@ -42,6 +42,8 @@ int cudaGetDevice(int *device) { *device = 0; return 0; }
 int cuInit(void) { return 0; }
 int cuDeviceGet(int *device, int index) { *device = index; return index ? cudaErrorInvalidDevice : 0; }
 int cudaSetDevice(int index) { return index ? cudaErrorInvalidDevice : 0; }
+int cuDeviceGetName(char *name, int size) { strncpy(name, "Stand-in", size); return 0; }
+
 int cuDeviceGetAttribute(int *value, int attribute) {
   *value = attribute == COMPUTE_CAPABILITY_MAJOR ? generation() : 1;
   return 0;

@@ -12,7 +12,7 @@ from onnxloss.options.models import RunOptions
 from onnxloss.runtime.runner import Runner
 from onnxloss.scoring import tasks, tensors
 from onnxloss.scoring.engine import Engine
-from onnxloss.store.manifest import WEIGHTS_FILE, read_manifest, write_manifest
+from onnxloss.store.manifest import ANSWERS_FILE, WEIGHTS_FILE, read_manifest, write_manifest
 from support import truth
 
 
@@ -45,10 +45,11 @@ def _errors_of_task(model, scorer, longest):
 
 
 def in_fp16(folder, destination):
-    """The folder that an fp16 export would give, without the time of a second trace and self-check."""
-    shutil.copytree(folder, destination, ignore=shutil.ignore_patterns(WEIGHTS_FILE))
+    """The folder with every matrix in fp16, without the time of a second trace and self-check. It has no answers."""
+    shutil.copytree(folder, destination, ignore=shutil.ignore_patterns(WEIGHTS_FILE, ANSWERS_FILE))
     manifest = read_manifest(folder)
     manifest = dataclasses.replace(manifest, options=dataclasses.replace(manifest.options, precision="fp16"))
-    folders.write_graphs(destination, halves.convert(onnx_io.load_core(folder)), manifest)
+    core = onnx_io.load_core(folder)
+    folders.write_graphs(destination, halves.narrow(core, halves.matrices(core)), manifest)
     write_manifest(destination, manifest)
     return destination

@@ -16,6 +16,7 @@ from onnxloss.errors import MachineError, OnnxLossError, OutOfMemoryError
 from onnxloss.graph import precision
 from onnxloss.graph.precision.weight_format import Tolerance
 from onnxloss.options.models import RunOptions
+from onnxloss.runtime.backends.backend import Backend
 from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import Session
 from onnxloss.scoring.engine import Engine
@@ -52,11 +53,16 @@ class CaseResult:
 
 
 def check_folder(
-    folder: Path, manifest: Manifest, options: RunOptions, reference: Reference, tolerance: Tolerance
+    folder: Path,
+    manifest: Manifest,
+    options: RunOptions,
+    reference: Reference,
+    tolerance: Tolerance,
+    tuned_for: Backend | None = None,
 ) -> list[CaseResult]:
     """Both ways of running a folder, one after the other, so that one copy of the weights is loaded at a time."""
     results = check_model_onnx(folder, manifest, options, reference, tolerance)
-    return results + check_runner(folder, manifest, options, reference, tolerance)
+    return results + check_runner(Runner(folder, manifest, options, tuned_for), reference, tolerance)
 
 
 def check_model_onnx(
@@ -64,7 +70,7 @@ def check_model_onnx(
 ) -> list[CaseResult]:
     """model.onnx in a bare session, as its users run it."""
     options = where_model_onnx_runs(manifest, options)
-    judge = _Judge(reference, tolerance, MODEL_FILE, options.provider)
+    judge = Judge(reference, tolerance, MODEL_FILE, options.provider)
     graph = ModelOnnx(Session(folder / MODEL_FILE, options), manifest.options.shift)
     run = graph.row_by_row if manifest.capabilities.one_row else graph.in_one_call
     # Without that form, model.onnx takes all token types for 0. The runner takes them either way.
@@ -88,12 +94,10 @@ def where_model_onnx_runs(manifest: Manifest, options: RunOptions) -> RunOptions
     return options.on_cpu() if needs_cpu else options
 
 
-def check_runner(
-    folder: Path, manifest: Manifest, options: RunOptions, reference: Reference, tolerance: Tolerance
-) -> list[CaseResult]:
+def check_runner(runner: Runner, reference: Reference, tolerance: Tolerance) -> list[CaseResult]:
     """The body and the head, with each case batched as scoring would batch it."""
-    engine = Engine(Runner(folder, manifest, options))
-    judge = _Judge(reference, tolerance, "runner", options.provider)
+    engine = Engine(runner)
+    judge = Judge(reference, tolerance, "runner", runner.options.provider)
 
     def run(batch: Tensors) -> np.ndarray:
         return engine.loss(batch).token_loss
@@ -115,7 +119,7 @@ def raise_unless_passed(results: list[CaseResult]) -> None:
 
 
 @dataclass(frozen=True)
-class _Judge:
+class Judge:
     """Judges one graph on one provider."""
 
     reference: Reference

@@ -1,6 +1,7 @@
 """The JSON file that carries a reference to a machine without PyTorch."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -59,12 +60,13 @@ def save(reference: Reference, path: Path) -> None:
     staging.write_text(path, json.dumps(document))
 
 
-def load(path: Path) -> Reference:
+def load(path: Path, precisions: Sequence[str] = ("fp32", "fp16")) -> Reference:
+    """The file must have measured the rounding of each of `precisions`."""
     try:
         document = json.loads(path.read_bytes())
         if document["format_version"] > FORMAT_VERSION:
             raise OnnxLossError(f"{path} was written by a newer onnxloss. Upgrade onnxloss.")
-        return _to_reference(msgspec.convert(document, _StoredReference))
+        return _to_reference(msgspec.convert(document, _StoredReference), precisions)
     except OSError as error:
         raise OnnxLossError(f"Cannot read {path}: {error.strerror}. Make it with --save-reference.") from error
     except (msgspec.ValidationError, ValueError, LookupError, TypeError, OverflowError) as error:
@@ -74,7 +76,7 @@ def load(path: Path) -> Reference:
         ) from error
 
 
-def _to_reference(stored: _StoredReference) -> Reference:
+def _to_reference(stored: _StoredReference, precisions: Sequence[str]) -> Reference:
     if not stored.cases:
         raise ValueError("it has no cases")
     task, cases, losses = tasks.named(stored.task), [], []
@@ -85,7 +87,7 @@ def _to_reference(stored: _StoredReference) -> Reference:
         tensors = task.tensors_type(ids, mask, labels, token_types=types)
         cases.append(Case(case.name, tensors, case.natural))
         losses.append(np.array(case.token_loss, np.float64).reshape(labels.shape))
-    rounding = {precision: stored.rounding[precision] for precision in ("fp32", "fp16")}
+    rounding = {precision: stored.rounding[precision] for precision in precisions}
     for tied in stored.tied_rows:
         length = cases[tied.case].tensors.is_real[tied.row].sum()
         if len(tied.ties.moves) != length or not all(0 < position < length for position in tied.ties.positions):

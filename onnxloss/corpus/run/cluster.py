@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import logging
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ from onnxloss.corpus.run.chunk_scoring import ScoredChunks
 from onnxloss.corpus.run.chunks import Bundle, Chunk
 from onnxloss.corpus.spec import ScoreSpec
 from onnxloss.errors import OnnxLossError, first_line, require
-from onnxloss.options.models import RunOptions
 from onnxloss.scoring.model import Model
 
 _CHUNKS_IN_MEMORY = 2048  # the driver sends this many, and waits for them before it reads more
@@ -31,8 +30,8 @@ _BYTES_IN_MEMORY = 2**30  # or as many as have this much in their fields
 class _Worker:
     """Takes each chunk's bundles as a pickle, and gives back JSON: its `figures` and `notices`, or an `error`."""
 
-    def __init__(self, folder: Path, options: RunOptions, spec: ScoreSpec, allowed: frozenset[str]) -> None:
-        self._folder, self._options, self._spec, self._allowed = folder, options, spec, allowed
+    def __init__(self, make_model: Callable[[], Model], spec: ScoreSpec, allowed: frozenset[str]) -> None:
+        self._make_model, self._spec, self._allowed = make_model, spec, allowed
         self._model: Model | None = None
 
     def __call__(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -41,9 +40,9 @@ class _Worker:
 
     def _score(self, bundles: list[Bundle]) -> dict[str, Any]:
         try:
-            if self._model is None:
-                self._model = Model(self._folder, self._options)
             with notices.gathering(self._allowed):
+                if self._model is None:
+                    self._model = self._make_model().open()  # each worker's device proves itself
                 prepared = chunk_scoring.prepare(self._model, self._spec, bundles)
                 figures = chunk_scoring.score(self._model, self._spec, prepared)
                 return {"figures": figures, "notices": list(map(vars, notices.so_far()))}
@@ -59,6 +58,7 @@ def score(
     runner = model.engine.runner
     threads, on_gpu = runner.options.threads or 1, runner.backend.gpus > 0
     worker_options = dataclasses.replace(runner.options, provider=runner.backend.name, threads=threads)  # Ray picks N
+    make_model = functools.partial(Model, model.folder, worker_options, model.prove)
     remaining = iter(chunks)
     with _connected(address) as ray:
         worker_count = _room_for_workers(ray.cluster_resources(), threads, on_gpu)
@@ -66,7 +66,7 @@ def score(
             items = [{"index": index, "bundles": pickle.dumps(chunk.bundles)} for index, chunk in enumerate(sent)]
             replies = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
                 _Worker,
-                fn_constructor_args=(model.folder, worker_options, spec, notices.allowed()),
+                fn_constructor_args=(make_model, spec, notices.allowed()),
                 batch_size=1,  # one chunk; with GPUs, Ray insists on a number
                 compute=ray.data.ActorPoolStrategy(size=min(worker_count, len(items))),
                 num_cpus=threads,

@@ -5,6 +5,7 @@ Inputs, of which a body has those that it needs (runtime/batch.py gives their me
     scored                     int64 [scored]: the positions whose prediction is needed, in the flattened batch
     subtree_ends, depths       int64 [batch, sequence], where attention runs over whole rows
     one_text_a_row             bool [1], on a GPU; see graph/lowering/gpu_attention.py
+    query_blocks               int64 [blocks, queries]; see graph/lowering/bounded_attention.py
     attention blocks           where it runs in blocks; see runtime/blocks.py
     embeddings                 which stay on disk; see `EmbeddingTable`
 
@@ -25,6 +26,7 @@ from onnxloss.graph.attention import Attention, Trees
 from onnxloss.graph.contract import AttentionLowering, BodySignature, Lowering, Span
 from onnxloss.graph.lowering import (
     block_attention,
+    bounded_attention,
     embeddings,
     gpu_attention,
     head,
@@ -33,7 +35,7 @@ from onnxloss.graph.lowering import (
     uneven_rows,
 )
 from onnxloss.graph.ops import INT64, Ops, describe
-from onnxloss.graph.precision.fp16 import stay_in_fp16
+from onnxloss.graph.precision.fp16 import halves, stay_in_fp16
 from onnxloss.graph.precision.int8 import products
 from onnxloss.graph.projection import Projection
 from onnxloss.store.manifest import Manifest
@@ -98,10 +100,14 @@ def _lower_attention(body: _Body) -> Found:
     if kind is AttentionLowering.WHOLE_ROWS:
         _attend_over_whole_rows(body.op)
         return None
-    has_flash = body.in_fp16 and kind is AttentionLowering.GPU_KERNELS_WITH_FLASH
+    if kind is AttentionLowering.BOUNDED:
+        return {"bounded_heads": bounded_attention.lower(body.op)}
+    factors = (value for node in marks.find(graph, "Attention") for value in node.inputs[:3] if value is not None)
+    in_fp16 = body.in_fp16 and not any(map(halves.feeds_on_fp32_product, factors))
+    has_flash = in_fp16 and kind is AttentionLowering.GPU_KERNELS_WITH_FLASH
     masks_lose_the_kernel = has_flash and gpu_attention.masks_lose_the_kernel(graph)
-    gpu_attention.lower(body.op, body.in_fp16, has_flash)
-    return {"masks_lose_the_kernel": masks_lose_the_kernel}
+    gpu_attention.lower(body.op, in_fp16, has_flash)
+    return {"masks_lose_the_kernel": masks_lose_the_kernel, "has_causal_kernel": True}
 
 
 def _fuse_recurrences(body: _Body) -> None:

@@ -19,7 +19,7 @@ from onnxloss.graph import attention, marks
 from onnxloss.graph.attention import Attention, Trees
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, WIDTH_MULTIPLE
 from onnxloss.graph.lowering import rotations
-from onnxloss.graph.ops import BOOL, CONTRIB, FLOAT, HALF, INT64, Ops, tensor
+from onnxloss.graph.ops import BOOL, CONTRIB, FLOAT, HALF, INT32, INT64, Ops, tensor
 
 _KERNEL_BLOCK = 512  # queries; a block's mask is [rows, queries, keys]
 _STANDARD_BLOCK = 128  # without a kernel there is such an array of scores for every head
@@ -45,11 +45,25 @@ class _Layer:
     dtype: ir.DataType
 
 
+@dataclass(frozen=True)
+class _AlignedKeys:
+    """The masked kernel needs an aligned number of keys, and a row cannot be padded if its width sets its rotations."""
+
+    columns: ir.Value  # a row's, and then the last of them again
+    is_real: ir.Value  # False for those repeats
+
+    @classmethod
+    def of(cls, op: Ops, width: ir.Value) -> "_AlignedKeys":
+        numbers = op.arange(_aligned(op, width))
+        return cls(op.Min(numbers, op.Sub(width, 1)), op.Less(numbers, width))
+
+
 def lower(op: Ops, in_fp16: bool, has_flash: bool) -> None:
     """Replace every marked attention node. `has_flash` says that the flash kernel takes this GPU and precision."""
     trees = Trees.add_to(op)
     one_text_a_row = op.input(ONE_TEXT_A_ROW, BOOL, [1])
     width = op.sizes(trees.depths, 1)
+    keys = _AlignedKeys.of(op, width)
     dtype = HALF if in_fp16 else FLOAT
     rotary_kernel = rotations.Kernel(op, dtype)
 
@@ -78,7 +92,7 @@ def lower(op: Ops, in_fp16: bool, has_flash: bool) -> None:
             causal, masked = op.subgraph("causal"), op.subgraph("masked")
             kernel = _grouped_kernel if use_grouped else _multi_head_kernel
             causal.result(kernel(causal, layer), dtype, _RANK_3)
-            masked.result(_masked(masked, layer, trees, blocks), dtype, _RANK_3)
+            masked.result(_masked(masked, layer, trees, blocks, keys), dtype, _RANK_3)
             # A window or a chunk that the kernel does not know has no effect on rows that fit inside it.
             limits = [marked.span.chunk] if use_grouped else [marked.span.chunk, marked.span.window]
             condition = is_causal(min(filter(None, limits), default=0))
@@ -87,7 +101,7 @@ def lower(op: Ops, in_fp16: bool, has_flash: bool) -> None:
                 condition = op.And(condition, op.GreaterOrEqual(work, _LEAST_WORK_WITH_SINKS))
             result = op.If(condition, then_branch=causal.graph, else_branch=masked.graph)
         else:
-            result = _masked(op, layer, trees, blocks)
+            result = _masked(op, layer, trees, blocks, keys)
         result = attention.split_heads(op, marked, result)
         result.type = ir.TensorType(dtype)
         return op.cast(result, FLOAT)
@@ -126,7 +140,7 @@ def _wants_grouped_kernel(layer: Attention) -> bool:
 def _grouped_kernel(op: Ops, layer: _Layer) -> ir.Value:
     """GroupQueryAttention, which has grouped heads, a window, a soft cap and sinks inside it."""
     marked = layer.marked
-    width = op.cast(op.sizes(layer.query, 1), ir.DataType.INT32)
+    width = op.cast(op.sizes(layer.query, 1), INT32)
     last_columns = op.Expand(op.Sub(width, np.int32(1)), op.sizes(layer.query, 0))
     past_key = past_value = None
     inputs = [layer.query, layer.key, layer.value, past_key, past_value, last_columns, width]
@@ -152,13 +166,14 @@ def _multi_head_kernel(op: Ops, layer: _Layer) -> ir.Value:
     )
 
 
-def _masked(op: Ops, layer: _Layer, trees: Trees, query_blocks: ir.Value) -> ir.Value:
+def _masked(op: Ops, layer: _Layer, trees: Trees, query_blocks: ir.Value, keys: _AlignedKeys) -> ir.Value:
     marked = layer.marked
-    key, value = _key_and_value_for_every_head(op, layer)
+    key, value = (op.Gather(x, keys.columns, axis=1) for x in _key_and_value_for_every_head(op, layer))
     columns = tensor("query_columns", INT64, [None])
     block = op.subgraph("block", [columns])
     query = block.Gather(layer.query, columns, axis=1)
-    visible = block.unsqueeze(trees.visible(block, columns, marked.span), 1)
+    visible = block.And(trees.visible(block, columns, marked.span, keys.columns), keys.is_real)
+    visible = block.unsqueeze(visible, 1)
     if _fits_multi_head(marked):
         number = layer.dtype.numpy().type
         bias = block.Where(visible, number(0), number(_MASKED[layer.dtype]))
@@ -171,22 +186,23 @@ def _masked(op: Ops, layer: _Layer, trees: Trees, query_blocks: ir.Value) -> ir.
         result = attention.softmax_attention(block, marked, _heads_first(block, query, marked.heads), key, value, bias)
         result = block.cast(block.Reshape(result, [0, 0, -1]), layer.dtype)
     block.result(result, layer.dtype, _RANK_3)
-
-    by_block = op.Scan(query_blocks, body=block.graph, num_scan_inputs=1)  # [blocks, batch, queries, heads * size]
-    joined = op.Reshape(op.Transpose(by_block, perm=[1, 0, 2, 3]), [0, -1, marked.heads * marked.value_size])
-    return op.Slice(joined, [0], op.sizes(layer.query, 1), [1])
+    return attention.scan_blocks(op, block, query_blocks, op.sizes(layer.query, 1))
 
 
 def _query_blocks(op: Ops, width: ir.Value, largest: int) -> ir.Value:
     """[blocks, queries]: a row's columns in equal, aligned blocks. The last column repeats to fill the last block."""
-
-    def divide_up(number: ir.Value, divisor: ir.Value | list[int]) -> ir.Value:
-        return op.Div(op.Sub(op.Add(number, divisor), 1), divisor)
-
-    count = divide_up(width, [largest])
-    size = op.Mul(divide_up(divide_up(width, count), [WIDTH_MULTIPLE]), WIDTH_MULTIPLE)
+    count = _divide_up(op, width, [largest])
+    size = _aligned(op, _divide_up(op, width, count))
     columns = op.Min(op.arange(op.Mul(count, size)), op.Sub(width, 1))
     return op.Reshape(columns, op.join(count, size))
+
+
+def _aligned(op: Ops, size: ir.Value) -> ir.Value:
+    return op.Mul(_divide_up(op, size, [WIDTH_MULTIPLE]), WIDTH_MULTIPLE)
+
+
+def _divide_up(op: Ops, number: ir.Value, divisor: ir.Value | list[int]) -> ir.Value:
+    return op.Div(op.Sub(op.Add(number, divisor), 1), divisor)
 
 
 def _key_and_value_for_every_head(op: Ops, layer: _Layer) -> tuple[ir.Value, ir.Value]:

@@ -33,6 +33,9 @@ Outputs:
 `rank`, `entropy` and `argmax` are empty without `want_details`, the next three without `want_alternatives`, and
 the last two without `want_log_probs`.
 
+Somebody else's graph may give its logits in fp16, where many ids are equally likely. To count only the likelier ones
+would favour the target. So there the lower of two such ids comes first, as it does for `argmax`.
+
 Many providers take no If, and no input of unknown rank. They get one head for each reduction, with only its outputs and
 without `kept_positions` and the switches, and `hidden` must be a matrix.
 """
@@ -44,9 +47,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxloss.graph import cleanup, tiled_softmax
-from onnxloss.graph.contract import Reduction
-from onnxloss.graph.ops import BOOL, END, FLOAT, INT64, Ops, describe
-from onnxloss.graph.projection import Copier, Projection
+from onnxloss.graph.contract import Lowering, Reduction
+from onnxloss.graph.ops import BOOL, END, FLOAT, HALF, INT64, Ops, describe
+from onnxloss.graph.projection import Copier, Projection, TiledMatrix
 
 # What each optional output is when it was not asked for.
 _NO_DETAILS: dict[str, np.ndarray] = {
@@ -63,7 +66,7 @@ _NO_LOG_PROBS = {"log_probs": np.zeros((0, 0), np.float32), "log_total": np.zero
 
 
 def build(
-    core: ir.Model, projection: Projection, vocab_size: int, preferred_tile_width: int, only: Reduction | None = None
+    core: ir.Model, projection: Projection, vocab_size: int, lowering: Lowering, only: Reduction | None = None
 ) -> ir.Model:
     """The nodes are written tile by tile, and the head's session runs them in that order."""
     op = Ops.new_graph("head", core.opset_imports[""])
@@ -72,7 +75,7 @@ def build(
     target_ids = op.input("target_ids", INT64, ["targets"])
     kept_positions = op.input("kept_positions", INT64, [1]) if only is None else None
 
-    tile_width = projection.tile_width(preferred_tile_width, vocab_size)
+    tile_width = projection.tile_width(lowering.tile_width, vocab_size)
     target_tiles = op.Div(target_ids, tile_width)
     target_columns = op.Sub(target_ids, op.Mul(target_tiles, tile_width))
 
@@ -85,27 +88,36 @@ def build(
         columns = op.Where(op.Less(target_columns, width), target_columns, 0)
         return op.unsqueeze(op.Add(op.Mul(slice_indices, width), columns), 1)
 
-    summaries, candidates, kept_tiles = [], [], []
+    has_ties = projection.hidden_type == HALF and not isinstance(projection, TiledMatrix)
+    summaries, candidates, kept_tiles, best_columns = [], [], [], []
     for start in range(0, vocab_size, tile_width):
         stop = min(start + tile_width, vocab_size)
         tile = projection.tile(copier, start, stop)
-        summaries.append(tiled_softmax.summarise_tile(op, tile))
+        summaries.append(tiled_softmax.summarise_tile(op, tile, has_log_softmax=lowering.has_log_softmax))
+        best_columns.append(op.ArgMax(tile, axis=1))  # dropped again unless there are ties
         # Every tile offers the logit in the target's column. The target's own tile is chosen below.
         candidates.append(op.Gather(op.Reshape(tile, [-1]), target_offsets(stop - start)))
         kept_tiles.append(tile if kept_positions is None else op.Slice(tile, [0], kept_positions, [0]))
     target_logits = op.take_along_rows(op.Concat(*candidates, axis=1), op.unsqueeze(target_tiles, 1))
     denominator = tiled_softmax.combine(op, summaries)
-    _add_loss(op, denominator, slice_indices, target_logits)
+    is_greedy = _add_loss(op, denominator, slice_indices, target_logits)
+    if has_ties:
+        best_ids = _argmax(op, best_columns, tile_width, denominator)
+        is_greedy = op.Equal(op.Gather(best_ids, slice_indices), target_ids)
+    op.output(is_greedy, "greedy", BOOL, ["targets"])
 
     def details(branch: Ops) -> list[ir.Value]:
-        rank = _rank(branch, kept_tiles, slice_indices, target_logits)
+        rank = _rank(branch, kept_tiles, slice_indices, target_logits, target_ids if has_ties else None, tile_width)
         entropy = _entropy(branch, kept_tiles, denominator)
-        argmax = _argmax(branch, kept_tiles, tile_width, denominator)
+        argmax = _argmax(branch, [branch.ArgMax(tile, axis=1) for tile in kept_tiles], tile_width, denominator)
         return [rank, branch.Gather(entropy, slice_indices), branch.Gather(argmax, slice_indices)]
 
     def log_probs(branch: Ops) -> list[ir.Value]:
         log_total = branch.Reshape(branch.Add(denominator.largest_logit, denominator.log_sum), [-1])
-        return [branch.LogSoftmax(branch.Concat(*kept_tiles, axis=1), axis=1), log_total]
+        logits = branch.Concat(*kept_tiles, axis=1)
+        if lowering.has_log_softmax:
+            return [branch.LogSoftmax(logits, axis=1), log_total]
+        return [branch.Sub(branch.Sub(logits, denominator.largest_logit), denominator.log_sum), log_total]
 
     def alternatives(branch: Ops) -> list[ir.Value]:
         top_k, token_sets = op.input("top_k", INT64, [1]), op.input("token_sets", FLOAT, ["vocabulary", "sets"])
@@ -151,21 +163,35 @@ def _take_from_body(op: Ops, projection: Projection, with_ranks: bool) -> dict[i
 
 def _add_loss(
     op: Ops, denominator: tiled_softmax.Denominator, slice_indices: ir.Value, target_logits: ir.Value
-) -> None:
-    """loss = (largest logit - target's logit) + log_sum, as graph/tiled_softmax.py explains."""
+) -> ir.Value:
+    """loss = (largest logit - target's logit) + log_sum, as graph/tiled_softmax.py explains.
+
+    Returns whether each target's logit is the largest.
+    """
     below_largest = op.Sub(op.Gather(denominator.largest_logit, slice_indices), target_logits)
     loss = op.Add(below_largest, op.Gather(denominator.log_sum, slice_indices))
-    is_greedy = op.Not(op.Greater(below_largest, 0.0))
     op.output(op.Reshape(loss, [-1]), "loss", FLOAT, ["targets"])
-    op.output(op.Reshape(is_greedy, [-1]), "greedy", BOOL, ["targets"])
+    return op.Reshape(op.Not(op.Greater(below_largest, 0.0)), [-1])
 
 
-def _rank(op: Ops, tiles: Sequence[ir.Value], slice_indices: ir.Value, target_logits: ir.Value) -> ir.Value:
-    """[targets]. `target_logits` is [targets, 1]."""
+def _rank(
+    op: Ops,
+    tiles: Sequence[ir.Value],
+    slice_indices: ir.Value,
+    target_logits: ir.Value,
+    target_ids: ir.Value | None,
+    tile_width: int,
+) -> ir.Value:
+    """[targets]. `target_logits` is [targets, 1]. With `target_ids`, a lower id wins a tie."""
     counts = []
-    for tile in tiles:
-        is_likelier = op.Greater(op.Gather(tile, slice_indices), target_logits)
-        counts.append(op.reduce("ReduceSum", op.cast(is_likelier, FLOAT), axis=1, keepdims=True))
+    for number, tile in enumerate(tiles):
+        logits = op.Gather(tile, slice_indices)
+        is_ahead = op.Greater(logits, target_logits)
+        if target_ids is not None:
+            ids = op.Add(op.arange(op.sizes(tile, 1)), number * tile_width)
+            is_lower = op.Less(op.cast(ids, FLOAT), op.cast(op.unsqueeze(target_ids, 1), FLOAT))
+            is_ahead = op.Or(is_ahead, op.And(is_lower, op.Not(op.Less(logits, target_logits))))
+        counts.append(op.reduce("ReduceSum", op.cast(is_ahead, FLOAT), axis=1, keepdims=True))
     return op.Add(op.cast(_sum_over_tiles(op, counts), INT64), 1)
 
 
@@ -183,10 +209,12 @@ def _entropy(op: Ops, tiles: Sequence[ir.Value], denominator: tiled_softmax.Deno
     return op.Sub(log_sum, op.Div(_sum_over_tiles(op, sums), op.Exp(log_sum)))
 
 
-def _argmax(op: Ops, tiles: Sequence[ir.Value], tile_width: int, denominator: tiled_softmax.Denominator) -> ir.Value:
+def _argmax(
+    op: Ops, best_columns: Sequence[ir.Value], tile_width: int, denominator: tiled_softmax.Denominator
+) -> ir.Value:
     """[positions]: the best column of the best tile."""
     best_tile = op.ArgMax(denominator.largest_by_tile, axis=1)  # [positions, 1]
-    best_column_by_tile = op.Concat(*(op.ArgMax(tile, axis=1) for tile in tiles), axis=1)
+    best_column_by_tile = op.Concat(*best_columns, axis=1)
     best_id = op.Add(op.Mul(best_tile, tile_width), op.take_along_rows(best_column_by_tile, best_tile))
     return op.Reshape(best_id, [-1])
 

@@ -8,8 +8,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxloss.graph import cleanup, foreign, precision, projection
-from onnxloss.graph.contract import BodySignature, Lowering, Reduction
-from onnxloss.graph.lowering import body, head
+from onnxloss.graph.contract import BodySignature, Halves, Lowering, Reduction
+from onnxloss.graph.lowering import body, finite_top_k, head
+from onnxloss.graph.ops import HALF, Ops
+from onnxloss.graph.precision.fp16 import simulation, wide
 from onnxloss.store.manifest import MANIFEST_FILE, Manifest, damaged
 
 
@@ -32,13 +34,31 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
         pkgutil.resolve_name(to_standard_operators)(core.graph)
         cleanup.finish(core)
     found = projection.find(core.graph, manifest.source.attached)
-    if lowering.standard_operators:
-        heads = {only.name: head.build(core, found, vocab_size, lowering.tile_width, only) for only in Reduction}
-    else:
-        heads = {Reduction.LOSS.name: head.build(core, found, vocab_size, lowering.tile_width)}
+    reductions = list(Reduction) if lowering.standard_operators else [None]
+    heads = {(only or Reduction.LOSS).name: head.build(core, found, vocab_size, lowering, only) for only in reductions}
     shares_head_weight = _has_shared_matrix(heads[Reduction.LOSS.name], core)
     signature = body.build(core, found, manifest, lowering)
-    return Split(core, heads, dataclasses.replace(signature, shares_head_weight=shares_head_weight))
+    if not manifest.source.attached:  # which keeps its maker's arithmetic
+        _compute_halves(core, list(heads.values()), lowering)
+    if lowering.portable_weights:
+        for model in (core, *heads.values()):
+            finite_top_k.convert(model)
+    has_fp16_logits = isinstance(found, projection.TiledMatrix) and found.hidden_type == HALF
+    signature = dataclasses.replace(signature, shares_head_weight=shares_head_weight, has_fp16_logits=has_fp16_logits)
+    return Split(core, heads, signature)
+
+
+def _compute_halves(body: ir.Model, heads: list[ir.Model], lowering: Lowering) -> None:
+    widened = {Halves.AS_STORED: [], Halves.WIDE_LOGITS: heads, Halves.WIDE_PRODUCTS: [body, *heads]}[lowering.halves]
+    for model in widened:
+        wide.widen(Ops(model.graph), wide.fp16_products(model.graph))
+        wide.skip_rounding(model.graph)
+        if lowering.widens_in_each_run:
+            wide.keep_weights_narrow(model.graph)
+        cleanup.finish(model)
+    if lowering.simulates_fp16:
+        simulation.convert(body)
+        cleanup.finish(body)
 
 
 def _has_shared_matrix(head: ir.Model, core: ir.Model) -> bool:

@@ -1,7 +1,10 @@
 """What a weight format is. Functions that need the ONNX libraries are named as "module:function", and imported late."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -13,11 +16,24 @@ class Tolerance:
     rounded_as: str | None = None  # the precision whose rounding, and so whose ties, it allows for
 
 
+class Calibration(Protocol):
+    """What a converter may ask about the fp32 model. Weights go by their names."""
+
+    def inputs_of(self, weights: Sequence[str]) -> dict[str, np.ndarray]:
+        """[tokens, width] of what each is multiplied with, on a sample of text."""
+
+    def largest_numbers(self, weights: Sequence[str]) -> dict[str, tuple[float, float]]:
+        """The largest size of a number that goes into each one's products, and of one that comes out."""
+
+    def needs_fp32(self, weight: str) -> bool:
+        """Whether the model's own code keeps it in fp32 when the rest is in fp16."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class WeightFormat:
     name: str  # as in --precision
 
-    # Making it. It takes a proved fp32 core, and a function that gives samples of what its weights multiply.
+    # Making it. It takes a proved fp32 core, and a `Calibration`.
     convert: str | None = None
     # From how many parameters there are, how many of them are in products, and how many are in embedding tables.
     bytes_on_disk: Callable[[int, int, int], int] | None = None  # None for a format that only other tools write

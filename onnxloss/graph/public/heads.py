@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxloss.graph.ops import END, FLOAT, INT64, Ops
+from onnxloss.graph.ops import END, FLOAT, HALF, INT64, Ops
+from onnxloss.graph.precision.fp16 import wide
 from onnxloss.graph.projection import STORED_TILE_WIDTH, Copier, OwnNodes, Projection, TiledMatrix
 from onnxloss.graph.public import cross_entropy, sliced_matrix
 from onnxloss.graph.public.loss import CrossEntropy
@@ -34,11 +35,13 @@ class Heads:
     def logits(self, of_the_core: ir.Value) -> ir.Value:
         """In the caller's columns. Hidden states are far smaller, so those are moved where they can be found."""
         found, op = self.projection, self.op
-        if self.places is None:
-            return of_the_core
-        if not isinstance(found, TiledMatrix) or len(found.hidden.shape or ()) != 3:
-            return op.Gather(op.flatten_batch(of_the_core), self.places)
-        found.matmul.replace_input_with(0, op.Gather(op.flatten_batch(found.hidden), self.places))
+        if self.places is not None:
+            if isinstance(found, TiledMatrix) and len(found.hidden.shape or ()) == 3:
+                found.matmul.replace_input_with(0, op.Gather(op.flatten_batch(found.hidden), self.places))
+            else:
+                of_the_core = op.Gather(op.flatten_batch(of_the_core), self.places)
+        if isinstance(found, TiledMatrix) and found.hidden_type == HALF:
+            wide.widen(op, [found.matmul])
         return of_the_core
 
     def with_logits(self, logits: ir.Value, for_gradients: bool) -> CrossEntropy:

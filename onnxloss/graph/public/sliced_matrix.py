@@ -8,7 +8,7 @@ import functools
 
 import onnx_ir as ir
 
-from onnxloss.graph.ops import input_of
+from onnxloss.graph.ops import FLOAT, input_of
 from onnxloss.graph.projection import STORED_TILE_WIDTH, Copier, TiledMatrix, apply_tail
 from onnxloss.graph.public.cross_entropy import Tile
 
@@ -19,7 +19,12 @@ def tiles(copier: Copier, found: TiledMatrix) -> Tile:
     op, matrix = copier.op, found.weight.const_value
     assert matrix is not None
     row_count, width = matrix.shape.numpy()
-    hidden = op.Reshape(copier.copy(found.hidden), [-1, width])
+
+    def wide(factor: ir.Value) -> ir.Value:
+        """See graph/precision/fp16/wide.py."""
+        return factor if matrix.dtype == FLOAT else op.cast(factor, FLOAT)
+
+    hidden = op.Reshape(wide(copier.copy(found.hidden)), [-1, width])
     is_table = any(node.op_type == "Gather" for node in found.weight.consumers())
     # Few parts, since the 4-bit quantiser writes the whole table again for each Gather.
     tiles_in_a_part = max(_MOST_FOLDED_BYTES * row_count // matrix.nbytes // STORED_TILE_WIDTH, 1)
@@ -31,9 +36,9 @@ def tiles(copier: Copier, found: TiledMatrix) -> Tile:
 
     def product(start: int, stop: int) -> ir.Value:
         if is_table and matrix.nbytes <= _MOST_FOLDED_BYTES:
-            return op.MatMul(hidden, op.slice(copier.copy(input_of(found.matmul, 1)), start, stop, axis=1))
+            return op.MatMul(hidden, wide(op.slice(copier.copy(input_of(found.matmul, 1)), start, stop, axis=1)))
         first = start // part_rows * part_rows if is_table else 0
         rows = op.slice(part(first) if is_table else found.weight, start - first, stop - first, axis=0)
-        return op.Gemm(hidden, rows, transB=1)
+        return op.Gemm(hidden, wide(rows), transB=1)
 
     return lambda start, stop: apply_tail(copier, found.tail, product(start, stop), start, stop)

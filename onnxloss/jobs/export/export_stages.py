@@ -29,6 +29,7 @@ from onnxloss.notices import warn
 from onnxloss.options.exporting import ExportOptions
 from onnxloss.options.jobs import ExportJob
 from onnxloss.options.models import RunOptions
+from onnxloss.runtime.runner import Runner
 from onnxloss.store import model_config
 from onnxloss.store.manifest import CONFIG_FILE, GENERATION_CONFIG_FILE, Capabilities, Manifest, ModelFacts, Source
 from onnxloss.training import artifacts
@@ -222,7 +223,7 @@ def prove(
     judge.raise_unless_passed(model_results)
 
     def with_proved_runner(manifest: Manifest) -> Manifest:
-        runner_results = judge.check_runner(folder, manifest, run, expected, tolerance)
+        runner_results = judge.check_runner(Runner(folder, manifest, run), expected, tolerance)
         judge.raise_unless_passed(runner_results)
         return folders.with_parity(manifest, model_results + runner_results)
 

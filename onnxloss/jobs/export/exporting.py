@@ -4,7 +4,7 @@ jobs/export/export_stages.py has the stages. The model is loaded once. For a cau
 with marked attention first, and then with its own. fp16 and int8 are made from the proved fp32 folder, and proved
 again.
 
-The fp32 proof runs on the CPU, so what a folder can do never depends on a device or its free memory. Another provider
+The proofs run on the CPU, so what a folder can do never depends on a device or its free memory. Another provider
 sees only the finished folder.
 """
 
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, progress
+from onnxloss.checks.devices import answers
 from onnxloss.checks.parity.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
 from onnxloss.exporters.load.origin import Origin
@@ -82,11 +83,13 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
 
     with quiet():
         _refuse_from_config(job, folder)
-        manifest, reference = _write_proved_fp32(job, folder)
+        manifest, reference, fp32_modules = _write_proved_fp32(job, folder)
         gc.collect()  # PyTorch's model goes before ONNX Runtime loads weights of its own
         if job.is_written_twice:
-            manifest = lower_precision.convert(folder, manifest, job.part(ExportOptions), job.run, reference)
-        elif backends.of(job.run).is_device:
+            final_form, on_cpu = job.part(ExportOptions), job.run.on_cpu()
+            manifest = lower_precision.convert(folder, manifest, final_form, on_cpu, reference, fp32_modules)
+        answers.store(folder, reference)
+        if backends.of(job.run).is_device:
             progress.stage(f"Comparing the model on {job.run.provider} with PyTorch")
             manifest = folders.prove_again(folder, manifest, job.run, reference)
     if job.for_training:
@@ -131,8 +134,10 @@ def _refuse_from_config(job: Export, folder: Path) -> None:
     room.ensure(outline, job.origin, job.part(ExportOptions), folder)
 
 
-def _write_proved_fp32(job: Export, folder: Path) -> tuple[Manifest, Reference]:
-    """Returns the folder's manifest, and the reference that it matched."""
+def _write_proved_fp32(job: Export, folder: Path) -> tuple[Manifest, Reference, list[str]]:
+    """Returns the folder's manifest, the reference that it matched, and the modules that must stay in fp32."""
+    from onnxloss.exporters.load import inspection
+
     loaded = export_stages.load(job)
     notes: list[str] = []
     doubtful_lengths: list[int] = []
@@ -143,7 +148,8 @@ def _write_proved_fp32(job: Export, folder: Path) -> tuple[Manifest, Reference]:
             reference = export_stages.ask_pytorch(loaded, traced, job.precision)
             export_stages.write(folder, loaded, traced)
             run, shortcut = job.run.mapped_on_cpu(), loaded.recipe.shortcut
-            return export_stages.prove(folder, traced.manifest, run, reference, shortcut), reference
+            manifest = export_stages.prove(folder, traced.manifest, run, reference, shortcut)
+            return manifest, reference, inspection.fp32_modules(loaded.model)
         except export_stages.PathFailedError as failure:
             reason = str(failure)
         log.info("No %s path: %s", "fused" if fused else "plain", reason)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxloss.checks.devices import proof
 from onnxloss.checks.parity import judge, ties, tolerances
 from onnxloss.checks.parity.judge import CaseResult
 from onnxloss.checks.parity.reference import Reference
@@ -13,6 +14,8 @@ from onnxloss.errors import OnnxLossError, reworded
 from onnxloss.graph import onnx_io, precision
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime import backends
+from onnxloss.runtime.backends import cuda
+from onnxloss.runtime.runner import Runner
 from onnxloss.scoring import tasks
 from onnxloss.store.manifest import CORE_FILE, MODEL_FILE, Manifest
 
@@ -43,9 +46,19 @@ def prove_again(folder: Path, manifest: Manifest, run: RunOptions, reference: Re
 
     with reworded(explained):
         tolerance = tolerances.for_reference(stored.against_pytorch, reference)
-        results = judge.check_folder(folder, manifest, run, reference, tolerance)
+        tuned_for = proof.best_backend(Runner(folder, manifest, run)) if backends.of(run).is_device else None
+        results = judge.check_folder(folder, manifest, run, reference, tolerance, tuned_for)
         judge.raise_unless_passed(results)
     return with_parity(manifest, results)
+
+
+def prove_in_real_halves(folder: Path, manifest: Manifest, run: RunOptions, reference: Reference) -> None:
+    """A CPU computes an fp16 model in fp32. Give it the graphs that CUDA gets, and make it round as CUDA would."""
+    tolerance = tolerances.for_reference(precision.of(manifest).against_pytorch, reference)
+    fix = "Export it in fp32, or for a CPU in int8."
+    with reworded(lambda error: OnnxLossError(f"This model would be wrong in a GPU's fp16: {error}. {fix}")):
+        runner = Runner(folder, manifest, run, tuned_for=cuda.SIMULATED)
+        judge.raise_unless_passed(judge.check_runner(runner, reference, tolerance))
 
 
 def with_parity(manifest: Manifest, passed_results: list[CaseResult], against: str = "PyTorch") -> Manifest:

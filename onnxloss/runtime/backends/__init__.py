@@ -7,8 +7,9 @@ from onnxloss.runtime.backends.backend import Backend
 from onnxloss.runtime.backends.cpu import CPU
 from onnxloss.runtime.backends.cuda import CUDA
 from onnxloss.runtime.backends.others import OTHER, unknown_provider
+from onnxloss.runtime.backends.webgpu import WEBGPU
 
-_BY_NAME: dict[str, Backend] = {backend.name: backend for backend in (CPU, CUDA)}
+_BY_NAME: dict[str, Backend] = {backend.name: backend for backend in (CPU, CUDA, WEBGPU)}
 
 
 def of(options: RunOptions) -> Backend:

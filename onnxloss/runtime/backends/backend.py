@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import platform
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from onnxloss.errors import MachineError, OnnxLossError
-from onnxloss.graph.contract import BodySignature, Lowering
+from onnxloss.graph import precision
+from onnxloss.graph.contract import BodySignature, Halves, Lowering
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation
 from onnxloss.runtime.backends import placement
@@ -39,8 +41,10 @@ class Backend:
     loss_slice: int  # for the loss, which holds slice * tile_width logits
     logits_slice: int  # for anything more, which holds slice * vocabulary logits a few times over
 
+    buffer_bytes: int = 2**27  # the most for one tensor of attention's scores, where its lowering bounds them
+
     is_device: ClassVar[bool] = True  # False for the CPU, where every export is proved first
-    is_exact: ClassVar[bool] = False  # it must equal PyTorch, and may not round more coarsely than the graph says
+    is_exact: ClassVar[bool] = False  # it never rounds more coarsely than a graph says
     takes_tf32: ClassVar[bool] = False
     gpus: ClassVar[int] = 0  # that a worker of a cluster needs
     keeps_memory: ClassVar[bool] = False  # a session holds on to what its largest batch took
@@ -65,6 +69,24 @@ class Backend:
             raise MachineError(
                 f"--provider {self.name} needs ONNX Runtime 1.24, and this is {ort.__version__}. Upgrade it."
             )
+
+    def plainer(self, manifest: Manifest) -> dict[str, "Backend"]:
+        """What to try, in order, if this gives wrong answers. Each key says what is given up."""
+        plain = self.with_standard_operators().with_lowering(unfused=True)
+        ladder = {"in standard operators alone": plain}
+        stays_in_fp16 = precision.of(manifest).multiplies_fp16 and not manifest.source.attached
+        if stays_in_fp16 and plain.lowering.halves is not Halves.WIDE_PRODUCTS:
+            ladder["in standard operators, and multiplies in fp32"] = plain.with_lowering(halves=Halves.WIDE_PRODUCTS)
+        return ladder
+
+    def with_standard_operators(self) -> Self:
+        return self.with_lowering(standard_operators=True)
+
+    def describe_device(self, options: RunOptions) -> object:
+        """All that is known of the device and its software. A proof is made again when this changes."""
+        devices = installation.runtime().get_ep_devices()
+        hardware = {(own.device.vendor_id, own.device.device_id, str(own.device.metadata)) for own in devices}
+        return platform.platform(), installation.processor(), sorted(hardware), installation.runtime().__version__
 
     def refuse_model(self, manifest: Manifest) -> None:
         """One that it is known to get wrong."""

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from onnxloss.errors import MachineError, OnnxLossError, install_command
-from onnxloss.graph.contract import AttentionLowering, BodySignature, Lowering
+from onnxloss.graph.contract import AttentionLowering, BodySignature, Halves, Lowering
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation
 from onnxloss.runtime.backends import cuda_driver, placement
 from onnxloss.runtime.backends.backend import Backend, cause_of
 from onnxloss.runtime.batch import AnyBatch
 from onnxloss.store import model_config
+from onnxloss.version import installed
 
 if TYPE_CHECKING:
     from onnxloss.runtime.session import Session
@@ -23,6 +24,7 @@ _FIRST_GENERATION_WITH_FLASH = 8
 _SET_BY_OUR_FLAGS = {"device_id": "--provider cuda:N", "use_tf32": "--tf32"}
 _MOST_NUMBERS = 2**31 - 1
 _HEADS_WITHOUT_A_CONFIG = 128  # as many as the largest models have
+_LIBRARY_PACKAGES = ("nvidia-cublas", "nvidia-cublas-cu12", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 _LIBRARY = re.compile("CUDA|cuDNN|cublas")
 _MISSING_LIBRARY = re.compile("cuDNN is unavailable|Failed to load|cannot open shared object", re.IGNORECASE)
 _QUANTISED_PRODUCT = re.compile("MatMulInteger|MatMulNBits|QuantizeMatMul|QLinearMatMul|QGemm|QAttention")
@@ -56,6 +58,13 @@ class Cuda(Backend):
         if (obstacle := cuda_driver.obstacle()) is not None:
             raise CudaUnusableError(obstacle)
         super().ensure_usable()
+
+    def with_standard_operators(self) -> Self:
+        return self.with_lowering(attention=AttentionLowering.BOUNDED, standard_operators=True, stay_in_fp16=False)
+
+    def describe_device(self, options: RunOptions) -> object:
+        gpu = cuda_driver.gpu_name(_gpu(options)), cuda_driver.gpu_generation(_gpu(options))
+        return gpu, cuda_driver.driver_version(), installation.runtime().__version__, installed(*_LIBRARY_PACKAGES)
 
     def refuse_batch(self, batch: AnyBatch, signature: BodySignature, folder: Path) -> None:
         """The kernels count in 32 bits. On a larger tensor, some of them skip part of their work without an error."""
@@ -127,12 +136,20 @@ def _lacks_libraries(cause: str) -> CudaUnusableError:
 CUDA = Cuda(
     name="cuda",
     lowering=Lowering(
-        AttentionLowering.GPU_KERNELS_WITH_FLASH, tile_width=32768, portable_weights=True, stay_in_fp16=True
+        AttentionLowering.GPU_KERNELS_WITH_FLASH,
+        tile_width=32768,
+        portable_weights=True,
+        halves=Halves.WIDE_LOGITS,
+        widens_in_each_run=True,
+        stay_in_fp16=True,
     ),
     batch_tokens=8192,
     row_tokens=512,  # masked attention costs the square of a row's width
     max_padding=0.25,
     loss_slice=2048,
     logits_slice=512,
+    buffer_bytes=2**29,
 )
 CUDA_WITHOUT_FLASH = CUDA.with_lowering(attention=AttentionLowering.GPU_KERNELS)
+# For a CPU to run, which computes the logits in fp32 by itself.
+SIMULATED = CUDA.with_lowering(halves=Halves.AS_STORED, simulates_fp16=True, tile_width=2048)

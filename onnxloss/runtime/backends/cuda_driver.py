@@ -31,6 +31,14 @@ def gpu_generation(index: int) -> int:
     return major.value
 
 
+def gpu_name(index: int) -> str:
+    """Empty if there is no such GPU."""
+    driver, device, name = _driver(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    if driver is not None and driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), index) == 0:
+        driver.cuDeviceGetName(name, len(name), device)
+    return name.value.decode(errors="replace")
+
+
 def _driver() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")

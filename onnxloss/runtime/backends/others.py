@@ -9,8 +9,9 @@ import importlib
 import pkgutil
 from typing import Any
 
+from onnxloss import version
 from onnxloss.errors import MachineError, OnnxLossError, first_line
-from onnxloss.graph.contract import AttentionLowering, Lowering
+from onnxloss.graph.contract import AttentionLowering, Halves, Lowering
 from onnxloss.notices import warn
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation
@@ -51,6 +52,9 @@ class Other(Backend):
             raise unknown_provider(self.name)
         super().ensure_usable()
 
+    def describe_device(self, options: RunOptions) -> object:
+        return super().describe_device(options), version.installed(f"onnxruntime-ep-{self.name}")
+
     def add_to(self, settings: Any, options: RunOptions) -> tuple[str, list[Any] | None]:
         given = options.provider_settings
         if self.name in _built_in():
@@ -64,7 +68,13 @@ class Other(Backend):
 
 OTHER = Other(
     name="other",  # replaced by each one's own
-    lowering=Lowering(AttentionLowering.WHOLE_ROWS, tile_width=16384, standard_operators=True, portable_weights=True),
+    lowering=Lowering(
+        AttentionLowering.WHOLE_ROWS,
+        tile_width=16384,
+        standard_operators=True,
+        portable_weights=True,
+        halves=Halves.WIDE_LOGITS,
+    ),
     batch_tokens=2048,
     row_tokens=256,
     max_padding=0.25,

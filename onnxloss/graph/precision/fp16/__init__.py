@@ -1,6 +1,9 @@
-"""fp16: weights and their products in half precision; the residual stream, norms and the loss in float32."""
+"""fp16: weights and their products in half precision; the residual stream, norms, logits and the loss in float32."""
 
 from onnxloss.graph.precision.weight_format import Tolerance, WeightFormat
+
+# fp16 ends at 65,504. A product stays in fp32 if a few texts take it past an eighth of that, to leave room for others.
+LARGEST_SAFE = 65504 / 8
 
 FORMAT = WeightFormat(
     name="fp16",

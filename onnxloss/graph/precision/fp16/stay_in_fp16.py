@@ -11,10 +11,10 @@ which is not among them, so it stays in float32, and the norms with it.
 import onnx_ir as ir
 
 from onnxloss.graph import cleanup
-from onnxloss.graph.ops import FLOAT, HALF, Ops, input_of
+from onnxloss.graph.ops import FLOAT, HALF, Ops, casts_to, input_of
 
 # The first input of each is its data.
-_LAYOUT = {"Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+LAYOUT = {"Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 _ACTIVATIONS = {"FastGelu", "Gelu", "Relu", "Sigmoid"}
 
 
@@ -25,9 +25,9 @@ def convert(model: ir.Model) -> None:
         source = node.inputs[0] if node.inputs else None
         if source is None:
             continue
-        if _casts_to(node, FLOAT) and source.dtype == HALF:
+        if casts_to(node, FLOAT) and source.dtype == HALF:
             in_fp16[node.outputs[0]] = source
-        elif _casts_to(node, HALF) and source in in_fp16 and not node.outputs[0].is_graph_output():
+        elif casts_to(node, HALF) and source in in_fp16 and not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(in_fp16[source])
         elif node.op_type == "Shape" and source in in_fp16:  # or the float32 value would be computed for its shape
             node.replace_input_with(0, in_fp16[source])
@@ -40,14 +40,10 @@ def _fp16_inputs(op: Ops, node: ir.Node, in_fp16: dict[ir.Value, ir.Value]) -> l
     first, *others = node.inputs
     if first is None or first not in in_fp16:
         return None
-    if node.op_type in _LAYOUT or (node.op_type in _ACTIVATIONS and not others):
+    if node.op_type in LAYOUT or (node.op_type in _ACTIVATIONS and not others):
         return [in_fp16[first], *others]
     if node.op_type == "Mul" and others[0] in in_fp16:  # a gate
         return [in_fp16[first], in_fp16[input_of(node, 1)]]
     if node.op_type == "Add" and input_of(node, 1).is_initializer():  # a bias
         return [in_fp16[first], op.cast(input_of(node, 1), HALF)]
     return None
-
-
-def _casts_to(node: ir.Node, dtype: ir.DataType) -> bool:
-    return node.op_type == "Cast" and node.attributes.get_int("to") == dtype

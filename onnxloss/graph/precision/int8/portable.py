@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from onnxloss.graph.ops import FLOAT, Ops, input_of, producer, replace
 
+_COLUMNS_MULTIPLE = 4  # cuBLAS takes no other int8 product
+
 
 def convert(graph: ir.Graph) -> None:
     op = Ops(graph)
@@ -24,5 +26,16 @@ def convert(graph: ir.Graph) -> None:
             quantiser.replace_input_with(1, op.constant(1.0))
         quantiser.replace_input_with(2, op.constant(np.int8(0)))
         values.type = ir.TensorType(ir.DataType.INT8)
-        sums = op.cast(op.MatMulInteger(values, weight), FLOAT)
+        sums = _multiply(op, values, weight)
         replace(node.outputs[0], op.Mul(op.Mul(sums, token_scales), column_scales))
+
+
+def _multiply(op: Ops, values: ir.Value, weight: ir.Value) -> ir.Value:
+    """To float32. GPT-2's last tile has 1,105 columns, and gets three of zeros."""
+    assert weight.const_value is not None
+    columns = weight.const_value.shape.numpy()[1]
+    padding = -columns % _COLUMNS_MULTIPLE
+    if not padding:
+        return op.cast(op.MatMulInteger(values, weight), FLOAT)
+    sums = op.cast(op.MatMulInteger(values, op.Pad(weight, [0, 0, 0, padding])), FLOAT)
+    return op.slice(sums, 0, columns, axis=1)

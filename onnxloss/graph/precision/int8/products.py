@@ -17,7 +17,6 @@ takes in the model's own bias, and is one more row of the second term where ther
 
 import functools
 import re
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +32,7 @@ from onnxloss.graph.precision.int8.activations import (
     hadamard,
     round_activation,
 )
+from onnxloss.graph.precision.weight_format import Calibration
 
 _ROUTER = re.compile(r"router|\.gate\.weight|_gate\.weight")  # left in float32: a flipped expert is a large error
 
@@ -85,9 +85,8 @@ def products(core: ir.Model) -> dict[ir.Value, list[Product]]:
     return by_activation
 
 
-def convert(core: ir.Model, calibrate: Callable[[list[str]], Mapping[str, np.ndarray]]) -> ir.Model:
-    """`calibrate` takes the names of some weights, and gives [tokens, width] of what each is multiplied with."""
-    samples = calibrate([readers[0].weight_name for readers in products(core).values()])
+def convert(core: ir.Model, calibration: Calibration) -> ir.Model:
+    samples = calibration.inputs_of([readers[0].weight_name for readers in products(core).values()])
     statistics = {name: ChannelStatistics.of(sample) for name, sample in samples.items()}
     del samples
     op = Ops(core.graph)
@@ -107,7 +106,7 @@ def convert(core: ir.Model, calibrate: Callable[[list[str]], Mapping[str, np.nda
             else:
                 result = _multiply(op, rounded, product, bias, 0, product.columns)
             replace(old_result, op.Reshape(result, op.join(rounded.leading_sizes, [product.columns]), allowzero=1))
-    return halves.convert(cleanup.finish(core), embeddings_only=True)
+    return halves.narrow_embeddings(cleanup.finish(core))
 
 
 def divides_by_scales_apart(graph: ir.Graph) -> bool:

@@ -1,0 +1,1 @@
+"""A device proves itself on a model before it gives a figure. Start with proof.py."""
