@@ -7,6 +7,7 @@ OPTIMUM ?= .venv-optimum
 GENAI ?= .venv-genai
 LOWEST ?= .venv-lowest
 NATIVE ?= .venv-cpp
+VULKAN ?= .venv-vulkan
 JOBS ?= 2
 STANDIN = build/standin
 OPENVINO = build/openvino
@@ -16,6 +17,10 @@ SLOW = slow and not (train or large)
 comma = ,
 # The tests read its chat templates, and never import it.
 TEMPLATES = --quiet --no-compile --no-deps trl==1.20.0
+# Mesa's software driver runs WebGPU's shaders on the CPU. To use a real GPU, pass SOFTWARE_GPU= to make.
+SOFTWARE_GPU = $(VULKAN)/.ready
+ON_WEBGPU = $(if $(SOFTWARE_GPU),ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 LD_PRELOAD=$(abspath $(VULKAN))/lib/libvulkan.so.1 \
+	VK_ICD_FILENAMES=$(abspath $(VULKAN))/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json)
 SENTENCE = here is an example of gpt2 model
 
 export OPTIMUM_PYTHON = $(abspath $(OPTIMUM))/bin/python
@@ -26,9 +31,9 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 # $(call environment,FOLDER,PACKAGES)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
-.PHONY: demo test test-slow standin openvino lint test-train test-cuda test-cuda-here test-lowest test-makers \
+.PHONY: demo test test-slow standin openvino lint test-train test-cuda test-cuda-here test-webgpu test-lowest test-makers \
 	test-install test-docs test-tokenizers test-large test-8b test-deploy lint-workflow \
-	bench bench-more bench-memory bench-int8 bench-train bench-dry-run architectures reproduce
+	bench bench-more bench-memory bench-int8 bench-train bench-dry-run architectures architectures-webgpu reproduce
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss export gpt2
@@ -65,8 +70,11 @@ test-cuda-here:
 	$(PYTHON) -P -c 'import hypothesis, lazy_loader, loky, msgspec, onnxscript, pytest, transformers, typer, xdist'
 	$(PYTHON) -P -c 'import torch; exit(0 if torch.cuda.is_available() else "This PyTorch cannot use a GPU.")'
 	$(PYTHON) -P -m onnxloss doctor
-	OMP_NUM_THREADS=2 $(PYTHON) -P -m pytest -q -n $(JOBS) -m cuda tests/runtime/backends/test_cuda.py
+	OMP_NUM_THREADS=2 $(PYTHON) -P -m pytest -q -n $(JOBS) -m cuda tests/runtime/backends/test_cuda.py tests/runtime/backends/test_on_a_device.py
 	$(PYTHON) -P -m benchmarks.cuda
+
+test-webgpu: $(VENV)/.dev $(SOFTWARE_GPU)
+	OMP_NUM_THREADS=1 $(ON_WEBGPU) $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal -m webgpu tests/runtime/backends
 
 test-lowest: $(LOWEST)/.ready
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -q -n $(JOBS) --dist worksteal
@@ -126,6 +134,9 @@ bench-dry-run: $(VENV)/.dev $(STANDIN)/.ready
 architectures: $(VENV)/.dev
 	$(BENCH).architectures
 
+architectures-webgpu: $(VENV)/.dev $(SOFTWARE_GPU)
+	PROVIDER=webgpu $(ON_WEBGPU) $(BENCH).architectures
+
 reproduce: $(VENV)/.dev
 	$(BENCH).reproduce
 
@@ -183,6 +194,9 @@ $(GENAI)/.ready:
 
 $(NATIVE)/.ready:
 	micromamba create --yes --quiet --prefix $(abspath $(NATIVE)) --override-channels -c conda-forge onnxruntime-cpp && touch $@
+
+$(VULKAN)/.ready:
+	micromamba create --yes --quiet --prefix $(abspath $(VULKAN)) --override-channels -c conda-forge mesa-lavapipe libvulkan-loader && touch $@
 
 examples/%/node_modules/.ready: examples/%/package.json
 	cd examples/$* && npm install --silent --no-package-lock --no-audit

@@ -1,8 +1,8 @@
 """Export a tiny random model of every type, compare it with PyTorch, and write the docs' tables.
 
 Each argument is a task, such as `masked`, or one model type, such as `llama` or `seq2seq/t5`. Then only those run, and
-the rest of their tables come from the last sweep. With PROVIDER=cuda the models are scored there, and no table is
-written.
+the rest of their tables come from the last sweep. With PROVIDER=cuda or PROVIDER=webgpu the models are scored there,
+and no table is written.
 """
 
 import json
@@ -23,12 +23,13 @@ import onnxloss
 from benchmarks.tables import markdown, write_section
 from onnxloss.runtime.backends.cuda import CUDA
 from onnxloss.runtime.backends.others import OTHER
+from onnxloss.runtime.backends.webgpu import WEBGPU
 from support import lowerings, tiny, truth
 
-RESULTS = Path("build/architectures")
 SECONDS = 240
 TOLERANCE = 1e-4
 PROVIDER = os.environ.get("PROVIDER", "cpu")
+RESULTS = Path("build/architectures") / PROVIDER
 _SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 MODEL_TYPES = {
     "causal": list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
@@ -53,15 +54,22 @@ def attempt(task, model_type):
             folder = onnxloss.export(model, Path(scratch) / "model", threads=1)
         except onnxloss.OnnxLossError as error:
             return {"state": "refused", "reason": str(error)}
-        loaded = onnxloss.load(folder, PROVIDER, threads=1)
+        try:
+            with warnings.catch_warnings(record=True, action="always", category=onnxloss.OnnxLossWarning) as told:
+                loaded = onnxloss.load(folder, PROVIDER, threads=1)
+        except onnxloss.OnnxLossError as error:
+            if PROVIDER == "cpu":
+                raise
+            return {"state": "refused", "reason": f"by the proof on {PROVIDER}: {error}"}
         assert loaded.task == task
         errors = [truth.worst_error(model, loaded)]
         if PROVIDER == "cpu":
-            errors += [lowerings.errors(model, folder, provider).max() for provider in (CUDA, OTHER)]
+            errors += [lowerings.errors(model, folder, provider).max() for provider in (CUDA, OTHER, WEBGPU)]
     error = float(np.max(errors))
     state = "exported" if error < TOLERANCE else "wrong"
     seconds = round(time.monotonic() - started)
-    return {"state": state, "path": loaded.path, "error": error, "seconds": seconds, "notes": loaded.manifest.notes}
+    notes = [*loaded.manifest.notes, *(str(warning.message) for warning in told)]
+    return {"state": state, "path": loaded.path, "error": error, "seconds": seconds, "notes": notes}
 
 
 def record(name):

@@ -115,6 +115,7 @@ class BodySignature:
     scored_only: bool = False  # it gives hidden states for the scored positions, and not for every position
     widest_product: int = 1  # the most numbers that a product with a weight takes or gives for one token
     has_own_softmax: bool = False  # its attention is not marked, and may hold scores [rows, heads, width, width]
+    has_own_attention_kernel: bool = False  # somebody else's, which may hold such scores too
     bounded_heads: int = 0  # if it takes QUERY_BLOCKS, the most heads that a layer has
     has_causal_kernel: bool = False  # a row of one text takes another kernel than a packed one does
     has_fp16_logits: bool = False  # the output projection multiplies two fp16 factors

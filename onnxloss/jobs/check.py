@@ -27,7 +27,7 @@ from onnxloss.runtime.runner import Runner
 from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_texts
 from onnxloss.scoring.text.tokenizer import Tokenizer
-from onnxloss.store.manifest import TOKENIZER_FILE, Manifest, read_manifest
+from onnxloss.store.manifest import MODEL_FILE, TOKENIZER_FILE, Manifest, read_manifest
 
 _DIAGNOSED_TOKENS = 256  # of the worst row, when looking for the layer that diverges
 
@@ -95,6 +95,8 @@ def _check(call: _CheckCall) -> Report:
         "other-weights": _notes_on_weights(manifest, pytorch, is_recorded_source),
         "ties": ties.notes([result.tokens_after_ties for result in results]),
     }
+    if stored.multiplies_fp16 and any(not result.passed and result.graph == MODEL_FILE for result in results):
+        notes["fp16-sums"] = [note for run in runs if (note := backends.of(run).about_fp16)]
     if is_lossy:
         notes["lossy"] = [
             f"A mean error of up to {allowed.value:.2g} nats passes, whatever its cause. `compare` sizes it."

@@ -146,7 +146,10 @@ class Runner:
         size = self.backend.loss_slice if reduction is Reduction.LOSS else self.backend.logits_slice
         size >>= self._slice_halvings
         # If the whole vocabulary is 1/k of a tile, k times as many targets fit in the same memory.
-        return size * max(self.backend.lowering.tile_width // self.manifest.model.vocab_size, 1)
+        vocab_size = self.manifest.model.vocab_size
+        size *= max(self.backend.lowering.tile_width // vocab_size, 1)
+        holds_whole_vocabulary = reduction is not Reduction.LOSS or self.manifest.source.attached
+        return min(size, self.backend.most_logits() // vocab_size) if holds_whole_vocabulary else size
 
     def run_bodies(self, batches: Sequence[AnyBatch]) -> list[HiddenStates]:
         all_feeds = [self._body_feeds(batch) for batch in batches]
@@ -166,7 +169,7 @@ class Runner:
         return _asked_values(outputs, question.reduction)
 
     def _body_feeds(self, batch: AnyBatch) -> dict[str, Any]:
-        self.backend.refuse_batch(batch, self.signature, self.folder)
+        self.backend.refuse_batch(batch, self.signature, self.folder, self.options)
         sessions = self.open()
         feeds: dict[str, Any] = dict(batch.inputs)
         if isinstance(batch, Batch):

@@ -14,9 +14,8 @@ from onnxloss.runtime.runner import Runner
 from onnxloss.scoring.engine import Engine
 from onnxloss.store.manifest import ANSWERS_FILE, Manifest, damaged
 
-# A device sums in another order, and has its own exp and sin. That is no fault, so it gets more room than a CPU.
-_TIMES_THE_CPUS = 2
-_LEAST_TOLERANCE = {"max": 1e-3, "mean": 0.1}  # nats
+_TIMES_THE_CPUS_ERROR = 2
+_LEAST_TOLERANCE = {"max": 1e-3, "mean": 0.1}  # nats. A device sums in another order, and has its own exp and sin.
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,8 @@ class Truth:
         return "PyTorch's" if self.is_stored else "the CPU's"
 
 
-def store(folder: Path, self_check: Reference) -> None:
-    reference_file.save(self_check, folder / ANSWERS_FILE)
+def store(folder: Path, manifest: Manifest, self_check: Reference) -> None:
+    reference_file.save(dataclasses.replace(self_check, task=manifest.model.task), folder / ANSWERS_FILE)
 
 
 def find(folder: Path, manifest: Manifest, options: RunOptions) -> Truth | None:
@@ -66,8 +65,10 @@ def refuse_if_outdated(folder: Path, manifest: Manifest, options: RunOptions, tr
 
 
 def _tolerance(manifest: Manifest) -> Tolerance:
-    """From what the folder's own self-check allowed, or for a lossy format from what it found."""
+    """From what the folder's own self-check allowed, and what it found."""
     stored = precision.of(manifest)
     own = stored.against_itself if manifest.source.attached else stored.against_pytorch
-    on_the_cpu = manifest.parity.get("tolerance" if own.measure == "max" else "worst_error", own.value)
-    return dataclasses.replace(own, value=max(_TIMES_THE_CPUS * on_the_cpu, _LEAST_TOLERANCE[own.measure]))
+    bounds = [_LEAST_TOLERANCE[own.measure], _TIMES_THE_CPUS_ERROR * manifest.parity.get("worst_error", 0)]
+    if own.measure == "max":
+        bounds.append(stored.share_for_a_device * manifest.parity.get("tolerance", own.value))
+    return dataclasses.replace(own, value=max(bounds))

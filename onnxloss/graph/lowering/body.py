@@ -94,7 +94,9 @@ def _select_token_sets(body: _Body) -> Found:
 def _lower_attention(body: _Body) -> Found:
     graph, kind = body.core.graph, body.lowering.attention
     if not marks.find(graph, "Attention"):
-        return {"has_own_softmax": any(node.op_type == "Softmax" for node in graph.all_nodes())}
+        operators = {node.op_type for node in graph.all_nodes()}
+        has_kernel = any("Attention" in operator for operator in operators)
+        return {"has_own_softmax": "Softmax" in operators, "has_own_attention_kernel": has_kernel}
     if kind is AttentionLowering.BLOCKS:
         return {"block_spans": block_attention.lower(body.op, fuse_rotations=not body.keeps_its_bits)}
     if kind is AttentionLowering.WHOLE_ROWS:

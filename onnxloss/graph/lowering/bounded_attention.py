@@ -7,7 +7,7 @@ to fill the last block. runtime/blocks.py chooses them. An If then picks one of 
 - With several, a Scan takes one block at a time, against the keys up to its last query. WebGPU has no kernel for any
   loop, so there the products run on the device, and each block's result passes through the CPU's memory.
 
-WebGPU's fused kernels are not used. In its plugin 0.4, a causal MultiHeadAttention is wrong by a tenth, and
+WebGPU's fused kernels are not used. In its plugin 0.4, a causal MultiHeadAttention gives wrong numbers, and
 GroupQueryAttention ignores a soft cap, both without an error.
 """
 

@@ -44,6 +44,7 @@ class WeightFormat:
     against_pytorch: Tolerance  # at the least; checks/parity/tolerances.py raises it
     share_of_knowledge: float = 0  # that it may lose; see checks/parity/lossy.py
     against_itself: Tolerance  # for `attach`. Kernels that round activations do so differently with a batch's shape.
+    share_for_a_device: float = 2  # of the self-check's tolerance, for the proof on first use
     diverged_layer: float  # the relative error at which a layer counts as diverged
     causal_within: float = 1e-2  # how far a later token may move a logit
 

@@ -88,7 +88,7 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
         if job.is_written_twice:
             final_form, on_cpu = job.part(ExportOptions), job.run.on_cpu()
             manifest = lower_precision.convert(folder, manifest, final_form, on_cpu, reference, fp32_modules)
-        answers.store(folder, reference)
+        answers.store(folder, manifest, reference)
         if backends.of(job.run).is_device:
             progress.stage(f"Comparing the model on {job.run.provider} with PyTorch")
             manifest = folders.prove_again(folder, manifest, job.run, reference)

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import platform
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +18,14 @@ from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation
 from onnxloss.runtime.backends import placement
 from onnxloss.runtime.batch import AnyBatch
+from onnxloss.store import model_config
 from onnxloss.store.manifest import Manifest
 
 if TYPE_CHECKING:
     from onnxloss.runtime.session import Session
 
 _TRY_THE_CPU = "Try --provider cpu. It said:"
+_HEADS_WITHOUT_A_CONFIG = 128  # as many as the largest models have
 _LONGEST_CAUSE = 600  # characters
 _BEFORE_THE_CAUSE = re.compile(r"Status Message: |\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _PLACE_IN_CODE = re.compile(r"\S+\.(cc|h|cu):\d+ ([^()]*\([^()]*\) )?")
@@ -49,6 +52,7 @@ class Backend:
     gpus: ClassVar[int] = 0  # that a worker of a cluster needs
     keeps_memory: ClassVar[bool] = False  # a session holds on to what its largest batch took
     weights_shortage: ClassVar[str] = "the model's weights. Free some memory, or use a folder that was exported in int8"
+    about_fp16: ClassVar[str | None] = None  # why model.onnx may fail a check there, where the runner passes
     where: ClassVar[str] = ""  # after "Out of memory"
 
     @property
@@ -91,8 +95,12 @@ class Backend:
     def refuse_model(self, manifest: Manifest) -> None:
         """One that it is known to get wrong."""
 
-    def refuse_batch(self, batch: AnyBatch, signature: BodySignature, folder: Path) -> None:
+    def refuse_batch(self, batch: AnyBatch, signature: BodySignature, folder: Path, options: RunOptions) -> None:
         """One that it is known to get wrong."""
+
+    def most_logits(self) -> int:
+        """That one tensor of the head may hold."""
+        return sys.maxsize
 
     def thread_count(self, options: RunOptions) -> int:
         """0 leaves it to ONNX Runtime."""
@@ -138,6 +146,17 @@ class Backend:
 
     def run_error(self, error: Exception) -> OnnxLossError:
         return OnnxLossError(f"{self.title} could not run the model. {_TRY_THE_CPU} {cause_of(error)}")
+
+
+def largest_tensor(batch: AnyBatch, widest_product: int, has_scores: bool, folder: Path) -> tuple[int, str]:
+    """How many numbers the largest tensor of a batch has, and the batch's size in words."""
+    heads = 0
+    if has_scores:
+        heads = model_config.attention_sizes(model_config.read([folder])).get("heads", _HEADS_WITHOUT_A_CONFIG)
+    return max(
+        (rows * width * max(widest_product, heads * keys), f"A batch of {rows:,} x {width:,} tokens, with its padding,")
+        for rows, width, keys in batch.attention_shapes
+    )
 
 
 def cause_of(error: Exception) -> str:

@@ -10,9 +10,8 @@ from onnxloss.graph.contract import AttentionLowering, BodySignature, Halves, Lo
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation
 from onnxloss.runtime.backends import cuda_driver, placement
-from onnxloss.runtime.backends.backend import Backend, cause_of
+from onnxloss.runtime.backends.backend import Backend, cause_of, largest_tensor
 from onnxloss.runtime.batch import AnyBatch
-from onnxloss.store import model_config
 from onnxloss.version import installed
 
 if TYPE_CHECKING:
@@ -23,7 +22,6 @@ _FLASH, _MEMORY_EFFICIENT, _UNFUSED = 1, 2, 16
 _FIRST_GENERATION_WITH_FLASH = 8
 _SET_BY_OUR_FLAGS = {"device_id": "--provider cuda:N", "use_tf32": "--tf32"}
 _MOST_NUMBERS = 2**31 - 1
-_HEADS_WITHOUT_A_CONFIG = 128  # as many as the largest models have
 _LIBRARY_PACKAGES = ("nvidia-cublas", "nvidia-cublas-cu12", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 _LIBRARY = re.compile("CUDA|cuDNN|cublas")
 _MISSING_LIBRARY = re.compile("cuDNN is unavailable|Failed to load|cannot open shared object", re.IGNORECASE)
@@ -66,19 +64,14 @@ class Cuda(Backend):
         gpu = cuda_driver.gpu_name(_gpu(options)), cuda_driver.gpu_generation(_gpu(options))
         return gpu, cuda_driver.driver_version(), installation.runtime().__version__, installed(*_LIBRARY_PACKAGES)
 
-    def refuse_batch(self, batch: AnyBatch, signature: BodySignature, folder: Path) -> None:
+    def refuse_batch(self, batch: AnyBatch, signature: BodySignature, folder: Path, options: RunOptions) -> None:
         """The kernels count in 32 bits. On a larger tensor, some of them skip part of their work without an error."""
-        heads_with_scores = 0
-        if signature.has_own_softmax:
-            sizes = model_config.attention_sizes(model_config.read([folder]))
-            heads_with_scores = sizes.get("heads", _HEADS_WITHOUT_A_CONFIG)
-        for rows, width, keys in batch.attention_shapes:
-            largest = rows * width * max(signature.widest_product, heads_with_scores * keys)
-            if largest > _MOST_NUMBERS:
-                raise OnnxLossError(
-                    f"A batch of {rows:,} x {width:,} tokens, with its padding, needs a tensor of {largest:,} numbers. "
-                    f"CUDA's kernels take at most {_MOST_NUMBERS:,}. Use a smaller --window or --batch-tokens."
-                )
+        largest, subject = largest_tensor(batch, signature.widest_product, signature.has_own_softmax, folder)
+        if largest > _MOST_NUMBERS:
+            raise OnnxLossError(
+                f"{subject} needs a tensor of {largest:,} numbers. CUDA's kernels take at most {_MOST_NUMBERS:,}. "
+                "Use a smaller --window or --batch-tokens."
+            )
 
     def add_to(self, settings: Any, options: RunOptions) -> tuple[str, list[Any] | None]:
         installation.runtime().preload_dlls()

@@ -1,19 +1,23 @@
 """WebGPU, which reaches the GPU of a Mac through Metal, and others through Direct3D or Vulkan."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxloss.errors import MachineError, OnnxLossError, OutOfMemoryError, install_command
-from onnxloss.graph.contract import AttentionLowering, Halves, Lowering
+from onnxloss.graph.contract import AttentionLowering, BodySignature, Halves, Lowering
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime.backends import others
-from onnxloss.runtime.backends.backend import Backend
+from onnxloss.runtime.backends.backend import Backend, largest_tensor
+from onnxloss.runtime.batch import AnyBatch
 
 if TYPE_CHECKING:
     from onnxloss.runtime.session import Session
 
-# A tensor that is larger than a buffer may be is first spread over several, until a shader can take no more.
+LEAST_LIMIT = 2**27  # bytes. Every WebGPU device takes a buffer of this size; see webgpu_buffers.py.
+_FLOAT_BYTES = 4
 _TOO_LARGE = re.compile("Too many storage buffers|exceeds the max|larger than the maximum|OUT_OF_DEVICE_MEMORY")
 
 
@@ -21,11 +25,32 @@ class WebGpu(others.Other):
     title = "WebGPU"
     weights_shortage = "the model's weights onto the GPU. Free some of its memory, or use --precision fp16"
     where = " on the GPU"
+    about_fp16 = (
+        "WebGPU adds up an fp16 product in fp16, so model.onnx is less exact there than elsewhere. Scoring with "
+        "onnxloss adds in fp32. To deploy model.onnx itself on WebGPU, export in fp32."
+    )
 
     def ensure_usable(self) -> None:
         if self.name not in others.installed():
             raise MachineError(f"WebGPU needs ONNX Runtime's plugin for it. Run: {install_command('webgpu')}")
         super().ensure_usable()
+
+    def refuse_batch(self, batch: AnyBatch, signature: BodySignature, folder: Path, options: RunOptions) -> None:
+        """As for a lack of memory, so that a batch of several texts is halved."""
+        has_scores = signature.has_own_softmax or signature.has_own_attention_kernel
+        numbers, subject = largest_tensor(batch, signature.widest_product, has_scores, folder)
+        size = numbers * _FLOAT_BYTES
+        if size > LEAST_LIMIT:
+            from onnxloss.runtime.backends import webgpu_buffers
+
+            if not webgpu_buffers.can_hold(math.ceil(size / LEAST_LIMIT) * LEAST_LIMIT, options):
+                raise OutOfMemoryError(
+                    f"{subject} needs a tensor of {size / 2**20:,.0f} MiB, which is more than one buffer of this GPU "
+                    "holds. Use a smaller --window, or --provider cpu."
+                )
+
+    def most_logits(self) -> int:
+        return LEAST_LIMIT // _FLOAT_BYTES
 
     def run_bodies(self, body: "Session", all_feeds: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         return [body.run_on_device(feeds, self.name, 0) for feeds in all_feeds]
@@ -58,5 +83,5 @@ WEBGPU: Backend = WebGpu(
     max_padding=0.25,
     loss_slice=1024,
     logits_slice=128,
-    buffer_bytes=2**27,  # what every WebGPU device must allow. The plugin does not tell a device's own limit.
+    buffer_bytes=LEAST_LIMIT,
 )

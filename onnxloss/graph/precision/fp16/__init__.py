@@ -11,6 +11,7 @@ FORMAT = WeightFormat(
     bytes_on_disk=lambda parameters, multiplied, embedded: 2 * parameters,
     against_pytorch=Tolerance(2e-3, rounded_as="fp16"),
     against_itself=Tolerance(0.02, "mean"),
+    share_for_a_device=0.5,  # so that one which also sums in fp16 goes on to a lowering that does not
     diverged_layer=1e-2,
     multiplies_fp16=True,
 )
