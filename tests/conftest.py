@@ -21,8 +21,7 @@ pytest_plugins = ["support.skips"]
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
 settings.load_profile("quick")  # --hypothesis-profile chooses another
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
-CHANGES = {"phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}}
+CHANGES = {"phi3": tiny.LONGROPE}
 
 
 @pytest.fixture(scope="session", autouse=True)

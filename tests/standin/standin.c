@@ -131,6 +131,12 @@ int cudaLaunchKernel(const void *function, dim3 grid, dim3 block) {
   return last_error = cudaErrorInvalidConfiguration;
 }
 int __cudaLaunchKernel(const void *function, dim3 grid, dim3 block) { return cudaLaunchKernel(function, grid, block); }
+// cuBLAS takes an int8 product (type 3) only with leading dimensions that are multiples of 4.
+int cublasGemmEx(void *handle, int turn_a, int turn_b, int m, int n, int k, void *alpha, void *a, int a_type, int lda,
+                 void *b, int b_type, int ldb, void *beta, void *c, int c_type, int ldc) {
+  if (a_type == 3 && (lda % 4 || ldb % 4 || ldc % 4)) standin_counters[BAD_LAUNCHES]++;
+  return 0;
+}
 int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *argument) { function(argument); return 0; }
 int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return 0; }
 int cudaStreamSynchronize(void) { standin_counters[SYNCS]++; return 0; }

@@ -21,8 +21,11 @@ def engine(folder, provider):
 
 
 def errors(model, folder, provider):
+    return errors_of(model, engine(folder, provider))
+
+
+def errors_of(model, scorer):
     """Each token's gap to PyTorch: for texts that are packed, two of them behind one prefix, and then for one alone."""
-    scorer = engine(folder, provider)
     longest = min(scorer.facts.context_length or 160, 160)
     if scorer.facts.task != "causal":
         return np.concatenate(list(_errors_of_task(model, scorer, longest)), axis=None)

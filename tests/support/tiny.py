@@ -10,6 +10,16 @@ import transformers
 VOCABULARY = 320
 CONTEXT = 160
 WINDOW = 6
+# For Phi-3: its rotary scaling switches for rows longer than 16.
+LONGROPE = {
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "short_factor": [1.0] * 8,
+        "long_factor": [3.0] * 8,
+    },
+    "original_max_position_embeddings": 16,
+}
 
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
@@ -79,7 +89,7 @@ LOADERS = {"masked": transformers.AutoModelForMaskedLM, "seq2seq": transformers.
 def config(model_type, **changes):
     """The default config of `model_type` with every size shrunk."""
     kind = transformers.CONFIG_MAPPING[model_type]
-    return kind(**{**_shrunk(kind()), **copy.deepcopy(_OVERRIDES.get(model_type, {})), **changes})
+    return kind(**{**_shrunk(kind()), **copy.deepcopy(_OVERRIDES.get(model_type, {})), **copy.deepcopy(changes)})
 
 
 def _shrunk(default):

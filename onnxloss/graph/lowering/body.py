@@ -12,7 +12,7 @@ Inputs, of which a body has those that it needs (runtime/batch.py gives their me
 A model that is not causal takes its core's inputs, and those of each `TokenSet`.
 
 Output: `hidden`, the vectors that the output projection reads. It is [batch, sequence, width] for a causal model that
-cannot be packed, and [1, scored, width] otherwise.
+cannot be packed, and [1, scored, width] otherwise. In standard operators, its first two axes are one.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ from onnxloss.graph.lowering import (
     narrow,
     uneven_rows,
 )
-from onnxloss.graph.ops import INT64, Ops, describe
+from onnxloss.graph.ops import END, INT64, Ops, describe, insert_after
 from onnxloss.graph.precision.fp16 import halves, stay_in_fp16
 from onnxloss.graph.precision.int8 import products
 from onnxloss.graph.projection import Projection
@@ -142,6 +142,13 @@ def _leave_embeddings_on_disk(body: _Body) -> Found:
     return {"embedding_tables": embeddings.take_as_inputs(body.op)}
 
 
+def _flatten_hidden_states(body: _Body) -> None:
+    """A head in standard operators takes a matrix, and the states may go there without leaving the device."""
+    if body.lowering.standard_operators:
+        op, hidden = body.op, body.core.graph.outputs[0]
+        insert_after(hidden, lambda states: op.Reshape(states, op.join([-1], op.slice(op.Shape(states), -1, END, 0))))
+
+
 def _tidy(body: _Body) -> None:
     for value in body.core.graph.outputs:
         value.shape = None
@@ -160,6 +167,7 @@ _PASSES = (
     _measure_products,  # before any is split
     _split_even_rows,
     _leave_embeddings_on_disk,
+    _flatten_hidden_states,
     _tidy,
 )
 

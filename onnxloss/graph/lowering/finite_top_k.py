@@ -17,11 +17,16 @@ def convert(model: ir.Model) -> None:
     nodes = [node for node in model.graph.all_nodes() if node.op_type == "TopK"]
     for node in nodes:
         scores, (values, indices) = input_of(node, 0), node.outputs
-        if scores.dtype != FLOAT or not node.attributes.get_int("largest", 1) or opset < 11:
+        if scores.dtype not in (FLOAT, None) or not node.attributes.get_int("largest", 1):
             continue
         assert isinstance(node.graph, ir.Graph)
         op = Ops(node.graph, opset)
-        node.replace_input_with(0, op.Max(scores, HIDDEN_KEY))
-        replace(values, op.GatherElements(scores, indices, axis=node.attributes.get_int("axis", -1)))
+        node.replace_input_with(0, op.Max(op.cast(scores, FLOAT), HIDDEN_KEY))
+        replace(values, _take(op, scores, indices, node.attributes.get_int("axis", -1)))
     if nodes:
         cleanup.finish(model)
+
+
+def _take(op: Ops, scores: ir.Value, indices: ir.Value, axis: int) -> ir.Value:
+    """The head of somebody else's graph has its opset, which may be too old for GatherElements."""
+    return op.take_along_rows(scores, indices) if axis == 1 else op.GatherElements(scores, indices, axis=axis)

@@ -41,7 +41,7 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
     if not manifest.source.attached:  # which keeps its maker's arithmetic
         _compute_halves(core, list(heads.values()), lowering)
     if lowering.portable_weights:
-        for model in (core, *heads.values()):
+        for model in (*heads.values(), *([] if manifest.source.attached else [core])):
             finite_top_k.convert(model)
     has_fp16_logits = isinstance(found, projection.TiledMatrix) and found.hidden_type == HALF
     signature = dataclasses.replace(signature, shares_head_weight=shares_head_weight, has_fp16_logits=has_fp16_logits)

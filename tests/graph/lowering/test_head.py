@@ -3,6 +3,8 @@
 import copy
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -10,11 +12,13 @@ import torch
 import onnxloss
 from onnxloss.checks.compare import side_by_side
 from onnxloss.checks.parity import cases
+from onnxloss.graph.contract import Reduction
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime.backends.cpu import CPU
 from onnxloss.runtime.backends.cuda import CUDA
 from onnxloss.runtime.backends.others import OTHER
-from onnxloss.runtime.question import DETAILS, LOSS
+from onnxloss.runtime.backends.webgpu import WEBGPU
+from onnxloss.runtime.question import DETAILS, LOSS, Question
 from onnxloss.runtime.runner import Runner
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
@@ -40,7 +44,7 @@ def random_ids(length, seed=0):
     return np.random.default_rng(seed).integers(2049, 69_999, length)
 
 
-@pytest.mark.parametrize("provider", [CPU, CUDA, OTHER], ids=lambda provider: provider.name)
+@pytest.mark.parametrize("provider", [CPU, CUDA, OTHER, WEBGPU], ids=lambda provider: provider.name)
 def test_loss_rank_entropy_and_argmax(wide, provider):
     model, folder = wide
     ids = random_ids(LENGTH)
@@ -121,3 +125,15 @@ def test_every_reduction_runs_in_the_same_two_sessions(gpt2, monkeypatch):
     model.score("the cat sat", rank=True, entropy=True)
     assert onnxloss.compare(model, model, "the cat sat").kl_max == 0
     assert len(opened) == 2
+
+
+def test_a_devices_top_k_never_meets_minus_infinity(tmp_path, monkeypatch):
+    model, ids = Banning().requires_grad_(False), np.array([1, 6000, 1999, 5000, 3])
+    monkeypatch.setattr(cases._CaseMaker, "random_ids", lambda self, length: np.arange(length))
+    scorer = engine(onnxloss.export(model, tmp_path / "out", context=200), CUDA)
+    question = Question(Reduction.ALTERNATIVES, 4010, np.ones((7000, 1), np.float32))  # ten more than it can predict
+    (found,) = scorer.answer([Request.next_tokens(ids)], question)
+    expected = model(torch.tensor(ids[:-1])).log_softmax(-1).topk(4010).values
+    np.testing.assert_allclose(found["top_log_probs"], expected, atol=1e-5)
+    head = ir.from_proto(onnx.ModelProto.FromString(scorer.runner._lowered.heads["LOSS"].content))
+    assert [node.inputs[0].producer().op_type for node in head.graph.all_nodes() if node.op_type == "TopK"] == ["Max"]

@@ -1,5 +1,6 @@
 """The graphs and batches that other providers get, run on the CPU provider and compared with PyTorch."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,13 +8,22 @@ import onnx
 import pytest
 
 import onnxloss
+from onnxloss.options.models import RunOptions
 from onnxloss.runtime import lowered
 from onnxloss.runtime.backends.cuda import CUDA, CUDA_WITHOUT_FLASH
 from onnxloss.runtime.backends.others import OTHER
+from onnxloss.runtime.backends.webgpu import WEBGPU
 from onnxloss.scoring.request import Request
 from support import lowerings, tiny, truth
 
-PROVIDERS = {"cuda": CUDA, "cuda without flash": CUDA_WITHOUT_FLASH, "other": OTHER}
+PROVIDERS = {
+    "cuda": CUDA,
+    "cuda without flash": CUDA_WITHOUT_FLASH,
+    "other": OTHER,
+    "cuda in standard operators": CUDA.with_standard_operators(),
+    "webgpu": WEBGPU,
+    "webgpu in small blocks": dataclasses.replace(WEBGPU, buffer_bytes=2**16),
+}
 MODELS = [
     ("gpt2", {}),
     ("mistral", {"add_bos": True}),
@@ -42,7 +52,7 @@ def test_cuda_refuses_a_tensor_past_32_bits(exported, model_type, width):
 
     def offer(tokens):
         batch = SimpleNamespace(attention_shapes=[(1, tokens, tokens)])
-        CUDA.refuse_batch(batch, made.model.engine.runner.signature, made.folder)
+        CUDA.refuse_batch(batch, made.model.engine.runner.signature, made.folder, RunOptions())
 
     offer(width * 7 // 8)
     with pytest.raises(onnxloss.OnnxLossError, match="smaller --window"):

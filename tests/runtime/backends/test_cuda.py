@@ -1,4 +1,7 @@
-"""On a real GPU: `make test-cuda`. With none, these fail. They make their own models, and need no network."""
+"""On a real GPU: `make test-cuda`. With none, these fail. They make their own models, and need no network.
+
+test_on_a_device.py has those that WebGPU takes too.
+"""
 
 import warnings
 
@@ -25,9 +28,9 @@ LONG_MODELS = {
 
 
 @pytest.fixture(autouse=True)
-def no_heavy_node_on_the_cpu():
+def no_heavy_node_on_the_cpu_and_no_plainer_lowering():
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".* to the CPU")
+        warnings.filterwarnings("error", ".* (to the CPU|failed its proof)")
         yield
 
 
@@ -41,13 +44,14 @@ def test_parity(exported, model_type, precision):
     assert_parity(exported(model_type, precision=precision).folder, provider=PROVIDER)
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v3", "mamba"])
-def test_parity_of_experts_latent_attention_and_recurrences(exported, model_type):
+@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v3", "deepseek_v32", "mamba"])
+def test_parity_of_experts_latent_attention_indexers_and_recurrences(exported, model_type):
     assert_parity(exported(model_type).folder, provider=PROVIDER)
 
 
-def test_parity_in_int8(exported):
-    assert_parity(exported("llama", precision="int8").folder, provider=PROVIDER)
+def test_parity_in_int8_with_a_last_tile_like_gpt2s(tmp_path):
+    folder = onnxloss.export(tiny.model("llama", vocab_size=2048 + 1105), tmp_path / "int8", precision="int8")
+    assert_parity(folder, tiny.model("llama", vocab_size=2048 + 1105), provider=PROVIDER)
 
 
 def test_past_state(exported):

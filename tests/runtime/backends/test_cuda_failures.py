@@ -18,6 +18,7 @@ needs_cpu_torch = pytest.mark.skipif(
     torch.version.cuda is not None, reason="PyTorch would load the stand-in as its CUDA"
 )
 ON_CUDA = ("--provider", "cuda")
+REGARDLESS = ("--allow", "provider-mismatch")
 TEXT = ("--text", "the cat sat")
 
 
@@ -47,24 +48,34 @@ def test_doctor_scores_a_model():
 )
 def test_the_cause_is_named(gpt2, flags, settings, message):
     result = standin.command("perplexity", gpt2.folder, *TEXT, *flags, **settings)
-    assert message in refusal(result) and result.stderr.count("\n") == 1
+    assert (
+        message in refusal(result) and len(result.stderr.splitlines()) <= 2
+    )  # the first may say that the proof begins
 
 
 def test_a_small_gpu_gets_smaller_batches(gpt2, tmp_path):
     corpus = corpora.write(tmp_path / "in.jsonl", 1000)
-    result = standin.command("score", gpt2.folder, corpus, *ON_CUDA, memory_mib=16)
+    result = standin.command("score", gpt2.folder, corpus, *ON_CUDA, *REGARDLESS, memory_mib=16)
     assert result.returncode == 0 and len(result.stdout.splitlines()) == 1000, result.stderr
     assert "Out of memory with" in result.stderr and "--batch-tokens" in result.stderr
 
 
 @needs_cpu_torch
-def test_an_export_that_fills_the_gpu_says_so_and_caches_nothing(gpt2, tmp_path):
+def test_a_full_gpu_is_no_verdict_on_the_model(gpt2, tmp_path):
     """It is fp16, where other libraries have most to say. None of that may show."""
     flags = (*TEXT, *ON_CUDA, "--precision", "fp16")
     result = standin.command("perplexity", gpt2.source, *flags, memory_mib=1, ONNXLOSS_CACHE=str(tmp_path))
     assert refusal(result).startswith("Error: Out of memory")
-    assert result.stderr.startswith("Preparing") and len(without_stages(result.stderr)) == 2
-    assert not list(tmp_path.glob("exports/*/*.json"))
+    assert [line.split()[0] for line in without_stages(result.stderr)] == ["Preparing", "Proving", "Error:"]
+    assert not list(tmp_path.glob("proofs/*"))
+
+
+def test_a_gpu_with_wrong_results_gives_no_figure_unless_that_is_allowed(gpt2):
+    refused = standin.command("perplexity", gpt2.folder, *TEXT, *ON_CUDA, "--json")
+    assert "nats from PyTorch's" in refusal(refused) and "--allow provider-mismatch" in refusal(refused)
+    allowed = standin.command("perplexity", gpt2.folder, *TEXT, *ON_CUDA, *REGARDLESS, "--json")
+    assert "provider-mismatch" in [notice["kind"] for notice in json.loads(allowed.stdout)["notices"]]
+    assert "Proving" not in allowed.stderr
 
 
 @needs_cpu_torch
@@ -84,7 +95,7 @@ def test_quantised_products_without_a_kernel_are_refused(tmp_path):
 def test_a_forked_process_is_refused(gpt2):
     code = """
 import os, sys, onnxloss
-model = onnxloss.load(sys.argv[1], "cuda")
+model = onnxloss.load(sys.argv[1], "cuda", allow="provider-mismatch")
 if os.fork():
     os.wait()
 else:
@@ -95,9 +106,13 @@ else:
 
 def test_ray_workers_run_on_their_gpus(gpt2, tmp_path):
     corpus = corpora.write(tmp_path / "in.jsonl", 20)
-    flags = ("--ray", "local", *ON_CUDA)
-    result = standin.command("score", gpt2.folder, corpus, *flags, RAY_OVERRIDE_RESOURCES='{"GPU": 1}')
-    assert result.returncode == 0, result.stderr
+    command, cluster = (
+        ("score", gpt2.folder, corpus, "--ray", "local", *ON_CUDA),
+        {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'},
+    )
+    assert "On a Ray worker: CUDA does not give" in standin.command(*command, **cluster).stderr
+    result = standin.command(*command, *REGARDLESS, **cluster)
+    assert result.returncode == 0 and "CUDA does not give" in result.stderr, result.stderr
     rows = [json.loads(line) for line in result.stdout.splitlines()]
     assert [row["id"] for row in rows] == list(range(20))
     np.testing.assert_array_equal([row["nll"] for row in rows], 0)  # the stand-in's answer, and not the CPU's

@@ -142,8 +142,26 @@ def test_a_gpu_without_flash_keeps_soft_caps_and_sinks_out_of_the_kernel(shaped)
     assert [found[name]["long"]["attention"] for name in ("llama-fp16", "gemma2-fp16")] == [[EFFICIENT], []]
 
 
-def test_int8_runs_its_products_on_the_gpu(exported):
-    folder = exported("gpt2", precision="int8").folder
+def test_a_masked_kernel_takes_rows_of_any_width(tmp_path):
+    """Past its rotary switch a row is not padded, and past its window it takes a mask."""
+    fp32 = onnxloss.export(tiny.model("phi3", **tiny.LONGROPE, sliding_window=20), tmp_path / "fp32")
+    code = """
+import sys
+from standin import device, dry_run
+for model in map(dry_run.load, sys.argv[1:]):
+    device.reset()
+    for width in range(48, 54):
+        model.loss([list(range(width))])
+    print(device.attention_kernels())
+"""
+    result = standin.run("-c", code, fp32, lowerings.in_fp16(fp32, tmp_path / "fp16"), gpu="T4")
+    assert result.stdout.splitlines() == [str([EFFICIENT])] * 2 and "aligned" not in result.stderr, result.stderr
+
+
+def test_int8_runs_its_products_on_the_gpu(tmp_path):
+    """The last tile is as wide as GPT-2's, which is no multiple of 4."""
+    model = tiny.model("gpt2", vocab_size=2048 + 1105)
+    folder = onnxloss.export(model, tmp_path / "int8", tokenizer=tiny.tokenizer(), precision="int8")
     found = json.loads(dry_run(folder))[folder.name]
     assert found["load"]["peak_bytes"] > 0 and all(found[job]["bad_launches"] == 0 for job in JOBS)
 
@@ -156,7 +174,7 @@ from onnxloss.options.models import RunOptions
 from onnxloss.runtime.session import Session
 warnings.filterwarnings("error", ".*to the CPU")
 for folder in sys.argv[1:]:
-    Session(onnxloss.load(folder, "cuda").folder / "model.onnx", RunOptions(provider="cuda"))
+    Session(onnxloss.load(folder, "cuda", allow="provider-mismatch").folder / "model.onnx", RunOptions(provider="cuda"))
 """
     made = [exported("gpt2"), exported("gpt_oss"), exported("mixtral", precision="fp16")]
     result = standin.run("-c", code, *(model.folder for model in made))
@@ -167,7 +185,8 @@ def test_the_stand_in_sees_an_unfused_kernel_and_an_impossible_launch(gpt2):
     code = """
 import sys, ctypes, onnxloss
 from standin import device
-onnxloss.load(sys.argv[1], "cuda", provider_options={"sdpa_kernel": 16}).score("the cat sat")
+model = onnxloss.load(sys.argv[1], "cuda", provider_options={"sdpa_kernel": 16}, allow="provider-mismatch")
+model.score("the cat sat")
 class Sizes(ctypes.Structure):
     _fields_ = [(axis, ctypes.c_uint) for axis in "xyz"]
 ctypes.CDLL("libcudart.so.13").cudaLaunchKernel(None, Sizes(1, 70_000, 1), Sizes(1, 1, 1))

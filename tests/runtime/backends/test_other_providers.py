@@ -63,3 +63,9 @@ def test_check_passes(openvino, exported, options, tmp_path):
 def test_a_device_that_is_not_there_is_refused(openvino, gpt2):
     result = openvino("perplexity", gpt2.folder, "--text", "a b", "--provider-option", "device_type=FPGA", status=2)
     assert "has no device 'FPGA'" in result.stderr or "takes no node" in result.stderr
+
+
+def test_an_architecture_that_it_gets_wrong_is_refused(openvino, exported):
+    folder = exported("deepseek_v4").folder
+    result = openvino("perplexity", folder, "--text", "the cat sat", status=2)
+    assert "does not give this model's right answers" in result.stderr and not result.stdout
