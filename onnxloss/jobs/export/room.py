@@ -1,5 +1,6 @@
 """Whether this machine has the memory and the disk for an export, worked out before any slow work."""
 
+import contextlib
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,10 +73,14 @@ def memory_of_this_machine() -> tuple[int, int]:
     """The most that a process could ever have, and what is free now. Swap counts, and so does a container's limit."""
     import psutil
 
-    memory, swap = psutil.virtual_memory(), psutil.swap_memory()
+    memory = psutil.virtual_memory()
+    total, free = memory.total, memory.available
+    with contextlib.suppress(RuntimeError):  # Windows tells of its swap only if its performance counters are on
+        swap = psutil.swap_memory()
+        total, free = total + swap.total, free + swap.free
     written = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.is_file()]
     limits = [int(limit) for limit in written if limit.isdecimal()]  # or it is "max"
-    return min([memory.total + swap.total, *limits]), min([memory.available + swap.free, *limits])
+    return min([total, *limits]), min([free, *limits])
 
 
 def _ensure_memory(title: str, needs: Needs, stored_as: str) -> None:

@@ -59,6 +59,15 @@ def test_too_little_disk_or_memory_is_said_before_a_weight_is_fetched(only_a_con
     assert np.array(re.findall(r"([\d.]+) GB", message), float).tolist() == [56.7, 8.6, 32.1, 16.1, 30.0]
 
 
+def test_a_system_that_will_not_tell_of_its_swap_is_judged_by_its_memory(only_a_config, cli, monkeypatch):
+    def refuse():
+        raise RuntimeError("Performance counters may be disabled.")
+
+    monkeypatch.setattr("psutil.swap_memory", refuse)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1e9, available=1e9))
+    assert "this machine has 1.0 GB" in cli(*only_a_config(transformers.LlamaConfig(**LLAMA_8B)), status=2).err
+
+
 def test_the_disk_for_stacked_experts_is_counted(only_a_config, cli, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=30e9))
     export = only_a_config(transformers.MixtralConfig(dtype="bfloat16"))
