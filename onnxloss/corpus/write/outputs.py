@@ -72,7 +72,13 @@ class Destination:
     def _shards(self, inputs: Sequence[InputFile], paths: Sequence[Path]) -> list[OutputFile]:
         """Names count from the deepest folder that holds all that the user named."""
         roots = [os.path.abspath(file.root or path.parent) for file, path in zip(inputs, paths, strict=True)]
-        root = os.path.commonpath(roots) if roots else ""
+        try:
+            root = os.path.commonpath(roots) if roots else ""
+        except ValueError:
+            raise OnnxLossError(
+                "The inputs are on several drives, so no folder holds them all for the outputs to be named from. "
+                "Score each drive's with its own -o, or give -o a file's name."
+            ) from None
         shards: dict[Path, OutputFile] = {}
         for index, (file, path) in enumerate(zip(inputs, paths, strict=True)):
             name = _writable_name(Path(os.path.relpath(path, root)))
