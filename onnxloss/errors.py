@@ -1,9 +1,11 @@
 """The errors and warnings that users see."""
 
 import contextlib
+import errno
 import importlib.util
 import operator
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import SupportsIndex
 
@@ -29,6 +31,10 @@ class MachineError(OnnxLossError):
 
 class OutOfMemoryError(MachineError):
     """The memory of the machine, or of its GPU, ran out."""
+
+
+class InUseError(MachineError):
+    """A file is open, and Windows will not replace or remove it until it is closed."""
 
 
 class OnnxLossWarning(UserWarning):
@@ -59,6 +65,12 @@ def raise_if_out_of_memory(error: BaseException, message: str) -> None:
         if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
             raise OutOfMemoryError(message) from error
         cause = cause.__cause__
+
+
+def is_closed_pipe(error: BaseException) -> bool:
+    """On Windows, to write to a pipe that nobody reads is an "Invalid argument", with no file's name."""
+    is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (is_invalid and sys.platform == "win32")
 
 
 def install_command(extra: str) -> str:

@@ -1,5 +1,6 @@
 """From whatever a user calls a model to a folder that can be scored."""
 
+import contextlib
 import dataclasses
 import logging
 import re
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, progress
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import InUseError, OnnxLossError
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.graph import precision
 from onnxloss.jobs import source_state
@@ -169,7 +170,8 @@ class _Entry:
                     with progress.stages(status.isEnabledFor(logging.INFO)), staging.staged_folder(folder) as staged:
                         write(staged)
                     for stale in set(folder.parent.glob(f"{self._prefix}-*")) - {folder}:
-                        cache.remove(stale)
+                        with contextlib.suppress(InUseError):  # it goes with the next change, or with `cache clear`
+                            cache.remove(stale)
         except OSError as error:
             raise staging.cannot_write(folder, error) from error
         return folder

@@ -44,6 +44,7 @@ def size_in_bytes(folder: Path) -> int:
 
 def remove(folder: Path) -> None:
     with staging.lock(folder):
+        staging.refuse_if_in_use(folder)  # or half of it would go, and the rest would pass for a whole export
         shutil.rmtree(folder)
 
 

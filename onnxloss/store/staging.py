@@ -1,8 +1,9 @@
 """Files and folders appear whole or not at all: each is written under a hidden name, then renamed."""
 
+import gc
 import os
 import shutil
-import tempfile
+import traceback
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,8 +11,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import InUseError, OnnxLossError
 from onnxloss.store.manifest import MANIFEST_FILE, read_manifest
+
+_SHARING_VIOLATION = 32  # Windows' error for a file that is open or mapped
 
 
 @contextmanager
@@ -28,9 +31,35 @@ def lock(path: Path, timeout: float = -1) -> Iterator[None]:
 
 
 def cannot_write(path: Path, error: Exception) -> OnnxLossError:
+    if _is_in_use(error):
+        return _in_use(path)
     return OnnxLossError(
         f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "
         "Free some space or fix the path, then run the same command again."
+    )
+
+
+def refuse_if_in_use(path: Path) -> None:
+    """Windows will not replace or remove an open file, nor rename a folder that holds one. Other systems will.
+
+    A rename to the same name asks that question, and changes nothing.
+    """
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        try:
+            file.rename(file)
+        except OSError as error:  # any other obstacle is for the real write to report
+            if _is_in_use(error):
+                raise _in_use(file) from error
+
+
+def _is_in_use(error: Exception) -> bool:
+    return getattr(error, "winerror", None) == _SHARING_VIOLATION
+
+
+def _in_use(path: Path) -> InUseError:
+    return InUseError(
+        f"{path} is open in this or another program, so Windows will not replace or remove it. "
+        "Close it there, and try again. In Python, `del` any model that was loaded from it."
     )
 
 
@@ -41,8 +70,11 @@ def ensure_writable(path: Path) -> None:
     if path.exists() and not path.is_file():  # a device or a pipe
         return
     try:
+        refuse_if_in_use(path)
         nearest_folder = next(folder for folder in path.resolve().parents if folder.exists())
-        tempfile.TemporaryFile(dir=nearest_folder).close()
+        # On Windows, `tempfile` takes a refusal for a name that is in use, and tries two billion others.
+        (trial := nearest_folder / f".{uuid.uuid4().hex}").touch()
+        trial.unlink()
     except OSError as error:
         raise cannot_write(path, error) from error
 
@@ -90,19 +122,41 @@ def staged_folder(destination: Path) -> Iterator[Path]:
         with lock(destination):
             _finish_swap(previous, destination)
             own_files(destination)  # refuses somebody else's folder before the work
+            refuse_if_in_use(destination)
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
             try:
                 yield staging
                 _refuse_to_replace_users_files(staging, destination)
+                refuse_if_in_use(destination)
                 if destination.exists():
                     destination.rename(previous)
                 staging.rename(destination)
+            except BaseException as error:
+                _discard(staging, error)
+                raise
             finally:
                 _finish_swap(previous, destination)
-                shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise cannot_write(destination, error) from error
+
+
+def _discard(staging: Path, error: BaseException) -> None:
+    shutil.rmtree(staging, ignore_errors=True)
+    if staging.exists():  # the error's frames hold sessions, and Windows will not remove their weights
+        _turn_tracebacks_into_notes(error)
+        gc.collect()
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _turn_tracebacks_into_notes(error: BaseException | None) -> None:
+    """`traceback.clear_frames` would leave each frame its function, and all that this has captured."""
+    while error is not None:
+        entry, error.__traceback__ = error.__traceback__, None
+        error.add_note("".join(["Raised at:\n", *traceback.format_tb(entry)]))
+        while entry is not None:  # link by link, since the `with` statement holds one of them too
+            entry.tb_next, entry = None, entry.tb_next
+        error = error.__context__
 
 
 def _refuse_to_replace_users_files(staging: Path, destination: Path) -> None:
@@ -144,6 +198,7 @@ def staged_file(destination: Path, exclusive: bool = False) -> Iterator[Path]:
             yield staging
             with staging.open("rb+") as file:
                 os.fsync(file.fileno())
+            refuse_if_in_use(target)
             staging.replace(target)
         finally:
             staging.unlink(missing_ok=True)
@@ -153,4 +208,4 @@ def staged_file(destination: Path, exclusive: bool = False) -> Iterator[Path]:
 
 def write_text(destination: Path, text: str) -> None:
     with staged_file(destination) as path:
-        path.write_text(text, encoding="utf-8")
+        path.write_text(text, encoding="utf-8", newline="\n")
