@@ -31,7 +31,7 @@ from onnxloss.cli import (
 from onnxloss.cli.command_classes import Command, Group
 from onnxloss.cli.harness_spellings import with_hyphens
 from onnxloss.cli.terminal import as_text
-from onnxloss.errors import OnnxLossError, OnnxLossWarning
+from onnxloss.errors import OnnxLossError, OnnxLossWarning, is_closed_pipe
 from onnxloss.progress import print_line, status
 from onnxloss.version import VERSION
 
@@ -88,9 +88,9 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             status.error("Interrupted.")
             raise typer.Exit(_INTERRUPTED) from None
-        except BrokenPipeError:
-            raise typer.Exit(_CLOSED_PIPE) from None
         except (OnnxLossError, OSError) as error:
+            if is_closed_pipe(error):
+                raise typer.Exit(_CLOSED_PIPE) from None
             status.error("Error: %s", error, exc_info=verbose)
             raise typer.Exit(_BAD_INPUT) from None
         except MemoryError:
@@ -155,6 +155,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="onnxloss")
+        app(prog_name="onnxloss", windows_expand_args=False)  # or --text "Who?" could become a file's name
     finally:
         gc.freeze()  # or Python would look through all of PyTorch's objects on its way out, for seconds

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -69,10 +70,15 @@ def print_folder(folder: Path, as_json: bool) -> None:
     for note in manifest.notes:
         status.info(note)
     if TOKENIZER_FILE in manifest.files:
-        print(as_text(f"Next: onnxloss {task.example.format(folder=shlex.quote(str(folder)))}"))
+        print(as_text(f"Next: onnxloss {task.example.format(folder=_quoted(str(folder)))}"))
     else:
         labels = "" if task.name == CAUSAL else ", labels=[[4, 5, 6]]"
         print(as_text(f"Next, in Python: onnxloss.load({str(folder)!r}).loss(input_ids=[[1, 2, 3]]{labels})"))
+
+
+def _quoted(argument: str) -> str:
+    """As this system's shell needs it. cmd.exe knows only double quotes."""
+    return subprocess.list2cmdline([argument]) if sys.platform == "win32" else shlex.quote(argument)
 
 
 def shaded(tokens: Iterable[tuple[str, float | None]]) -> str:

@@ -25,7 +25,7 @@ from filelock import Timeout
 
 from onnxloss.corpus.figures import Figures
 from onnxloss.corpus.write.outputs import Destination
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import OnnxLossError, is_closed_pipe
 from onnxloss.runtime.batch import AnyBatch
 from onnxloss.runtime.question import Question
 from onnxloss.runtime.runner import TargetValues
@@ -150,9 +150,9 @@ def opened(destination: Destination, start_again: bool) -> Iterator[Journal]:
                 yield journal
     except Timeout:
         raise OnnxLossError(f"Another run is writing {output}. Wait for it, or choose another -o.") from None
-    except BrokenPipeError:
-        raise
     except (sqlite3.OperationalError, OSError) as error:
+        if is_closed_pipe(error):
+            raise
         raise staging.cannot_write(output, error) from error
     except sqlite3.DatabaseError as error:
         raise OnnxLossError(f"{path} is damaged ({error}). Pass --overwrite to start again.") from error
