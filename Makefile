@@ -95,6 +95,19 @@ test-8b: $(VENV)/.dev
 test-deploy: $(VENV)/.dev $(NATIVE)/.ready examples/javascript/node_modules/.ready examples/browser/node_modules/.ready
 	ONNXRUNTIME_PREFIX=$(abspath $(NATIVE)) $(VENV)/bin/pytest -q -m deploy tests/test_deploy.py
 
+.PHONY: test-windows test-arm
+
+# It needs x86-64 Linux with micromamba, Wine and GNU ld on PATH. On Debian: apt install wine wine64 binutils
+test-windows: $(VENV)/.dev build/windows/.ready
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -m windows tests/platforms
+
+# It needs micromamba and qemu-aarch64-static on PATH. On Debian: apt install qemu-user-static
+test-arm: $(VENV)/.dev build/arm/.ready
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -m arm tests/platforms
+
+build/windows/.ready build/arm/.ready: pyproject.toml constraints.txt tests/platforms/set_up.py | $(VENV)/.dev
+	$(VENV)/bin/python tests/platforms/set_up.py $(notdir $(@D)) $(@D) && touch $@
+
 lint-workflow:
 	actionlint examples/parity-workflow.yml
 
