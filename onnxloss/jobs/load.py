@@ -10,12 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxloss import notices, progress
-<<<<<<< HEAD
 from onnxloss.checks.devices import proof
-from onnxloss.errors import OnnxLossError
-=======
 from onnxloss.errors import InUseError, OnnxLossError
->>>>>>> platforms
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.graph import precision
 from onnxloss.jobs import source_state
