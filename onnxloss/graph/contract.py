@@ -76,6 +76,7 @@ class Lowering:
     widens_in_each_run: bool = False  # an fp16 weight is not widened once, as it loads, which would double its memory
     stay_in_fp16: bool = False  # see graph/precision/fp16/stay_in_fp16.py
     simulates_fp16: bool = False  # see graph/precision/fp16/simulation.py
+    logic_in_floats: bool = False  # see graph/lowering/logic_in_floats.py
     uneven_rows: bool = False  # see graph/lowering/uneven_rows.py
     linear_attention: bool = False  # see graph/lowering/linear_attention.py
 

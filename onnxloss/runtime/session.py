@@ -15,6 +15,7 @@ from onnxloss.graph.contract import Halves, Lowering
 from onnxloss.options.models import MappedWeights, RunOptions
 from onnxloss.progress import is_verbose
 from onnxloss.runtime import backends, installation
+from onnxloss.runtime.backends.backend import Backend
 
 _LOG_WARNINGS, _LOG_ONLY_FATAL = 2, 4
 
@@ -26,6 +27,23 @@ class SerialisedGraph:
     content: bytes
     folder: Path
     arrays: Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Input:
+    type: str
+    shape: list[int | str | None]
+
+
+class _Held:
+    """A session, or a value on a device. Any thread may drop it, so it is freed in the backend's turn."""
+
+    def __init__(self, item: Any, backend: Backend) -> None:
+        self.item, self._turn = item, backend.turn()
+
+    def __del__(self) -> None:
+        with self._turn:
+            del self.item
 
 
 class Session:
@@ -78,14 +96,19 @@ class Session:
         source = graph.content if isinstance(graph, SerialisedGraph) else str(graph)
         shortage = f"Out of memory while loading {self._backend.weights_shortage}."
         with self._guarded(shortage, lambda error: self._backend.load_error(error, options)):
-            self._session = self._backend.open(source, settings, options, is_head)
-        self.inputs = {value.name: value for value in self._session.get_inputs()}
+            self._held = _Held(self._backend.open(source, settings, options, is_head), self._backend)
+        # The description of an input would keep its session alive.
+        self.inputs = {value.name: Input(value.type, value.shape) for value in self._session.get_inputs()}
         self.outputs = [value.name for value in self._session.get_outputs()]
+
+    @property
+    def _session(self) -> Any:
+        return self._held.item
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run on those of `feeds` that the graph takes."""
         with self._running():
-            results = self._session.run(None, {name: feeds[name] for name in self.inputs})
+            results = self._session.run(None, {name: _item(feeds[name]) for name in self.inputs})
         return dict(zip(self.outputs, results, strict=True))
 
     def run_together(self, all_feeds: Sequence[Mapping[str, Any]]) -> list[dict[str, np.ndarray]]:
@@ -123,7 +146,9 @@ class Session:
             for name in self.outputs:
                 binding.bind_output(name, device_type, device)
             self._session.run_with_iobinding(binding)
-        return dict(zip(self.outputs, binding.get_outputs(), strict=True))
+            results = [_Held(value, self._backend) for value in binding.get_outputs()]
+            del binding
+        return dict(zip(self.outputs, results, strict=True))
 
     def _running(self) -> contextlib.AbstractContextManager:
         advice = "Use a smaller --batch-tokens or --window, or a lower --precision."
@@ -133,10 +158,14 @@ class Session:
     def _guarded(self, shortage: str, translate: Callable[[Exception], OnnxLossError]) -> Iterator[None]:
         """With the backend's arithmetic, which also undoes what opening a session does to this thread."""
         try:
-            with self._backend.arithmetic():
+            with self._backend.turn(), self._backend.arithmetic():
                 yield
         except OnnxLossError:
             raise
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             raise_if_out_of_memory(error, shortage)
             raise translate(error) from error
+
+
+def _item(fed: Any) -> Any:
+    return fed.item if isinstance(fed, _Held) else fed

@@ -33,6 +33,7 @@ class Verdict:
     given_up: str | None  # a key of `Backend.plainer`, or None for the backend's own lowering
     passed: bool  # if none did, that is the one that came nearest
     fault: str | None = None  # that of the backend's own lowering if another passed, and else of the nearest
+    is_whole: bool = True  # every trial could run
 
 
 def proved(unproved: Engine) -> Engine:
@@ -64,7 +65,7 @@ def _reach_verdict(unproved: Runner, trusts_failures: bool) -> tuple[Verdict, Ru
     unproved.backend.ensure_usable()
     path, runner = _cache_path(unproved), None
     verdict = _read(path)
-    if verdict is None or not (verdict.passed or trusts_failures):
+    if verdict is None or not verdict.is_whole or not (verdict.passed or trusts_failures):
         verdict, runner = _try_each(unproved)
         with contextlib.suppress(OnnxLossError):  # the cache may be read-only
             staging.write_text(path, msgspec.json.encode(verdict).decode())
@@ -93,10 +94,14 @@ def _try_each(unproved: Runner) -> tuple[Verdict, Runner | None]:
     for given_up, backend in _ladder(unproved).items():
         runner = Runner(folder, manifest, options, backend)
         fault = trials.worst_fault(runner, truth)
+        first_fault = faults[None].description if faults else None
+        if fault is trials.NO_ROOM:  # and this runner has cut down its slices
+            notices.warn(fault.description)
+            return Verdict(given_up, True, first_fault, is_whole=False), None
         if fault is None:
             runner.close_other_heads()
             runner.options = dataclasses.replace(options, batch_tokens=unproved.options.batch_tokens)
-            return Verdict(given_up, True, faults[None].description if faults else None), runner
+            return Verdict(given_up, True, first_fault), runner
         faults[given_up] = fault
         del runner
         gc.collect()  # its weights leave the device before the next ones come

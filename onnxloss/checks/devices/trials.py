@@ -1,9 +1,8 @@
 """What a device must get right. Between them, the trials take every kernel and every reduction that scoring uses."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +12,13 @@ from onnxloss.checks.devices.answers import Truth
 from onnxloss.checks.parity import judge
 from onnxloss.checks.parity.judge import CaseResult
 from onnxloss.errors import MachineError, OnnxLossError, OutOfMemoryError
-from onnxloss.runtime.runner import Runner
+from onnxloss.runtime.batch import AnyBatch, Batch
+from onnxloss.runtime.question import Question
+from onnxloss.runtime.runner import Runner, TargetValues
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 
-_NARROW_ROW = 24  # tokens, so that the short cases are packed into several rows
+_NARROW_ROW = 32  # tokens, so that the short cases are packed into several rows
 _FEW_QUERIES = 12  # in a block of a row of that width
 _LONG_ROW = 2100  # enough for several blocks of queries, and for the causal kernel of a layer with sinks
 _LONGEST_ROW = 8400
@@ -32,11 +33,19 @@ class Fault:
     size: float  # in nats; infinite if the model did not run at all
 
 
+NO_ROOM = Fault("The GPU has no room now for the longest row of its proof, so that is tried again next time.", 0)
+
+
+@dataclass(frozen=True)
+class _TakesAMask(Batch):
+    has_one_text_a_row = False
+
+
 def worst_fault(runner: Runner, truth: Truth) -> Fault | None:
-    """Of the first trial that has one."""
+    """Of the first trial that has one. `NO_ROOM` means that all passed but the last, which could not run."""
     try:
         runner.open()
-        for trial in (_known_rows, _in_several_rows_and_blocks, _one_kernel_against_the_other, _reductions):
+        for trial in (_known_rows, _in_several_rows_and_blocks, _reductions, _one_kernel_against_the_other):
             if faults := list(trial(runner, truth)):
                 return max(faults, key=lambda fault: fault.size)
     except MachineError:
@@ -68,26 +77,29 @@ def _in_several_rows_and_blocks(runner: Runner, truth: Truth) -> Iterator[Fault]
 
 
 def _one_kernel_against_the_other(runner: Runner, truth: Truth) -> Iterator[Fault]:
-    """A long text alone takes the causal kernel, and with a branch the masked one. Each stretch's median is judged.
+    """A long text goes through the causal kernel, and through the masked one. Each stretch's median is judged.
 
     No answers are stored for it, since PyTorch would take minutes over such a row at each export.
     """
     facts = runner.manifest.model
-    if not runner.signature.has_causal_kernel or not runner.manifest.capabilities.packed:
+    if not runner.signature.has_causal_kernel:
         return
     wanted = max(_LONG_ROW, (facts.attention_window or 0) + _PAST_THE_WINDOW)
     length = min(wanted if wanted <= _LONGEST_ROW else _LONG_ROW, facts.context_length or wanted)
-    ids = np.random.default_rng(0).integers(0, facts.input_vocab_size, length)
-    branch = ids.copy()
-    branch[-2] = (branch[-2] + 1) % facts.input_vocab_size
-    with contextlib.suppress(OutOfMemoryError):  # then no such row will be scored either
-        engine = Engine(runner)
-        (alone,) = engine.answer([Request.next_tokens(ids)])
-        packed, _ = engine.answer([Request.next_tokens(ids), Request.next_tokens(branch)])
-        gaps = np.abs(alone["loss"] - packed["loss"])
-        gap = max(float(np.median(part)) for part in np.array_split(gaps, math.ceil(len(gaps) / _STRETCH)))
-        if not gap <= truth.tolerance.value:
-            yield Fault(f"its two attention kernels differ by {gap:.2g} nats on a text of {length:,} tokens", gap)
+    requests = [Request.next_tokens(np.random.default_rng(0).integers(0, facts.input_vocab_size, length))]
+
+    def with_a_mask(batches: Sequence[AnyBatch], question: Question) -> list[TargetValues]:
+        return runner.run([_TakesAMask(**vars(batch)) for batch in batches], question)
+
+    try:
+        (causal,), (masked,) = (Engine(runner).answer(requests, run_batches=run) for run in (None, with_a_mask))
+    except OutOfMemoryError:
+        yield NO_ROOM
+        return
+    gaps = np.nan_to_num(np.abs(causal["loss"] - masked["loss"]), nan=_NOT_A_NUMBER)
+    gap = max(float(np.median(part)) for part in np.array_split(gaps, math.ceil(len(gaps) / _STRETCH)))
+    if gap > truth.tolerance.value:
+        yield Fault(f"its two attention kernels differ by {gap:.2g} nats on a text of {length:,} tokens", gap)
 
 
 def _reductions(runner: Runner, truth: Truth) -> Iterator[Fault]:

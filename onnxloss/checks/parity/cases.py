@@ -44,6 +44,7 @@ def for_self_check(facts: ModelFacts, doubtful_lengths: Sequence[int] = ()) -> l
         *make.past_thresholds(_SELF_CHECK_MAX_LENGTH),
         *make.past_key_budget(),
         *(make.one_row(length, ", off the traced path") for length in (*doubtful_lengths, *well_past)),
+        make.random_batch("aligned widths", lengths=(32, 24)),  # at which a device takes other kernels
     ]
     return tasks.named(facts.task).recast(cases, facts)
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxloss.graph import cleanup, foreign, precision, projection
 from onnxloss.graph.contract import BodySignature, Halves, Lowering, Reduction
-from onnxloss.graph.lowering import body, finite_top_k, head
+from onnxloss.graph.lowering import body, finite_top_k, head, logic_in_floats
 from onnxloss.graph.ops import HALF, Ops
 from onnxloss.graph.precision.fp16 import simulation, wide
 from onnxloss.store.manifest import MANIFEST_FILE, Manifest, damaged
@@ -43,6 +43,9 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
     if lowering.portable_weights:
         for model in (*heads.values(), *([] if manifest.source.attached else [core])):
             finite_top_k.convert(model)
+    if lowering.logic_in_floats:
+        for model in (core, *heads.values()):
+            logic_in_floats.convert(model)
     has_fp16_logits = isinstance(found, projection.TiledMatrix) and found.hidden_type == HALF
     signature = dataclasses.replace(signature, shares_head_weight=shares_head_weight, has_fp16_logits=has_fp16_logits)
     return Split(core, heads, signature)

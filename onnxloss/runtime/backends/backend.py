@@ -110,6 +110,10 @@ class Backend:
         """What a session opens and runs inside."""
         return contextlib.nullcontext()
 
+    def turn(self) -> contextlib.AbstractContextManager:
+        """Held while a session opens, runs or closes, and while a value on the device is freed."""
+        return contextlib.nullcontext()
+
     def open(self, graph: bytes | str, settings: Any, options: RunOptions, is_head: bool) -> Any:
         """An `InferenceSession`. It never turns into the CPU's unannounced."""
         ort = installation.runtime()

@@ -3,10 +3,12 @@
 A plugin is a package `onnxruntime-ep-NAME`, whose module has `get_library_path` and `get_ep_name`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import pkgutil
+import threading
 from typing import Any
 
 from onnxloss import version
@@ -17,6 +19,7 @@ from onnxloss.options.models import RunOptions
 from onnxloss.runtime import installation
 from onnxloss.runtime.backends.backend import Backend
 
+_ONE_AT_A_TIME = threading.RLock()
 _PLUGIN_PREFIX = "onnxruntime_ep_"
 _SUFFIX = "ExecutionProvider"
 _RENAMED = {"dml": "directml"}
@@ -51,6 +54,10 @@ class Other(Backend):
         if self.name not in installed():
             raise unknown_provider(self.name)
         super().ensure_usable()
+
+    def turn(self) -> contextlib.AbstractContextManager:
+        """WebGPU crashes if two threads use it at once, even through two sessions. DirectML forbids that too."""
+        return _ONE_AT_A_TIME
 
     def describe_device(self, options: RunOptions) -> object:
         return super().describe_device(options), version.installed(f"onnxruntime-ep-{self.name}")

@@ -75,6 +75,7 @@ WEBGPU: Backend = WebGpu(
         tile_width=8192,  # at a width of 4,096, such a tile of weights just fits a buffer
         portable_weights=True,
         has_log_softmax=False,
+        logic_in_floats=True,
         halves=Halves.WIDE_PRODUCTS,
         widens_in_each_run=True,
     ),

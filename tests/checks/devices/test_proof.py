@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import onnxloss
+from onnxloss.errors import OutOfMemoryError
 from onnxloss.runtime import backends
 from onnxloss.runtime.backends.cpu import CPU
 from onnxloss.runtime.backends.cuda import CUDA
@@ -167,3 +168,16 @@ def test_a_changed_folder_is_not_the_devices_fault(device, copy, mistral):
     (copy / ANSWERS_FILE).write_text("{")
     with pytest.raises(onnxloss.OnnxLossError, match="answers is damaged"):
         onnxloss.load(copy, "toy")
+
+
+def test_a_trial_that_found_no_room_is_made_next_time(device, chat):
+    def is_full(runner, feeds):
+        if "input_ids" in feeds and feeds["input_ids"].shape[1] > 200:
+            raise OutOfMemoryError("Out of memory")
+
+    device.spoil = is_full
+    with pytest.warns(onnxloss.OnnxLossWarning, match="no room"):
+        assert_is_pytorchs(onnxloss.load(chat.folder, "toy").score([TEXT])[0], chat)
+    device.spoil = is_wrong_on_long_rows_alone
+    with pytest.warns(onnxloss.OnnxLossWarning, match="two attention kernels differ"):
+        onnxloss.load(chat.folder, "toy")

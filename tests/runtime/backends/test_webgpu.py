@@ -102,3 +102,30 @@ def test_it_needs_no_pytorch(mistral, python, tmp_path, monkeypatch):
         truth.losses(mistral.torch, mistral.words("the cat sat").input_ids).sum(), abs=1e-4
     )
     assert len(list(tmp_path.glob("proofs/*"))) == 1
+
+
+def test_no_mask_gets_another_masks_shader(exported, t5):
+    """ModernBERT has two masks that broadcast unlike. T5 and BLOOM have one each, and share a process here."""
+    ids = np.arange(3, 35)[None]
+    models = [exported("modernbert", task="masked"), t5, exported("bloom")]
+    loaded = [onnxloss.load(made.folder, "webgpu") for made in models]
+    for made, model in zip(models, loaded, strict=True):
+        expected = truth.own_token_loss(made.torch, input_ids=ids, labels=ids)[1]
+        assert model.loss(ids, labels=ids).loss == pytest.approx(expected, abs=1e-5)
+
+
+def test_threads_may_share_it(gpt2, python):
+    """In a process of its own, since the fault is a crash. Two threads share a model, and two load and drop theirs."""
+    code = """
+import sys, onnxloss
+from concurrent.futures import ThreadPoolExecutor
+shared = onnxloss.load(sys.argv[1], "webgpu")
+def work(number):
+    model = shared if number % 2 else onnxloss.load(sys.argv[1], "webgpu")
+    return [model.loss([list(range(3, 40))]).loss for _ in range(5)]
+print(*(loss for losses in ThreadPoolExecutor(4).map(work, range(16)) for loss in losses))
+"""
+    result = python(code, gpt2.folder)
+    assert result.returncode == 0, result.stderr
+    expected = [truth.losses(gpt2.torch, range(3, 40)).mean()] * 80
+    np.testing.assert_allclose(list(map(float, result.stdout.split())), expected, atol=1e-5)
