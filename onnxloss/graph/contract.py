@@ -72,6 +72,7 @@ class Lowering:
     portable_weights: bool = False  # see `WeightFormat.to_standard_operators`
     unfused: bool = False  # ONNX Runtime may not join nodes into kernels of its own either
     has_log_softmax: bool = True  # the provider has a kernel for it
+    has_bf16: bool = False  # it can widen such weights in each run. Otherwise that is done once, as they load.
     halves: Halves = Halves.AS_STORED
     widens_in_each_run: bool = False  # an fp16 weight is not widened once, as it loads, which would double its memory
     stay_in_fp16: bool = False  # see graph/precision/fp16/stay_in_fp16.py

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 FLOAT = ir.DataType.FLOAT
 HALF = ir.DataType.FLOAT16
+BFLOAT16 = ir.DataType.BFLOAT16
 INT32 = ir.DataType.INT32
 INT64 = ir.DataType.INT64
 BOOL = ir.DataType.BOOL

@@ -2,8 +2,8 @@
 
 The runner cuts the core there, into a body and a head. `find` tries these in order:
 
-1. `StoredTiles`: our int8 export, or our model.onnx once it is attached. Its projection is in tiles already.
-2. `TiledMatrix`: our fp32 or fp16 export, where logits = tail(hidden @ weight.T). Tiles are row ranges of the weight.
+1. `StoredTiles`: our int8 or int4 export, or our model.onnx once it is attached. Its projection is in tiles already.
+2. `TiledMatrix`: our float exports, where logits = tail(hidden @ weight.T). Tiles are row ranges of the weight.
 3. `OwnNodes`: any other product with a weight, quantised ones included. Its nodes are copied as they are.
 4. Nothing is recognised. The cut is then at the logits: the body computes them, and the head only reduces them.
 
@@ -16,10 +16,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxloss.graph import weights
-from onnxloss.graph.ops import FLOAT, Ops, input_of, producer
+from onnxloss.graph.ops import FLOAT, Ops, casts_to, input_of, producer
 
 # These three are part of the stored format.
-INT8_HIDDEN_NAME = "onnxloss.hidden"  # the value that an int8 projection reads
+STORED_HIDDEN_NAME = "onnxloss.hidden"  # the value that a quantised projection reads
 STORED_TILE_WIDTH = 2048
 JOINED_TILES_NAME = "onnxloss.joined_tiles"  # the logits of an attached graph that was one of ours, and had tiles
 
@@ -99,12 +99,12 @@ class TiledMatrix(Projection):
         assert matrix is not None
         hidden = op.Reshape(copier.copy(self.hidden), [-1, matrix.shape.numpy()[1]])
         weight = op.weight(f"{self.weight.name}/tile{start}", weights.row_range(matrix, start, stop))
-        return apply_tail(copier, self.tail, op.Gemm(hidden, weight, transB=1), start, stop)
+        return apply_tail(copier, self.tail, op.Gemm(hidden, op.cast(weight, self.hidden_type), transB=1), start, stop)
 
 
 @dataclass(frozen=True)
 class StoredTiles(Projection):
-    """logits = tail(Reshape(Concat(products))), as in our int8 export, and in our model.onnx once it is attached."""
+    """logits = tail(Reshape(Concat(products))), as in our quantised exports, and our attached model.onnx."""
 
     products: tuple[ir.Value, ...]
     tail: tuple[ir.Node, ...]
@@ -124,7 +124,7 @@ class StoredTiles(Projection):
 def find(graph: ir.Graph, attached: bool) -> Projection:
     """The projection behind a core's one output. An `attached` graph keeps its maker's arithmetic."""
     logits = graph.outputs[0]
-    ours = None if attached else _find_int8_tiles(graph, logits) or find_matrix(logits)
+    ours = None if attached else _find_quantised_tiles(graph, logits) or find_matrix(logits)
     return ours or _find_joined_tiles(graph) or _find_own_nodes(graph, logits) or _no_projection(logits)
 
 
@@ -138,13 +138,15 @@ def find_matrix(logits: ir.Value) -> TiledMatrix | None:
     if transpose is None or transpose.op_type != "Transpose":
         return None
     weight = input_of(transpose, 0)
+    is_widened = (source := weight.producer()) is not None and casts_to(source, FLOAT)
+    weight = input_of(producer(weight), 0) if is_widened else weight
     if not weight.is_initializer() or weight.const_value is None or len(weight.const_value.shape) != 2:
         return None
-    return TiledMatrix(input_of(matmul, 0), weight.const_value.dtype, weight, matmul, tail)
+    return TiledMatrix(input_of(matmul, 0), FLOAT if is_widened else weight.const_value.dtype, weight, matmul, tail)
 
 
-def _find_int8_tiles(graph: ir.Graph, logits: ir.Value) -> StoredTiles | None:
-    hidden = _named(graph, INT8_HIDDEN_NAME)
+def _find_quantised_tiles(graph: ir.Graph, logits: ir.Value) -> StoredTiles | None:
+    hidden = _named(graph, STORED_HIDDEN_NAME)
     if hidden is None:
         return None
     reshaped, tail = _strip_tail(logits)

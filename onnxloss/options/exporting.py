@@ -19,7 +19,12 @@ class ExportOptions(Group):
     """The field names are keys of the manifest, so they cannot change."""
 
     precision: Annotated[
-        str, Flag("How the weights are stored and multiplied. fp16 suits a GPU, and int8 a CPU.", "fp32|fp16|int8")
+        str,
+        Flag(
+            "How the weights are stored and multiplied. bf16 is exact for a bf16 checkpoint, fp16 suits a GPU, "
+            "int8 is fastest on a CPU, and int4 is smallest.",
+            "fp32|bf16|fp16|int8|int4",
+        ),
     ] = "fp32"
     opset: Annotated[int, _form("The ONNX opset, from 18 to 23. 23 uses the standard Attention operator.")] = 18
     position_ids: Annotated[bool, _form("Take position_ids as one more input.")] = False

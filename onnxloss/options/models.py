@@ -118,7 +118,8 @@ class LoadOptions(SourceOptions, RunOptions):
     """How to run a model, and how to prepare one that is not an exported folder yet."""
 
     precision: Annotated[
-        str | None, running("The precision for a model that is not exported yet. Default: fp32.", "fp32|fp16|int8")
+        str | None,
+        running("The precision for a model that is not exported yet. Default: fp32.", "fp32|bf16|fp16|int8|int4"),
     ] = None
     device: int | None = None  # the N of cuda:N
 

@@ -27,10 +27,11 @@ class EmbeddingReader:
         return {EMBEDDING_INDEX: index, **embeddings}
 
     def _read(self, table: EmbeddingTable, ids: np.ndarray) -> np.ndarray:
-        embeddings = np.empty((len(ids), table.width), table.dtype)
+        is_bf16 = table.dtype == "bfloat16"  # which NumPy lacks. It is the upper half of a float32.
+        embeddings = np.empty((len(ids), table.width), np.uint16 if is_bf16 else table.dtype)
         with self._lock:
             for embedding, token_id in zip(embeddings, ids.tolist(), strict=True):
                 self._file.seek(table.offset + token_id * embedding.nbytes)
                 if self._file.readinto(embedding.data) != embedding.nbytes:
                     raise damaged(self._path, "it was cut short while in use")
-        return embeddings
+        return (embeddings.astype(np.uint32) << 16).view(np.float32) if is_bf16 else embeddings

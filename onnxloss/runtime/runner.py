@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.contract import ONE_TEXT_A_ROW, QUERY_BLOCKS, BodySignature, Reduction
+from onnxloss.graph import precision
+from onnxloss.graph.contract import ONE_TEXT_A_ROW, QUERY_BLOCKS, BodySignature, Halves, Reduction
 from onnxloss.options.models import MappedWeights, RunOptions
 from onnxloss.runtime import backends, blocks, installation, lowered
 from onnxloss.runtime.backends.backend import Backend
@@ -227,7 +228,7 @@ class Runner:
             is_head=True,
             takes_turns=takes_turns,
             keeps_float_products=self.signature.shares_head_weight,
-            lowering=self.backend.lowering,
+            unfused=self.backend.lowering.unfused,
         )
 
     def _open(self) -> Sessions:
@@ -248,8 +249,14 @@ class Runner:
         head_options = self.options if head_has_threads else dataclasses.replace(self.options, threads=1)
 
         def open_body() -> Session:
+            stored, lowering = precision.of(self.manifest), self.backend.lowering
+            widens = stored.widens_weights or (stored.multiplies_fp16 and lowering.halves is Halves.WIDE_PRODUCTS)
             return Session(
-                self._lowered.body, self.options, takes_turns=head_has_threads, lowering=self.backend.lowering
+                self._lowered.body,
+                self.options,
+                takes_turns=head_has_threads,
+                unfused=lowering.unfused,
+                widens_weights=widens,
             )
 
         def open_head() -> Session:

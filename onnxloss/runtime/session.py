@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError, raise_if_out_of_memory
-from onnxloss.graph.contract import Halves, Lowering
 from onnxloss.options.models import MappedWeights, RunOptions
 from onnxloss.progress import is_verbose
 from onnxloss.runtime import backends, installation
@@ -54,7 +53,8 @@ class Session:
         is_head: bool = False,
         takes_turns: bool = False,
         keeps_float_products: bool = False,
-        lowering: Lowering | None = None,
+        unfused: bool = False,
+        widens_weights: bool = False,
     ) -> None:
         """Nodes run depth first, but a head's in written order, which decides how long each tile stays in memory.
 
@@ -81,10 +81,11 @@ class Session:
             settings.add_session_config_entry("session.disable_prepacking", "1")
             # The level above this one would hold a float32 copy of each fp16 weight.
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        if lowering is not None and lowering.unfused:
+        if unfused:
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        widens = maps_weights or (lowering is not None and lowering.halves is Halves.WIDE_PRODUCTS)
-        if is_head or widens:  # depth first, every fp16 weight would be widened before one is used
+        if widens_weights and isinstance(graph, Path):  # a body or a head sees to that itself
+            settings.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
+        if is_head or maps_weights or widens_weights:  # depth first, every weight would be widened before one is used
             settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         if isinstance(graph, SerialisedGraph):
             folder_key = "session.model_external_initializers_file_folder_path"

@@ -114,6 +114,7 @@ class Manifest:
     notices: list[Notice] = field(default_factory=list)  # on every result of this model
     trainable: list[str] = field(default_factory=list)  # the parameters that the training files train
     drift: dict[str, Any] | None = None  # how far fp16 or int8 moved the losses
+    parameter_count: int | None = None  # of the source, each tied weight once; None for an attached or an older folder
     versions: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)  # those that we wrote, and so may replace
 

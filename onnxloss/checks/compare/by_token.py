@@ -32,6 +32,7 @@ class _Tally:
         self.other_losses = Totals()
         self.loss_changes = Totals(stderr_units)  # the other's minus the base's
         self.probability_changes = Totals()
+        self.kl = Totals(stderr_units)
         self.kl_parts: list[np.ndarray] = []  # all are kept, for the quantiles
         self.unshared = Totals()
         self.same_top1_count = 0
@@ -41,6 +42,7 @@ class _Tally:
         self.other_losses.add(paired.other_loss)
         self.loss_changes.add(paired.other_loss - paired.base_loss, document)
         self.probability_changes.add(np.exp(-paired.other_loss) - np.exp(-paired.base_loss))
+        self.kl.add(paired.kl, document)
         self.kl_parts.append(paired.kl)
         self.unshared.add(paired.unshared)
         self.same_top1_count += int(paired.same_top1.sum())
@@ -55,8 +57,10 @@ class _Tally:
             perplexity_ratio_stderr=None if stderr is None else ratio * stderr,
             stderr_unit=self.loss_changes.stderr_unit,
             kl_mean=float(kl.mean(dtype=np.float64)),
+            kl_mean_stderr=self.kl.stderr,
             kl_median=float(np.median(kl)),
             kl_p99=float(np.quantile(kl, 0.99)),
+            kl_p999=float(np.quantile(kl, 0.999)),
             kl_max=float(kl.max()),
             kl_unshared=self.unshared.mean,
             top1_agreement=self.same_top1_count / len(kl),

@@ -41,13 +41,17 @@ class Comparison:
     perplexity_ratio_stderr: float | None = None
     stderr_unit: str | None = None  # what that takes as independent: "document", "window" or "token"
     kl_mean: float | None = None
+    kl_mean_stderr: float | None = None
     kl_median: float | None = None
     kl_p99: float | None = None
+    kl_p999: float | None = None
     kl_max: float | None = None
     kl_unshared: float | None = None  # the mean of `PairedTargets.unshared`
     top1_agreement: float | None = None
     probability_change_mean: float | None = None
     probability_change_rms: float | None = None
+    base_bits_per_weight: float | None = None  # None if its folder does not say how many weights it has
+    other_bits_per_weight: float | None = None
     base_name: str = "base"
     other_name: str = "other"
     turns: str | None = None  # those that counted, if the documents were conversations
@@ -131,6 +135,7 @@ class Comparison:
             self.figure_name("Bits per byte"): f"{own['bits_per_byte']:.4f}",
             "Tokens a second": f"{own['tokens_per_second']:,.0f}",
             "Size": f"{own['bytes'] / 1e6:,.1f} MB",
+            "Bits per weight": "unknown" if own["bits_per_weight"] is None else f"{own['bits_per_weight']:.2f}",
         }
 
     def _base_cells(self) -> dict[str, str]:
@@ -142,12 +147,14 @@ class Comparison:
         if self.kl_mean is None:
             return {}
         stderr = "" if self.perplexity_ratio_stderr is None else f" ± {self.perplexity_ratio_stderr:.2g}"
+        kl_stderr = "" if self.kl_mean_stderr is None else f" ± {self.kl_mean_stderr:.2g}"
         change = f"{self.probability_change_mean:+z.3%} (rms {self.probability_change_rms:.3%})"
         return {
             self.figure_name("Perplexity ratio"): f"{self.perplexity_ratio:.4f}{stderr}",
-            "KL mean": f"{self.kl_mean:.3g}",
+            "KL mean": f"{self.kl_mean:.3g}{kl_stderr}",
             **({"KL of unshared ids": f"{self.kl_unshared:.3g}"} if self.kl_unshared else {}),
-            "KL median, 99%, max": f"{self.kl_median:.3g}, {self.kl_p99:.3g}, {self.kl_max:.3g}",
+            "KL median, 99%": f"{self.kl_median:.3g}, {self.kl_p99:.3g}",
+            "KL 99.9%, max": f"{self.kl_p999:.3g}, {self.kl_max:.3g}",
             "Top-1 agreement": f"{self.top1_agreement:.2%}",
             "Right token's probability": change,
         }
@@ -164,11 +171,13 @@ class OwnFigures:
 
     def as_fields(self, side: str) -> dict[str, Any]:
         files = (self.model.folder / name for name in (MODEL_FILE, WEIGHTS_FILE))
+        size, count = sum(file.stat().st_size for file in files if file.exists()), self.model.manifest.parameter_count
         return {
             f"{side}_perplexity": self.perplexity,
             f"{side}_bits_per_byte": self.bits_per_byte,
             f"{side}_tokens_per_second": self.tokens_per_second,
-            f"{side}_bytes": sum(file.stat().st_size for file in files if file.exists()),
+            f"{side}_bytes": size,
+            f"{side}_bits_per_weight": 8 * size / count if count else None,
             f"{side}_precision": self.model.manifest.options.precision,
         }
 

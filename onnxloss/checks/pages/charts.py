@@ -1,4 +1,4 @@
-"""The page's two charts, as SVG that goes inside the HTML."""
+"""The page's charts, as SVG that goes inside the HTML."""
 
 import contextlib
 import io
@@ -15,6 +15,7 @@ Series = Sequence[tuple[str, np.ndarray]]  # a name, and its values
 
 _COLOURS = ("#2563a8", "#d1541f", "#1a7f37", "#8250df", "#9a6700", "#57606a")  # the first is the base's
 _DASHES = ("-", "--", ":", "-.")  # the lines overlap
+_MARKERS = "osD^v"
 _ROUND_STEPS = [1, 2, 5, 10]
 _SIZE_INCHES = (8.8, 2.2)
 _STYLE = {
@@ -62,6 +63,19 @@ def histograms(series: Series, bin_edges: np.ndarray, x_label: str) -> str:
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=_ROUND_STEPS, integer=True))
         axes.yaxis.set_major_formatter("{x:,.0f}")
         _add_legend(axes, axes.patches, series)
+        return _to_svg(axes)
+
+
+def points(series: Series, x_label: str, y_label: str) -> str:
+    """The values of each are one x and one y. The first is the base, so they have the colours of `lines`."""
+    with _new_axes(x_label) as axes:
+        for number, (_, (x, y)) in enumerate(series):
+            axes.plot(x, y, _MARKERS[number % len(_MARKERS)], color=_pen(number)["color"], clip_on=False)
+        axes.set_ylabel(y_label)
+        axes.set_xlim(left=0)
+        axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=_ROUND_STEPS))
+        _add_legend(axes, axes.lines, series)
         return _to_svg(axes)
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnxloss.checks.compare.comparison import Comparison
 from onnxloss.checks.pages.passages import KL_BIN_EDGES, SHOWN_TOKENS, Passage, Passages
 from onnxloss.notices import Notice
@@ -91,7 +93,10 @@ def write_for_comparison(
         widest = max(shown, key=lambda pair: pair[0].window)[1]
         losses = [(variant.other_name, passages.mean_loss_by_position(1)) for variant, passages in shown]
         kl_counts = [(variant.other_name, passages.kl_counts) for variant, passages in shown]
+        sizes = [(own.other_name, np.array([own.other_bytes / 1e6, own.kl_mean])) for own, _ in shown]
+        base_size = (comparison.base_name, np.array([comparison.base_bytes / 1e6, 0]))
         content |= {
+            "size_chart": charts.points([base_size, *sizes], "size, MB", "mean KL, nats"),
             "position_chart": charts.lines(
                 [(comparison.base_name, widest.mean_loss_by_position()), *losses], _position_label(tokenizer)
             ),

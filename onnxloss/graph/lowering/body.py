@@ -34,7 +34,7 @@ from onnxloss.graph.lowering import (
     narrow,
     uneven_rows,
 )
-from onnxloss.graph.ops import END, INT64, Ops, describe, insert_after
+from onnxloss.graph.ops import END, INT64, Ops, describe, input_of, insert_after
 from onnxloss.graph.precision.fp16 import halves, stay_in_fp16
 from onnxloss.graph.precision.int8 import products
 from onnxloss.graph.projection import Projection
@@ -127,10 +127,20 @@ def _stay_in_fp16(body: _Body) -> None:
 
 
 def _measure_products(body: _Body) -> Found:
-    nodes = (node for node in body.core.graph if "MatMul" in node.op_type)
-    weights = [value.const_value for node in nodes for value in node.inputs if value is not None]
-    matrices = [weight for weight in weights if weight is not None and len(weight.shape) == 2]
-    return {"widest_product": max((size for matrix in matrices for size in matrix.shape.numpy()), default=1)}
+    sizes = [1]
+    for node in body.core.graph:
+        if "MatMul" in node.op_type:
+            sizes += [node.attributes.get_int(size, 1) or 1 for size in ("K", "N")]  # of a packed weight
+            sizes += _matrix_shape(input_of(node, 1))
+    return {"widest_product": max(sizes)}
+
+
+def _matrix_shape(factor: ir.Value) -> list[int]:
+    """Empty if it is no weight."""
+    while (source := factor.producer()) is not None and source.op_type in ("Cast", "Transpose", "DequantizeLinear"):
+        factor = input_of(source, 0)
+    data = factor.const_value
+    return list(data.shape.numpy()) if data is not None and len(data.shape) == 2 else []
 
 
 def _split_even_rows(body: _Body) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxloss.graph.contract import EMBEDDING_INDEX, EmbeddingTable
-from onnxloss.graph.ops import INT64, Ops, input_of
+from onnxloss.graph.ops import BFLOAT16, FLOAT, INT64, Ops, input_of
 from onnxloss.store.manifest import WEIGHTS_FILE
 
 
@@ -18,7 +18,7 @@ def take_as_inputs(op: Ops) -> list[EmbeddingTable]:
     """Rewrite each Gather(table, input_ids) as Gather(batch's embeddings, Gather(index, input_ids))."""
     lookups: dict[ir.Value, list[ir.Node]] = {}
     for node in op.graph:
-        if _looks_up_input_ids(node):
+        if looks_up_input_ids(node):
             lookups.setdefault(input_of(node, 0), []).append(node)
     if not lookups:
         return []
@@ -30,15 +30,17 @@ def take_as_inputs(op: Ops) -> list[EmbeddingTable]:
         assert isinstance(data, ir.ExternalTensor)
         width = data.shape.numpy()[1]
         table = EmbeddingTable(f"embeddings/{number}", data.offset or 0, width, data.dtype.numpy().name)
-        batch_embeddings = op.input(table.input_name, data.dtype, ["distinct_ids", width])
+        dtype = FLOAT if data.dtype == BFLOAT16 else data.dtype  # a session takes no bf16 from NumPy
+        batch_embeddings = op.input(table.input_name, dtype, ["distinct_ids", width])
         for node in nodes:
             node.replace_input_with(0, batch_embeddings)
             node.replace_input_with(1, op.Gather(index, node.inputs[1]))
+            node.outputs[0].dtype = dtype
         tables.append(table)
     return tables
 
 
-def _looks_up_input_ids(node: ir.Node) -> bool:
+def looks_up_input_ids(node: ir.Node) -> bool:
     """Whether this node takes rows of a matrix in the weights file, by the ids that are fed."""
     if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 0:
         return False

@@ -40,6 +40,9 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
     signature = body.build(core, found, manifest, lowering)
     if not manifest.source.attached:  # which keeps its maker's arithmetic
         _compute_halves(core, list(heads.values()), lowering)
+    if precision.of(manifest).widens_weights and lowering.has_bf16:
+        for model in (core, *heads.values()):
+            wide.keep_weights_narrow(model.graph)
     if lowering.portable_weights:
         for model in (*heads.values(), *([] if manifest.source.attached else [core])):
             finite_top_k.convert(model)
@@ -54,9 +57,10 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
 def _compute_halves(body: ir.Model, heads: list[ir.Model], lowering: Lowering) -> None:
     widened = {Halves.AS_STORED: [], Halves.WIDE_LOGITS: heads, Halves.WIDE_PRODUCTS: [body, *heads]}[lowering.halves]
     for model in widened:
-        wide.widen(Ops(model.graph), wide.fp16_products(model.graph))
+        products = wide.fp16_products(model.graph)
+        wide.widen(Ops(model.graph), products)
         wide.skip_rounding(model.graph)
-        if lowering.widens_in_each_run:
+        if lowering.widens_in_each_run and products:
             wide.keep_weights_narrow(model.graph)
         cleanup.finish(model)
     if lowering.simulates_fp16:

@@ -1,11 +1,11 @@
 """The forms in which weights are stored. Importing this loads no ONNX library."""
 
 from onnxloss.errors import check_choice
-from onnxloss.graph.precision import fp16, fp32, int4, int8
+from onnxloss.graph.precision import bf16, fp16, fp32, int4, int8
 from onnxloss.graph.precision.weight_format import WeightFormat
 from onnxloss.store.manifest import Manifest
 
-_BY_NAME = {module.FORMAT.name: module.FORMAT for module in (fp32, fp16, int8, int4)}
+_BY_NAME = {module.FORMAT.name: module.FORMAT for module in (fp32, bf16, fp16, int8, int4)}
 
 
 def named(name: str) -> WeightFormat:

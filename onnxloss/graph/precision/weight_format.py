@@ -49,6 +49,7 @@ class WeightFormat:
     causal_within: float = 1e-2  # how far a later token may move a logit
 
     # Running it.
+    widens_weights: bool = False  # each is cast to float32 for its product, in every run
     multiplies_fp16: bool = False
     multiplies_int8: bool = False
     to_standard_operators: str | None = None  # for a graph of ours that only the CPU runs as it is

@@ -1,7 +1,7 @@
 """Export a PyTorch model, and keep the folder only if it gives PyTorch's answers.
 
 jobs/export/export_stages.py has the stages. The model is loaded once. For a causal model, the other stages are tried
-with marked attention first, and then with its own. fp16 and int8 are made from the proved fp32 folder, and proved
+with marked attention first, and then with its own. Other precisions are made from the proved fp32 folder, and proved
 again.
 
 The proofs run on the CPU, so what a folder can do never depends on a device or its free memory. Another provider
@@ -82,7 +82,7 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
     from onnxloss.exporters.quiet import quiet
 
     with quiet():
-        _refuse_from_config(job, folder)
+        parameter_count = _refuse_from_config(job, folder)
         manifest, reference, fp32_modules = _write_proved_fp32(job, folder)
         gc.collect()  # PyTorch's model goes before ONNX Runtime loads weights of its own
         if job.is_written_twice:
@@ -96,7 +96,7 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
         progress.stage("Writing the files for training")
         trained = artifacts.write(folder, manifest, manifest.trainable, AdamW(), accumulating=False)
         manifest = dataclasses.replace(manifest, trainable=trained)
-    return manifest
+    return dataclasses.replace(manifest, parameter_count=parameter_count)
 
 
 def _short_name(origin: Origin) -> str:
@@ -118,8 +118,8 @@ def _refuse_early(job: Export) -> None:
     require_torch("Exporting")
 
 
-def _refuse_from_config(job: Export, folder: Path) -> None:
-    """All that the config tells, before any weight is downloaded."""
+def _refuse_from_config(job: Export, folder: Path) -> int:
+    """All that the config tells, before any weight is downloaded. Returns how many parameters the model has."""
     from onnxloss.exporters.load import loading
 
     outline = loading.read_outline(job.origin)
@@ -132,6 +132,7 @@ def _refuse_from_config(job: Export, folder: Path) -> None:
     if job.single_file:
         onnx_io.refuse_if_too_large_for_one_file(room.Needs.of(outline, job.part(ExportOptions)).output)
     room.ensure(outline, job.origin, job.part(ExportOptions), folder)
+    return outline.parameter_count
 
 
 def _write_proved_fp32(job: Export, folder: Path) -> tuple[Manifest, Reference, list[str]]:

@@ -57,7 +57,7 @@ class Cpu(Backend):
 
 CPU = Cpu(
     name="cpu",
-    lowering=Lowering(AttentionLowering.BLOCKS, tile_width=2048),
+    lowering=Lowering(AttentionLowering.BLOCKS, tile_width=2048, has_bf16=True),
     batch_tokens=1024,
     row_tokens=None,  # attention in blocks costs only what is visible, so one wide row is free
     max_padding=0.04,

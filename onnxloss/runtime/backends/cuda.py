@@ -132,6 +132,7 @@ CUDA = Cuda(
         AttentionLowering.GPU_KERNELS_WITH_FLASH,
         tile_width=32768,
         portable_weights=True,
+        has_bf16=True,
         halves=Halves.WIDE_LOGITS,
         widens_in_each_run=True,
         stay_in_fp16=True,

@@ -95,10 +95,9 @@ def convert(core: ir.Model, calibration: Calibration) -> ir.Model:
         may_fold = len(activation.uses()) == len(readers)
         if any(product.is_projection for product in readers):
             hidden = op.Identity(activation)
-            hidden.name, hidden.type, hidden.shape = projection.INT8_HIDDEN_NAME, activation.type, activation.shape
+            hidden.name, hidden.type, hidden.shape = projection.STORED_HIDDEN_NAME, activation.type, activation.shape
             activation = hidden
-        weight_norms = np.sqrt(sum(_squared_row_norms(product.matrix()) for product in readers))
-        rounded = round_activation(op, activation, name, statistics[name], weight_norms, may_fold)
+        rounded = round_activation(op, activation, name, statistics[name], weight_norms(readers), may_fold)
         for product in readers:
             old_result, bias = product.result_and_bias()
             if product.is_projection:
@@ -112,6 +111,11 @@ def convert(core: ir.Model, calibration: Calibration) -> ir.Model:
 def divides_by_scales_apart(graph: ir.Graph) -> bool:
     """Whether this is an int8 core of an older form, which stored folders have: a node of its own divides by scales."""
     return any(node.op_type == "QuantizeLinear" and "axis" not in node.attributes for node in graph)
+
+
+def weight_norms(readers: list[Product]) -> np.ndarray:
+    """[in]: the length of all the weights that each channel of one activation meets."""
+    return np.sqrt(sum(_squared_row_norms(product.matrix()) for product in readers))
 
 
 def _squared_row_norms(matrix: np.ndarray) -> np.ndarray:
