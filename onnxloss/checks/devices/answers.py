@@ -30,7 +30,8 @@ class Truth:
 
 
 def store(folder: Path, manifest: Manifest, self_check: Reference) -> None:
-    reference_file.save(dataclasses.replace(self_check, task=manifest.model.task), folder / ANSWERS_FILE)
+    if precision.of(manifest).is_proved_on_pytorch:
+        reference_file.save(dataclasses.replace(self_check, task=manifest.model.task), folder / ANSWERS_FILE)
 
 
 def find(folder: Path, manifest: Manifest, options: RunOptions) -> Truth | None:
@@ -67,6 +68,8 @@ def refuse_if_outdated(folder: Path, manifest: Manifest, options: RunOptions, tr
 def _tolerance(manifest: Manifest) -> Tolerance:
     """From what the folder's own self-check allowed, and what it found."""
     stored = precision.of(manifest)
+    if not stored.is_proved_on_pytorch:
+        return Tolerance(_LEAST_TOLERANCE["mean"], "mean")
     own = stored.against_itself if manifest.source.attached else stored.against_pytorch
     bounds = [_LEAST_TOLERANCE[own.measure], _TIMES_THE_CPUS_ERROR * manifest.parity.get("worst_error", 0)]
     if own.measure == "max":

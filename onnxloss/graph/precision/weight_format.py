@@ -45,6 +45,7 @@ class WeightFormat:
     share_of_knowledge: float = 0  # that it may lose; see checks/parity/lossy.py
     against_itself: Tolerance  # for `attach`. Kernels that round activations do so differently with a batch's shape.
     share_for_a_device: float = 2  # of the self-check's tolerance, for the proof on first use
+    is_proved_on_pytorch: bool = True  # or it is so far from PyTorch that a device is compared with the CPU instead
     diverged_layer: float  # the relative error at which a layer counts as diverged
     causal_within: float = 1e-2  # how far a later token may move a logit
 

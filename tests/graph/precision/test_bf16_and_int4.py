@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnxruntime.quantization import matmul_nbits_quantizer
 
 import onnxloss
 from onnxloss.runtime.backends.cpu import CPU
@@ -16,7 +15,7 @@ from onnxloss.runtime.backends.webgpu import WEBGPU
 from support import lowerings, tiny, truth
 
 BACKENDS = (CPU, CUDA, WEBGPU, OTHER)
-WIDE = {"vocab_size": 5000}  # so that the head has tiles
+WIDE = {"vocab_size": 5056}  # so that the head has tiles
 MODELS = [
     ("causal", "gpt2", WIDE),
     ("causal", "llama", {**WIDE, "tie_word_embeddings": False}),
@@ -74,6 +73,10 @@ def on_a_grid(model):
             places = (torch.arange(rows)[:, None] - torch.arange(columns)) % 32 == 0
             signs = torch.randint(2, weight.shape, generator=generator) * 2 - 1
             weight.copy_(places * signs * torch.randint(32, 128, weight.shape, generator=generator) / 128)
+            if rows == model.config.vocab_size:  # its rows come in opposite pairs, around a mean
+                pairs = weight.view(-1, 2, 32, columns)
+                pairs[:, 1] = -pairs[:, 0]
+                weight += torch.randint(-16, 16, (columns,), generator=generator) / 128
     return model
 
 
@@ -88,6 +91,8 @@ def test_int4_gives_pytorchs_losses_where_four_bits_are_enough(task, model_type,
 
 
 def test_int4_keeps_the_fast_path_and_beats_plain_rounding_on_uneven_channels(tmp_path):
+    from onnxruntime.quantization import matmul_nbits_quantizer
+
     model = tiny.model("llama", **WIDE)
     with torch.no_grad():
         for layer in model.model.layers:
