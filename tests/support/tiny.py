@@ -155,6 +155,22 @@ def randomise(module):
     return module.eval()
 
 
+def on_a_grid(model):
+    """Weights that four bits hold exactly, whatever their balance: in each row and column, one in 32 is not 0."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in (own for own in model.parameters() if own.ndim >= 2):
+            rows, columns = weight.shape[-2:]
+            places = (torch.arange(rows)[:, None] - torch.arange(columns)) % 32 == 0
+            signs = torch.randint(2, weight.shape, generator=generator) * 2 - 1
+            weight.copy_(places * signs * torch.randint(32, 128, weight.shape, generator=generator) / 128)
+            if rows == model.config.vocab_size:  # its rows come in opposite pairs, around a mean
+                pairs = weight.view(-1, 2, 32, columns)
+                pairs[:, 1] = -pairs[:, 0]
+                weight += torch.randint(-16, 16, (columns,), generator=generator) / 128
+    return model
+
+
 def tokenizer(add_bos=False):
     """Byte-level BPE that fits the tiny vocabulary."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())

@@ -28,6 +28,11 @@ def test_every_figure_matches_pytorch(gpt2, exported):
         "kl_mean": kl.mean(),
         "kl_median": np.median(kl),
         "kl_p99": np.quantile(kl, 0.99),
+        "kl_p999": np.quantile(kl, 0.999),
+        "kl_mean_stderr": truth.clustered_stderr(np.split(kl, ends[:-1])),
+        "other_bits_per_weight": 8
+        * sum(file.stat().st_size for file in mistral.folder.glob("model.onnx*"))
+        / mistral.torch.num_parameters(),
         "kl_max": kl.max(),
         "top1_agreement": (p.argmax(-1) == q.argmax(-1)).double().mean().item(),
         "probability_change_mean": (np.exp(-b) - np.exp(-a)).mean(),

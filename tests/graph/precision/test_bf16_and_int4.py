@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnxruntime.quantization import matmul_nbits_quantizer
 
 import onnxloss
 from onnxloss.runtime.backends.cpu import CPU
@@ -64,26 +65,10 @@ def test_bf16_rounds_nothing(tmp_path):
     assert truth.worst_error(model, onnxloss.load(folder)) < 2e-5
 
 
-def on_a_grid(model):
-    """Weights that four bits hold exactly, whatever their balance: in each row and column, one in 32 is not 0."""
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for weight in (own for own in model.parameters() if own.ndim >= 2):
-            rows, columns = weight.shape[-2:]
-            places = (torch.arange(rows)[:, None] - torch.arange(columns)) % 32 == 0
-            signs = torch.randint(2, weight.shape, generator=generator) * 2 - 1
-            weight.copy_(places * signs * torch.randint(32, 128, weight.shape, generator=generator) / 128)
-            if rows == model.config.vocab_size:  # its rows come in opposite pairs, around a mean
-                pairs = weight.view(-1, 2, 32, columns)
-                pairs[:, 1] = -pairs[:, 0]
-                weight += torch.randint(-16, 16, (columns,), generator=generator) / 128
-    return model
-
-
 @pytest.mark.parametrize(("task", "model_type", "sizes"), MODELS)
 def test_int4_gives_pytorchs_losses_where_four_bits_are_enough(task, model_type, sizes, tmp_path):
     """Each block of 32 has one weight that is not 0, which its scale keeps. So any fault in the layout shows."""
-    model = on_a_grid(tiny.of_task(task, model_type, **sizes))
+    model = tiny.on_a_grid(tiny.of_task(task, model_type, **sizes))
     folder = onnxloss.export(model, tmp_path / "int4", precision="int4")
     assert truth.worst_error(model, onnxloss.load(folder)) < 2e-4
     assert max(lowerings.errors(model, folder, backend).max() for backend in BACKENDS) < 2e-4
@@ -91,8 +76,6 @@ def test_int4_gives_pytorchs_losses_where_four_bits_are_enough(task, model_type,
 
 
 def test_int4_keeps_the_fast_path_and_beats_plain_rounding_on_uneven_channels(tmp_path):
-    from onnxruntime.quantization import matmul_nbits_quantizer
-
     model = tiny.model("llama", **WIDE)
     with torch.no_grad():
         for layer in model.model.layers:

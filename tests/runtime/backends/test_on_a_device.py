@@ -81,6 +81,13 @@ def test_logits_far_from_zero_keep_their_losses_and_ranks(provider, tmp_path):
     assert abs(moves.mean()) < 0.5  # with fp16 logits it is about -40
 
 
+@pytest.mark.parametrize("precision", ["bf16", "int4"])
+def test_small_weights(provider, precision, tmp_path):
+    model = tiny.on_a_grid(tiny.model("gpt2", vocab_size=5056)).bfloat16().float()
+    loaded = onnxloss.load(onnxloss.export(model, tmp_path / "out", precision=precision), provider)
+    assert lowerings.errors_of(model, loaded.engine).max() < 2e-4
+
+
 def test_the_likeliest_ids(provider, gpt2):
     model, loaded = gpt2.torch, onnxloss.load(gpt2.folder, provider)
     ids = np.arange(3, 40)
