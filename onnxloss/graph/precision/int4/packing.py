@@ -68,4 +68,16 @@ def _rounded(matrix: Callable[[], np.ndarray]) -> list[np.ndarray]:
     values, scales, zero_points = (np.zeros(*own) for own in zip(_shapes(width, columns), types, strict=True))
     is_symmetric = False
     quantize_matmul_4bits(values, numbers, scales, zero_points, _BLOCK, columns, width, is_symmetric)
-    return [values, scales, zero_points]
+    return [values, _best_scales(numbers, values, zero_points), zero_points]
+
+
+def _best_scales(numbers: np.ndarray, values: np.ndarray, zero_points: np.ndarray) -> np.ndarray:
+    """The quantiser's scale spans a block's range. Given the whole numbers that it chose, least squares does better."""
+    columns, blocks, _ = values.shape
+    steps = _unpacked(values) - _unpacked(zero_points)[:, :blocks, None]
+    wanted = np.pad(numbers.T, [(0, 0), (0, blocks * _BLOCK - len(numbers))]).reshape(columns, blocks, _BLOCK)
+    return np.einsum("cbi,cbi->cb", steps, wanted) / np.maximum(np.einsum("cbi,cbi->cb", steps, steps), 1)
+
+
+def _unpacked(pairs: np.ndarray) -> np.ndarray:
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], -1).astype(np.float32)
