@@ -18,8 +18,7 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph import precision
-from onnxloss.graph.contract import ONE_TEXT_A_ROW, QUERY_BLOCKS, BodySignature, Halves, Reduction
+from onnxloss.graph.contract import ONE_TEXT_A_ROW, QUERY_BLOCKS, BodySignature, Reduction
 from onnxloss.options.models import MappedWeights, RunOptions
 from onnxloss.runtime import backends, blocks, installation, lowered
 from onnxloss.runtime.backends.backend import Backend
@@ -249,14 +248,8 @@ class Runner:
         head_options = self.options if head_has_threads else dataclasses.replace(self.options, threads=1)
 
         def open_body() -> Session:
-            stored, lowering = precision.of(self.manifest), self.backend.lowering
-            widens = stored.widens_weights or (stored.multiplies_fp16 and lowering.halves is Halves.WIDE_PRODUCTS)
             return Session(
-                self._lowered.body,
-                self.options,
-                takes_turns=head_has_threads,
-                unfused=lowering.unfused,
-                widens_weights=widens,
+                self._lowered.body, self.options, takes_turns=head_has_threads, unfused=self.backend.lowering.unfused
             )
 
         def open_head() -> Session:

@@ -54,7 +54,6 @@ class Session:
         takes_turns: bool = False,
         keeps_float_products: bool = False,
         unfused: bool = False,
-        widens_weights: bool = False,
     ) -> None:
         """Nodes run depth first, but a head's in written order, which decides how long each tile stays in memory.
 
@@ -83,9 +82,7 @@ class Session:
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         if unfused:
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        if widens_weights and isinstance(graph, Path):  # a body or a head sees to that itself
-            settings.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
-        if is_head or maps_weights or widens_weights:  # depth first, every weight would be widened before one is used
+        if is_head or maps_weights:  # depth first, a CPU widens every fp16 weight before it uses one
             settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         if isinstance(graph, SerialisedGraph):
             folder_key = "session.model_external_initializers_file_folder_path"

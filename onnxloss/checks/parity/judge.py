@@ -16,7 +16,6 @@ from onnxloss.errors import MachineError, OnnxLossError, OutOfMemoryError
 from onnxloss.graph import precision
 from onnxloss.graph.precision.weight_format import Tolerance
 from onnxloss.options.models import RunOptions
-from onnxloss.runtime import backends
 from onnxloss.runtime.backends.backend import Backend
 from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import Session
@@ -72,8 +71,7 @@ def check_model_onnx(
     """model.onnx in a bare session, as its users run it."""
     options = where_model_onnx_runs(manifest, options)
     judge = Judge(reference, tolerance, MODEL_FILE, options.provider)
-    widens = precision.of(manifest).widens_weights and not backends.of(options).is_device  # or it may not fit
-    graph = ModelOnnx(Session(folder / MODEL_FILE, options, widens_weights=widens), manifest.options.shift)
+    graph = ModelOnnx(Session(folder / MODEL_FILE, options), manifest.options.shift)
     run = graph.row_by_row if manifest.capabilities.one_row else graph.in_one_call
     # Without that form, model.onnx takes all token types for 0. The runner takes them either way.
     can_be_fed = [case.tensors.token_types is None or manifest.options.token_type_ids for case in reference.cases]

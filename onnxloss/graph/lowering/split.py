@@ -11,6 +11,7 @@ from onnxloss.graph import cleanup, foreign, precision, projection
 from onnxloss.graph.contract import BodySignature, Halves, Lowering, Reduction
 from onnxloss.graph.lowering import body, finite_top_k, head, logic_in_floats
 from onnxloss.graph.ops import HALF, Ops
+from onnxloss.graph.precision import just_in_time
 from onnxloss.graph.precision.fp16 import simulation, wide
 from onnxloss.store.manifest import MANIFEST_FILE, Manifest, damaged
 
@@ -40,9 +41,11 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
     signature = body.build(core, found, manifest, lowering)
     if not manifest.source.attached:  # which keeps its maker's arithmetic
         _compute_halves(core, list(heads.values()), lowering)
-    if precision.of(manifest).widens_weights and lowering.has_bf16:
+    stored = precision.of(manifest)
+    widens_halves = stored.multiplies_fp16 and lowering.widens_in_each_run and not manifest.source.attached
+    if widens_halves or (stored.widens_weights and lowering.has_bf16):
         for model in (core, *heads.values()):
-            wide.keep_weights_narrow(model.graph)
+            just_in_time.convert(model)
     if lowering.portable_weights:
         for model in (*heads.values(), *([] if manifest.source.attached else [core])):
             finite_top_k.convert(model)
@@ -57,11 +60,8 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
 def _compute_halves(body: ir.Model, heads: list[ir.Model], lowering: Lowering) -> None:
     widened = {Halves.AS_STORED: [], Halves.WIDE_LOGITS: heads, Halves.WIDE_PRODUCTS: [body, *heads]}[lowering.halves]
     for model in widened:
-        products = wide.fp16_products(model.graph)
-        wide.widen(Ops(model.graph), products)
+        wide.widen(Ops(model.graph), wide.fp16_products(model.graph))
         wide.skip_rounding(model.graph)
-        if lowering.widens_in_each_run and products:
-            wide.keep_weights_narrow(model.graph)
         cleanup.finish(model)
     if lowering.simulates_fp16:
         simulation.convert(body)

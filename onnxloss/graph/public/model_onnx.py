@@ -13,11 +13,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxloss.graph import attention, cleanup, marks, projection, token_sets
+from onnxloss.graph import attention, cleanup, marks, precision, projection, token_sets
 from onnxloss.graph.attention import Attention
 from onnxloss.graph.contract import Span
 from onnxloss.graph.lowering import narrow
 from onnxloss.graph.ops import BATCH_SEQUENCE, FLOAT, INT64, Ops, describe, replace
+from onnxloss.graph.precision import just_in_time
 from onnxloss.graph.public import long_attention, pass_through
 from onnxloss.graph.public.heads import Heads
 from onnxloss.graph.public.loss import CrossEntropy, FedTokens, LossOptions, add_loss
@@ -101,6 +102,8 @@ def build(
     if options.logits:
         op.output(op.cast(logits, FLOAT), "logits", FLOAT, ["batch", loss_options.column_axis, vocab_size])
     graph.outputs.extend(presents)
+    if precision.of(manifest).widens_weights:
+        just_in_time.convert(model)
     return cleanup.finish(model)
 
 

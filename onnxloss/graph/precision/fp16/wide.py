@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnxloss.graph.ops import BFLOAT16, FLOAT, HALF, Ops, casts_to, input_of
+from onnxloss.graph.ops import FLOAT, HALF, Ops, casts_to, input_of
 
 
 def fp16_products(graph: ir.Graph) -> list[ir.Node]:
@@ -30,10 +30,3 @@ def skip_rounding(graph: ir.Graph) -> None:
         narrowing = input_of(node, 0).producer() if casts_to(node, FLOAT) else None
         if narrowing is not None and casts_to(narrowing, HALF):
             node.replace_input_with(0, narrowing.inputs[0])
-
-
-def keep_weights_narrow(graph: ir.Graph) -> None:
-    """ONNX Runtime computes the cast of a constant as it loads. A weight that is also an input is no constant."""
-    for weight in graph.initializers.values():
-        if weight.dtype in (HALF, BFLOAT16) and any(casts_to(node, FLOAT) for node in weight.consumers()):
-            graph.inputs.append(weight)
