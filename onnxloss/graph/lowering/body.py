@@ -128,7 +128,7 @@ def _stay_in_fp16(body: _Body) -> None:
 
 def _measure_products(body: _Body) -> Found:
     sizes = [1]
-    for node in body.core.graph:
+    for node in cleanup.finish(body.core).graph:  # without the head
         if "MatMul" in node.op_type:
             sizes += [node.attributes.get_int(size, 1) or 1 for size in ("K", "N")]  # of a packed weight
             sizes += _matrix_shape(input_of(node, 1))

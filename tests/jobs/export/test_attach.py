@@ -285,10 +285,10 @@ def test_a_copy_of_our_folder_whose_graph_a_quantiser_replaced(quantiser, gpt2, 
         four_bits.model.save_model_to_file(str(file), use_external_data_format=True)
     shutil.copy(gpt2.source / "model.safetensors", copy)  # as in a fine-tuned folder
     ids = np.array([gpt2.words(TEXT).input_ids])
-    theirs = truth.run(truth.session(file), input_ids=ids, attention_mask=np.ones_like(ids), labels=ids)["loss"]
-    assert abs(theirs - truth.losses(gpt2.torch, ids[0]).mean()) > 2e-4
+    theirs = truth.run(truth.session(file), input_ids=ids, attention_mask=np.ones_like(ids), labels=ids)["token_loss"]
+    assert np.abs(theirs[0, 1:] - truth.losses(gpt2.torch, ids[0])).max() > 1e-3
     for name in (copy, file):
-        assert onnxloss.load(name).perplexity(TEXT).loss == pytest.approx(theirs, abs=1e-4)
+        np.testing.assert_allclose(onnxloss.load(name).loss(ids).token_loss, theirs, atol=1e-4)
     assert onnxloss.compare(gpt2.folder, copy, TEXT).kl_mean > 1e-7
 
     file.write_bytes(file.read_bytes()[:-100])

@@ -75,6 +75,7 @@ def _best_scales(numbers: np.ndarray, values: np.ndarray, zero_points: np.ndarra
     """The quantiser's scale spans a block's range. Given the whole numbers that it chose, least squares does better."""
     columns, blocks, _ = values.shape
     steps = _unpacked(values) - _unpacked(zero_points)[:, :blocks, None]
+    steps.reshape(columns, -1)[:, len(numbers) :] = 0  # what fills the last block
     wanted = np.pad(numbers.T, [(0, 0), (0, blocks * _BLOCK - len(numbers))]).reshape(columns, blocks, _BLOCK)
     return np.einsum("cbi,cbi->cb", steps, wanted) / np.maximum(np.einsum("cbi,cbi->cb", steps, steps), 1)
 
