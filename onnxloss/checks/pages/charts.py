@@ -72,6 +72,7 @@ def points(series: Series, x_label: str, y_label: str) -> str:
         for number, (_, (x, y)) in enumerate(series):
             axes.plot(x, y, _MARKERS[number % len(_MARKERS)], color=_pen(number)["color"], clip_on=False)
         axes.set_ylabel(y_label)
+        axes.margins(y=0.25)  # or the highest point would seem to be part of the legend
         axes.set_xlim(left=0)
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=_ROUND_STEPS))
