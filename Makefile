@@ -96,8 +96,10 @@ test-large: $(VENV)/.dev
 	$(VENV)/bin/pytest -q -m large tests/test_real_models.py tests/checks/parity/test_ties.py tests/scoring/tasks/test_real_tasks.py
 	$(BENCH).large 1.1b
 
+# It needs llama-quantize on PATH.
 test-8b: $(VENV)/.dev
 	$(BENCH).large 8b
+	$(BENCH).large 8b-compare
 
 # It needs Node.js, micromamba, a C++ compiler and Chromium on PATH.
 test-deploy: $(VENV)/.dev $(NATIVE)/.ready examples/javascript/node_modules/.ready examples/browser/node_modules/.ready

@@ -1,6 +1,7 @@
 """Export random Llamas that were saved in bf16, score a text with each, and write the docs' table.
 
-The argument chooses the sizes: 1.1b, or 8b, which takes 60 GB of disk. TMPDIR says where.
+The argument chooses the work: 1.1b; 8b; or 8b-compare, which sets the model beside its Q4_0 file from llama-quantize.
+Those at 8B take 60 GB of disk. TMPDIR says where.
 """
 
 import json
@@ -19,14 +20,14 @@ import transformers
 
 from benchmarks import timing
 from benchmarks.tables import markdown, write_section
-from support import tiny
+from support import llama_cpp, tiny
 
 OURS = [sys.executable, "-m", "onnxloss"]
 TEXT = "the cat sat on the mat and the dog ran in the park while it was raining " * 8
 NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
 SHAPES = {"1.1b": (32_000, 2048, 5632, 22, 4), "8b": (128_256, 4096, 14_336, 32, 8)}  # TinyLlama's and Llama 3's
 PRECISIONS = {"1.1b": ("int8", "fp16", "fp32"), "8b": ("int8",)}
-MOST_GB = {"1.1b": 3.1, "8b": 24}
+MOST_GB = {"1.1b": 3.1, "8b": 24, "8b-compare": 24}
 
 
 @dataclass
@@ -72,17 +73,40 @@ def watch(command, scratch):
     return usage
 
 
+def exports(source, scratch, size):
+    usages, folder = {}, scratch / "onnx"
+    for precision in PRECISIONS[size]:
+        export = [*OURS, "export", source, "-o", folder, "--precision", precision]
+        usages[f"`export --precision {precision}`"] = watch(export, scratch)
+        if precision == "int8":
+            usages["`perplexity` of a paragraph"] = watch([*OURS, "perplexity", folder, "--text", TEXT], scratch)
+        shutil.rmtree(folder)
+    return usages
+
+
+def comparison(source, scratch):
+    in_bf16 = llama_cpp.convert(source, scratch / "model.gguf", "BF16", pre="gpt-2")
+    file, base, other = llama_cpp.quantise(in_bf16, "Q4_0"), scratch / "bf16", scratch / "q4"
+    in_bf16.unlink()
+    (scratch / "text.txt").write_text(TEXT * 5)
+    commands = {
+        "`export --precision bf16`": ["export", source, "-o", base, "--precision", "bf16"],
+        "`export` of its Q4_0 file": ["export", file, "-o", other],
+        "`compare` of the two, on two windows of 256 tokens": [
+            *("compare", base, other, scratch / "text.txt", "--window", 256, "--stride", 256, "--max-windows", 2),
+        ],
+    }
+    return {work: watch([*OURS, *command], scratch) for work, command in commands.items()}
+
+
 def main():
-    size, usages = sys.argv[1], {}
+    size = sys.argv[1]
     with tempfile.TemporaryDirectory() as scratch:
-        source, folder = Path(scratch, "source"), Path(scratch, "onnx")
-        save(source, SHAPES[size])
-        for precision in PRECISIONS[size]:
-            export = [*OURS, "export", source, "-o", folder, "--precision", precision]
-            usages[f"`export --precision {precision}`"] = watch(export, scratch)
-            if precision == "int8":
-                usages["`perplexity` of a paragraph"] = watch([*OURS, "perplexity", folder, "--text", TEXT], scratch)
-            shutil.rmtree(folder)
+        source = Path(scratch, "source")
+        save(source, SHAPES[size.removesuffix("-compare")])
+        usages = (
+            comparison(source, Path(scratch)) if size.endswith("-compare") else exports(source, Path(scratch), size)
+        )
     header = ["Work", "Seconds", "Held, GB", "Whole peak, GB", "Disk, GB"]
     print(table := markdown(header, [[work, *usage.cells()] for work, usage in usages.items()]))
     write_section(

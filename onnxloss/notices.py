@@ -40,6 +40,8 @@ WORDS = (
     "generation-settings",
     "cut-context",
     "provider-mismatch",
+    "weights-only",
+    "unknown-metadata",
 )
 WARNING = "warning"  # the kind of a notice that changes no figure
 

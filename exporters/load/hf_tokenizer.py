@@ -14,6 +14,7 @@ from onnxloss.exporters.load.origin import Origin
 from onnxloss.notices import refuse_unless_allowed
 from onnxloss.scoring.text.tokenizer import switch_off_training_settings
 from onnxloss.store import cache, hub, tokenizer_files
+from onnxloss.store.gguf_location import GgufLocation, locate
 from onnxloss.store.location import Location
 from onnxloss.store.manifest import TOKENIZER_FILE
 
@@ -76,7 +77,7 @@ def _find(origin: Origin, chosen: Any) -> Found:
             f"Expected a tokenizer, or the name or path of one, and got {type(chosen).__name__}. "
             "Of a processor, pass its `.tokenizer`."
         )
-    location = _own_location(origin) if chosen is None else Location(str(chosen))
+    location = _own_location(origin) if chosen is None else locate(str(chosen))
     if location is None:
         return Found(None)
     try:
@@ -103,6 +104,11 @@ def _own_location(origin: Origin) -> Location | None:
 
 def _from_files(location: Location, trust_remote_code: bool) -> Found:
     """A tokenizer.json stands for its folder, so that the configs beside it count."""
+    if isinstance(location, GgufLocation):
+        from onnxloss.exporters.load.gguf import file as gguf_file
+        from onnxloss.exporters.load.gguf import tokenizer as gguf_tokenizer
+
+        return Found(gguf_tokenizer.of(gguf_file.read(location)))
     path = location.folder
     if path.is_file():
         if path.name != TOKENIZER_FILE:

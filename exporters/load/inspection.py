@@ -85,7 +85,8 @@ def fingerprint(model: torch.nn.Module) -> str:
     """A digest of the parameters' values. Folders and unfinished runs store it, so it cannot change."""
     digest = hashlib.sha256()
     for _, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
-        for part in parameter.detach().reshape(-1).split(_NUMBERS_AT_A_TIME):
+        rows = torch.atleast_1d(parameter.detach())
+        for part in rows.split(max(_NUMBERS_AT_A_TIME // max(rows.shape[1:].numel(), 1), 1)):
             digest.update(lazy_weights.values(part).contiguous().numpy().data)
     return f"sha256:{digest.hexdigest()}"
 

@@ -2,7 +2,7 @@
 
 A checkpoint's bf16 and fp16 matrices stay in its mapped files. Each is wrapped in a `LazyWeight`, which the model's
 code sees as a float32 tensor, and which is widened only for the one operation that reads it. Widening is exact, so
-the results are those of the model in float32.
+the results are those of the model in float32. A quantised matrix is kept as its codes in the same way.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import core_model_loading
 
 from onnxloss import patching
+from onnxloss.exporters.load import coded_weights
+from onnxloss.graph.precision.quantised.coded import Rows
 from onnxloss.notices import warn
 from onnxloss.store import cache
 
@@ -31,23 +33,27 @@ _REARRANGEMENTS = (aten.cat.default, aten.stack.default, aten.clone.default)  # 
 
 
 class LazyWeight(Tensor):
-    """A float32 tensor whose values are kept in `stored`: a tensor, or a function that computes one on each call.
+    """A float32 tensor whose values are kept in `stored`: a tensor, codes, or a function that computes a tensor.
 
-    `LazyWeight(tensor)` stores that tensor. `LazyWeight(tensor, compute)` takes only its shape.
+    `LazyWeight(tensor)` and `LazyWeight(rows)` store what they are given. `LazyWeight(tensor, compute)` takes only the
+    tensor's shape.
     """
 
-    stored: Tensor | Callable[[], Tensor]
+    stored: Tensor | Rows | Callable[[], Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, like: Tensor, compute: Callable[[], Tensor] | None = None) -> "LazyWeight":
+    def __new__(cls, like: Tensor | Rows, compute: Callable[[], Tensor] | None = None) -> "LazyWeight":
+        layout = torch.empty(like.shape, device="meta") if isinstance(like, Rows) else like
         weight = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=torch.float32, device=like.device
+            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=torch.float32, device=torch.device("cpu")
         )
         weight.stored = compute or like
         return weight
 
     def read(self) -> Tensor:
-        """The values, in the type that they are stored in. They must not be written."""
+        """The values, in the type that they are stored in, or else in float32. They must not be written."""
+        if isinstance(self.stored, Rows):
+            return coded_weights.values(self.stored)
         return self.stored() if callable(self.stored) else self.stored
 
     @property
@@ -56,7 +62,7 @@ class LazyWeight(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        stored = values.read() if isinstance(values, LazyWeight) else values.detach()
+        stored = rows_of(values) or (values.read() if isinstance(values, LazyWeight) else values.detach())
         Tensor.data.__set__(self, LazyWeight(stored))  # type: ignore[attr-defined]  # for its shape
         self.stored = stored
 
@@ -69,6 +75,9 @@ class LazyWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        result = coded_weights.apply(operator, *tree_map_only(LazyWeight, lambda x: rows_of(x) or x, args), **kwargs)
+        if result is not NotImplemented:
+            return tree_map_only(Rows, LazyWeight, result)
         if operator is aten.detach.default and callable(args[0].stored):  # as a view, it would be computed
             return LazyWeight(args[0], compute=args[0].stored)
         if operator.is_view:
@@ -101,8 +110,23 @@ def values(weight: Tensor) -> Tensor:
     return weight.read().float() if isinstance(weight, LazyWeight) else weight
 
 
-def as_array(weight: Tensor) -> np.ndarray:
-    """The values in their stored type, with no copy."""
+def rows_of(weight: Tensor) -> Rows | None:
+    """None unless it is quantised."""
+    return weight.stored if isinstance(weight, LazyWeight) and isinstance(weight.stored, Rows) else None
+
+
+def is_quantised(model: torch.nn.Module) -> bool:
+    return any(map(rows_of, model.parameters()))
+
+
+def stored_type(weight: Tensor) -> torch.dtype:
+    return weight.stored.dtype if isinstance(weight, LazyWeight) and torch.is_tensor(weight.stored) else weight.dtype
+
+
+def as_array(weight: Tensor) -> Any:
+    """The values in their stored type, or their codes, with no copy."""
+    if (rows := rows_of(weight)) is not None:
+        return rows
     stored = weight.read() if isinstance(weight, LazyWeight) else weight.detach()
     if stored.dtype == torch.bfloat16:  # which NumPy itself lacks
         return stored.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
@@ -149,17 +173,18 @@ def _multiply_in_parts(x: Tensor, matrix: Tensor) -> Tensor:
 def _write(weight: LazyWeight, operator: Any, args: Any, kwargs: Any) -> Tensor:
     """An operation in place acts on a copy, since the stored values are the checkpoint's or a live model's."""
     if not isinstance(weight, torch.nn.Parameter):  # a view, whose parameter would never see the change
-        raise RuntimeError("it writes into a part of a bf16 or fp16 weight. Save the model in float32 first")
+        raise RuntimeError(
+            "it writes into a part of a weight that is not stored in float32. Save the model in float32 first"
+        )
     weight.stored = _moved_to_disk(operator(weight.read().to(torch.float32, copy=True), *args, **kwargs))
     return weight
 
 
 def _moved_to_disk(tensor: Tensor) -> Tensor:
-    """A large tensor moves to a nameless file, and is mapped from there. /tmp will not do, as it is often in memory."""
+    """A large tensor moves to a nameless file, and is mapped from there."""
     if tensor.nbytes <= _MOST_BYTES_IN_MEMORY or not tensor.is_contiguous():
         return tensor
-    cache.root().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache.root()) as file:
+    with tempfile.TemporaryFile(dir=cache.scratch()) as file:
         file.write(tensor.view(torch.uint8).numpy().data)
         file.flush()
         return torch.from_numpy(np.memmap(file, np.uint8, mode="c")).view(tensor.dtype).view(tensor.shape)

@@ -1,27 +1,20 @@
 """Load a language model from a name, a folder or memory, as a private float32 copy."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
-from transformers.integrations import peft as peft_integration
-from transformers.models.auto import auto_factory
 
-from onnxloss import patching
 from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.exporters import memory, recipes
 from onnxloss.exporters.families import rwkv
-from onnxloss.exporters.load import adapter_files, kinds, lazy_weights, load_warnings, lora, stored_weights
+from onnxloss.exporters.load import adapter_files, kinds, lazy_weights, load_warnings, lora, sources, stored_weights
 from onnxloss.exporters.load.copying import private_copy
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.exporters.load.outline import Outline
 from onnxloss.notices import refuse_unless_allowed
-from onnxloss.store.location import Location
-
-_WRAPPER_PREFIXES = {r"_orig_mod\.": "", r"^module\.": ""}  # torch.compile and DataParallel put these in weights' names
 
 
 def load(origin: Origin) -> torch.nn.Module:
@@ -47,8 +40,12 @@ def load(origin: Origin) -> torch.nn.Module:
 
 
 def for_export(model: torch.nn.Module, origin: Origin) -> torch.nn.Module:
-    """What `load` gave, with a checkpoint's adapter merged. A live model's stays apart, where it can be trained."""
-    return model if origin.is_live or origin.checkpoint.adapter is None else lora.merged(model)
+    """What `load` gave, with a checkpoint's adapter merged.
+
+    A live model's stays apart, where it can be trained. So does that of a quantised base, whose codes cannot hold it.
+    """
+    stays_apart = origin.is_live or origin.checkpoint.adapter is None or lazy_weights.is_quantised(model)
+    return model if stays_apart else lora.merged(model)
 
 
 def read_outline(origin: Origin) -> Outline:
@@ -56,9 +53,23 @@ def read_outline(origin: Origin) -> Outline:
     if origin.is_live:
         return Outline.of(load(origin))
     with _translated_errors(str(origin.checkpoint.weights)):
-        config, auto_class = _read_config(origin)
-        stored_type = config.dtype if isinstance(config.dtype, torch.dtype) else None
-        return Outline.of(_without_weights(config, auto_class, origin), stored_type)
+        source = sources.of(origin)
+        config, empty = _without_weights(source, origin)
+        outline = Outline.of(empty, config.dtype if isinstance(config.dtype, torch.dtype) else None)
+        return outline if source.quantised_as is None else outline.quantised(source.quantised_as)
+
+
+def stored_form(origin: Origin, model: torch.nn.Module) -> tuple[str | None, int | None]:
+    """The name of the source's own format, and its size in that. None for a live model, or a merged adapter."""
+    if origin.is_live:
+        return None, None
+    name, size = sources.of(origin).stored_form(model)
+    if origin.checkpoint.adapter is None:
+        return name, size
+    if not lazy_weights.is_quantised(model):
+        return None, None
+    added = adapter_files.read(origin.checkpoint.adapter).weights.values()
+    return f"{name} with an adapter", size + sum(weight.nbytes for weight in added)
 
 
 def set_implementation(model: torch.nn.Module, attention: str | None = None, experts: str | None = None) -> None:
@@ -98,16 +109,9 @@ def _configs(model: torch.nn.Module) -> list[Any]:
 def _from_pretrained(origin: Origin) -> torch.nn.Module:
     location, adapter = origin.checkpoint.weights, origin.checkpoint.adapter
     with _translated_errors(str(location)), load_warnings.heard() as complaints:
-        config, auto_class = _read_config(origin)
-        here = location.with_weights(origin.trust_remote_code)
-        empty = _without_weights(config, auto_class, origin)
-        stored = stored_weights.read(location, here.folder, empty)
-        if quantised := stored_weights.quantised(stored, empty):
-            raise _quantised_error(origin, f"it stores {stored_weights.list_some(quantised)}")
-        model, report = _read_checkpoint(auto_class, here, origin)
-        if report["missing_keys"] and any(map(_has_wrapper_prefix, report["unexpected_keys"])):
-            del model
-            model, report = _read_checkpoint(auto_class, here, origin, key_mapping=_WRAPPER_PREFIXES)
+        source = sources.of(origin)
+        config, empty = _without_weights(source, origin)
+        model, report, stored = source.load(_auto_class(config, origin), empty)
     stored_weights.refuse_unless_all_used(f"{location} ({config.model_type})", report, stored, model)
     kinds.refuse_doubtful_head(location, config, model)
     for complaint in complaints:
@@ -136,54 +140,17 @@ def _translated_errors(name: str) -> Iterator[None]:
         raise OnnxLossError(f"Cannot load {name} as a language model: {first_line(error)}") from error
 
 
-def _read_config(origin: Origin) -> tuple[Any, Any]:
-    """The config, and the class that loads the model. Refuses another kind, and an adapter that cannot serve."""
+def _without_weights(source: sources.Source, origin: Origin) -> tuple[Any, torch.nn.Module]:
+    """The config, and its model on the meta device."""
+    config = source.config()
+    auto_class = _auto_class(config, origin)
+    with torch.device("meta"):
+        empty = auto_class.from_config(config, attn_implementation="eager", trust_remote_code=origin.trust_remote_code)
+    return config, empty
+
+
+def _auto_class(config: Any, origin: Origin) -> Any:
+    """Refuses a model of another kind, and an adapter that cannot serve."""
     adapter = origin.checkpoint.adapter
     needs_whole_model = adapter is not None and adapter_files.read(adapter).is_of_multimodal_model
-    here = origin.checkpoint.weights.with_config(origin.trust_remote_code)
-    config = transformers.AutoConfig.from_pretrained(here.name, **_keywords(here, origin))
-    task = kinds.task_of_checkpoint(config, origin.task)
-    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True))):
-        raise _quantised_error(origin, "its config has a quantization_config")
-    return config, recipes.BY_TASK[task].auto_class(config, needs_whole_model)
-
-
-def _keywords(here: Location, origin: Origin) -> dict[str, Any]:
-    return {"subfolder": here.subfolder or "", "trust_remote_code": origin.trust_remote_code}
-
-
-def _quantised_error(origin: Origin, sign: str) -> OnnxLossError:
-    fix = "Pass the floating-point one as --base" if origin.checkpoint.adapter else "Export the floating-point one"
-    return OnnxLossError(f"{origin.checkpoint.weights} is a quantised checkpoint: {sign}. {fix} instead.")
-
-
-def _without_weights(config: Any, auto_class: Any, origin: Origin) -> torch.nn.Module:
-    with torch.device("meta"):
-        return auto_class.from_config(config, attn_implementation="eager", trust_remote_code=origin.trust_remote_code)
-
-
-def _read_checkpoint(auto_class: Any, here: Location, origin: Origin, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """The model, and transformers' report of the weights that were missing, unexpected or of another shape."""
-    with _adapters_hidden(), lazy_weights.while_loading():
-        return auto_class.from_pretrained(
-            here.name,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that the report names them
-            **_keywords(here, origin),
-            **options,
-        )
-
-
-@contextlib.contextmanager
-def _adapters_hidden() -> Iterator[None]:
-    """transformers would apply an adapter that lies beside the weights, with none of the checks of `lora.apply`."""
-    with contextlib.ExitStack() as stack:
-        for module in (auto_factory, peft_integration):
-            stack.enter_context(patching.replaced(module, "find_adapter_config_file", lambda *_, **__: None))
-        yield
-
-
-def _has_wrapper_prefix(weight_name: str) -> bool:
-    return any(re.search(prefix, weight_name) for prefix in _WRAPPER_PREFIXES)
+    return recipes.BY_TASK[kinds.task_of_checkpoint(config, origin.task)].auto_class(config, needs_whole_model)

@@ -10,6 +10,7 @@ from onnxloss.options.models import SourceOptions
 from onnxloss.scoring import tasks
 from onnxloss.store import checkpoints, hub
 from onnxloss.store.checkpoints import Checkpoint
+from onnxloss.store.gguf_location import locate
 from onnxloss.store.location import Location
 
 
@@ -36,7 +37,7 @@ class Origin:
 
     @classmethod
     def of(cls, model: Any, options: SourceOptions) -> "Origin":
-        subfolder, base = Path(options.subfolder or ""), None if options.base is None else Location(str(options.base))
+        subfolder, base = Path(options.subfolder or ""), None if options.base is None else locate(str(options.base))
         inside = subfolder.as_posix() if subfolder.parts else None
         return cls(model, options.revision, inside, base, options.trust_remote_code, options.task)
 
@@ -48,12 +49,12 @@ class Origin:
     def name(self) -> str | None:
         """For a live model, the name that it was loaded from, whatever has happened to it since."""
         name = getattr(self.model, "name_or_path", None) if self.is_live else self.model
-        return Location(str(name)).recorded_name if name else None
+        return (Location(str(name)) if self.is_live else self.location).recorded_name if name else None
 
     @functools.cached_property
     def location(self) -> Location:
         """A live model has no `location`, `path` or `checkpoint`."""
-        return Location(str(self.model), self.revision, self.subfolder)
+        return locate(str(self.model), self.revision, self.subfolder)
 
     @property
     def path(self) -> Path:

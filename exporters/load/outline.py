@@ -1,5 +1,6 @@
 """What a checkpoint's config tells, before a weight is downloaded: its kind, and its size."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +25,9 @@ class Outline:
     is_tied: bool  # the output projection is the embedding table
     largest_matrix: int
     stored_bytes: int  # of all the weights, in the checkpoint's own type
-    stacked_bytes: int  # of the experts that are stored one by one, and that transformers stacks as it loads them
+    rearranged_bytes: int  # of those that loading must copy: experts that it stacks, and codes that it unpacks
     has_other_state: bool  # it carries more than keys and values from token to token, as Mamba does
+    quantised_as: str | None = None  # the name of its format
 
     @classmethod
     def of(cls, model: Any, stored_type: torch.dtype | None = None) -> "Outline":
@@ -40,9 +42,14 @@ class Outline:
             is_tied=bool(tables & projections),
             largest_matrix=max((weight.shape[-2:].numel() for weight in weights), default=0),
             stored_bytes=sum(weight.numel() * (stored_type or weight.dtype).itemsize for weight in model.parameters()),
-            stacked_bytes=_stacked_count(model) * stored_type.itemsize if stored_type else 0,
+            rearranged_bytes=_stacked_count(model) * stored_type.itemsize if stored_type else 0,
             has_other_state=_has_other_state(model),
         )
+
+    def quantised(self, name: str) -> "Outline":
+        """The sizes are estimates: a config does not say which matrices were left alone."""
+        count = self.parameter_count
+        return dataclasses.replace(self, quantised_as=name, stored_bytes=count // 2, rearranged_bytes=5 * count // 4)
 
 
 def _stacked_count(model: Any) -> int:

@@ -55,7 +55,7 @@ def print_folder(folder: Path, as_json: bool) -> None:
         print_json({"output": str(folder), "path": path, **dataclasses.asdict(manifest), "notices": every_notice})
         return
     size = cache.size_in_bytes(folder)
-    print(as_text(f"Wrote {folder}: {size / 1e6:,.0f} MB in {manifest.options.precision}"))
+    print(as_text(f"Wrote {folder}: {size / 1e6:,.0f} MB in {manifest.precision}"))
     task = tasks.named(manifest.model.task)
     print(task.about or _ABOUT_PATH[path])
     parity, drift = manifest.parity, manifest.drift

@@ -2,7 +2,7 @@
 
 The runner cuts the core there, into a body and a head. `find` tries these in order:
 
-1. `StoredTiles`: our int8 or int4 export, or our model.onnx once it is attached. Its projection is in tiles already.
+1. `StoredTiles`: a quantised export of ours, or our model.onnx once it is attached. Its projection is in tiles already.
 2. `TiledMatrix`: our float exports, where logits = tail(hidden @ weight.T). Tiles are row ranges of the weight.
 3. `OwnNodes`: any other product with a weight, quantised ones included. Its nodes are copied as they are.
 4. Nothing is recognised. The cut is then at the logits: the body computes them, and the head only reduces them.
@@ -10,7 +10,7 @@ The runner cuts the core there, into a body and a head. `find` tries these in or
 The tail is the elementwise nodes after the product: a bias, a scale, a soft cap, casts.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -119,6 +119,16 @@ class StoredTiles(Projection):
         ]
         product = parts[0] if len(parts) == 1 else copier.op.Concat(*parts, axis=1)
         return apply_tail(copier, self.tail, product, start, stop)
+
+
+def of_stored_tiles(
+    op: Ops, activation: ir.Value, width: int, vocab_size: int, tiles: Callable[[ir.Value], Iterable[ir.Value]]
+) -> ir.Value:
+    """Logits in the form that `find` takes for `StoredTiles`. `tiles` is given the hidden states as a matrix."""
+    hidden = op.Identity(activation)
+    hidden.name, hidden.type, hidden.shape = STORED_HIDDEN_NAME, activation.type, activation.shape
+    joined = op.Concat(*tiles(op.Reshape(hidden, [-1, width])), axis=1)
+    return op.Reshape(joined, op.join(op.slice(op.Shape(hidden), 0, -1, axis=0), [vocab_size]), allowzero=1)
 
 
 def find(graph: ir.Graph, attached: bool) -> Projection:

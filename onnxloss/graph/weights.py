@@ -35,19 +35,19 @@ def to_bytes(data: ir.TensorProtocol) -> np.ndarray:
 
 class _Lazy(ir.LazyTensor):
     def __init__(self, dtype: ir.DataType, shape: Sequence[int], compute: Callable[..., np.ndarray]) -> None:
-        super().__init__(lambda: ir.Tensor(_contiguous(compute(), dtype.numpy())), dtype, ir.Shape(shape))
+        super().__init__(lambda: ir.Tensor(_contiguous(np.asarray(compute()), dtype.numpy())), dtype, ir.Shape(shape))
         self.compute = compute
 
 
 def lazy(dtype: ir.DataType, shape: Sequence[int], compute: Callable[..., np.ndarray]) -> ir.TensorProtocol:
     """A weight that is computed as it is written, so that only one is in memory at a time.
 
-    `compute` may give a view, in a narrower type too.
+    `compute` may give a view, in a narrower type too, or anything else that NumPy can take for an array.
     """
     return _Lazy(dtype, shape, compute)
 
 
-def to_view(data: ir.TensorProtocol) -> np.ndarray:
+def to_view(data: ir.TensorProtocol | None) -> np.ndarray:
     """`to_array` for one who takes a part of it: a lazy weight is not yet copied into its final type and order."""
     return data.compute() if isinstance(data, _Lazy) else to_array(data)
 

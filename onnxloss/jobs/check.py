@@ -105,7 +105,7 @@ def _check(call: _CheckCall) -> Report:
         notes["diverging-layer"] = _notes_on_layers(folder, manifest, runs, results, pytorch, layer_outputs)
     notices.add([*manifest.notices, *(Notice(kind, note) for kind, own in notes.items() for note in own)])
     name = str(call.model) if isinstance(call.model, str | Path) else str(folder)
-    return Report(name, manifest.options.precision, allowed.measure, results, notices.so_far(), manifest.model.task)
+    return Report(name, manifest.precision, allowed.measure, results, notices.so_far(), manifest.model.task)
 
 
 def _runs(job: CheckJob) -> list[RunOptions]:

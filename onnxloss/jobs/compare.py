@@ -1,14 +1,15 @@
 """Can I ship this quantised, or fine-tuned, model?"""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxloss import notices
-from onnxloss.checks.compare import by_byte, by_token, limits
-from onnxloss.checks.compare.comparison import Comparison
+from onnxloss.checks.compare import base_run, by_byte, by_token, limits, saved_base
+from onnxloss.checks.compare.base_run import BaseRun
+from onnxloss.checks.compare.comparison import Comparison, Description, as_fields
 from onnxloss.checks.pages import job_summary, page
 from onnxloss.checks.pages.passages import Passages
 from onnxloss.corpus.read import sources
@@ -16,25 +17,29 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.jobs import compare_sides, inputs
 from onnxloss.jobs.compare_sides import LoadedSide, Side
 from onnxloss.notices import Notice
-from onnxloss.options.group import keywords_of
+from onnxloss.options.group import given, keywords_of
 from onnxloss.options.jobs import CompareJob
 from onnxloss.options.models import LoadOptions
-from onnxloss.options.reading import ReadOptions
-from onnxloss.options.scoring import Limits
+from onnxloss.options.reading import ReadOptions, SourceField
+from onnxloss.options.scoring import Limits, ProtocolOptions
 from onnxloss.scoring.arguments import as_corpus
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity.documents import AnyDocument
 from onnxloss.scoring.perplexity.windowed_corpus import Method
+from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store import staging
 
 _LONGEST_FILE_NAME = 200  # characters; the system refuses even to look for a much longer one
+
+# By the index of each other model: its comparison, and for a page its passages, if it has the base's vocabulary.
+Measured = tuple[dict[int, Comparison], dict[int, Passages]]
 
 
 @dataclass(frozen=True)
 class _CompareCall(CompareJob):
     base: Any = dataclasses.field()
     other: Any = dataclasses.field()
-    text: Any = dataclasses.field()
+    text: Any = None
     _: KW_ONLY
     contexts: Iterable[str] | None = None
 
@@ -45,7 +50,14 @@ def compare(call: _CompareCall) -> Comparison:
 
     `also` is one more model, or a list of them. `revision` and `subfolder` are those of `base`, and `other` has its own
     two. `adapter_base` is `load`'s `base`. Encoder-decoders need sources: `contexts`, or a file's `context_field`.
+    If `base` is a file from `save_base`, it has the text too.
     """
+    if saved_base.is_one(call.base):
+        return run_on_saved(
+            Path(call.base), call.other, call, has_text=call.text is not None or call.contexts is not None
+        )
+    if call.text is None:
+        raise OnnxLossError("Give a text to compare the models on.")
     method = Method.of(call, has_sources=call.contexts is not None or call.context_field is not None)
     return run(call.base, call.other, _documents(call), method, call)
 
@@ -64,41 +76,62 @@ def run(base: Any, other: Any, documents: Iterable[AnyDocument], method: Method,
             f"The {method.protocol.name} protocol does not weigh tokens alike, so it has no paired ratio. Use sliding."
         )
     sides = _sides(base, other, job)
-    html, markdown = (None if path is None else Path(path) for path in (job.html, job.markdown))
-    models = [side.model for side in sides if isinstance(side.model, str | Path)]
-    staging.refuse_clashes(inputs=[*models, *inputs.files_behind(documents)], outputs=[markdown])
-    staging.refuse_clashes(inputs=[], outputs=[html, markdown])
-    page.refuse_overwrite(html)
-    job_summary.ensure_appendable(markdown)
+    _refuse_outputs(sides, inputs.files_behind(documents), job)
     first, others = compare_sides.load_all(sides[0], sides[1:])
     method = first.model.engine.task.fit(method)
     with notices.gathering(first.model.allowed):
-        measured, passages = _measure(first.model, [side.model for side in others], documents, method, job)
-        named = (
-            dataclasses.replace(own, base_name=first.name, other_name=side.name, notices=side.notices + own.notices)
-            for own, side in zip(measured, others, strict=True)
-        )
-        result = _together(first, [limits.judge(own, job) for own in named])
-    if html is not None:
-        page.write_for_comparison(html, result, passages, first.model.tokenizer)
-    if markdown is not None:
-        job_summary.append(markdown, result.to_markdown())
+        measured, passages = _measure(first, others, documents, method, job)
+        result = _together(first.description, first.notices, others, measured, job)
+    return _reported(result, passages, first.model.tokenizer, job)
+
+
+def run_on_saved(base: Path, other: Any, job: CompareJob, has_text: bool) -> Comparison:
+    fixed = given(job.part(ProtocolOptions)) | given(job.part(SourceField))
+    fixed |= {name: None for name in ("save_base", "revision", "subfolder") if getattr(job, name) is not None}
+    if has_text or fixed:
+        extra = ["the text"] * has_text + [f"--{name.replace('_', '-')}" for name in fixed]
+        raise OnnxLossError(f"{base} fixes the base, the text and its windows. Leave out {' and '.join(extra)}.")
+    sides = _sides(base, other, job)
+    _refuse_outputs(sides, [], job)
+    with saved_base.opened(base, job.threads) as saved:
+        others = compare_sides.load_others(saved, sides[1:])
+        for side in others:
+            saved.refuse_unless_it_fits(side.model, side.description.name)
+        notices.repeat(saved.run.summary.notices)
+        measured, passages = _by_token(saved.run, dict(enumerate(others)), job)
+        result = _together(saved.description, saved.notices, others, measured, job)
+        return _reported(result, passages, saved.run.tokenizer, job)
+
+
+def _refuse_outputs(sides: Sequence[Side], files: Iterable[Path | None], job: CompareJob) -> None:
+    models = [side.model for side in sides if isinstance(side.model, str | Path)]
+    staging.refuse_clashes(inputs=[*models, *files], outputs=[job.markdown, job.save_base])
+    staging.refuse_clashes(inputs=[], outputs=[job.html, job.markdown, job.save_base])
+    page.refuse_overwrite(None if job.html is None else Path(job.html))
+    job_summary.ensure_appendable(None if job.markdown is None else Path(job.markdown))
+    if job.save_base is not None:
+        saved_base.refuse_overwrite(Path(job.save_base))
+
+
+def _reported(result: Comparison, passages: dict[int, Passages], tokenizer: Tokenizer, job: CompareJob) -> Comparison:
+    if job.html is not None:
+        page.write_for_comparison(Path(job.html), result, dict(sorted(passages.items())), tokenizer)
+    if job.markdown is not None:
+        job_summary.append(Path(job.markdown), result.to_markdown())
     return result
 
 
 def _measure(
-    base: Model, others: Sequence[Model], documents: Iterable[AnyDocument], method: Method, job: CompareJob
-) -> tuple[list[Comparison], dict[int, Passages]]:
-    """A comparison for each other model, and by their indices the passages of those with the base's vocabulary.
-
-    Each gets the window that it would get alone. Those that agree in it, and in vocabulary, share a run of the base.
-    """
-    groups: dict[tuple[int, bool], list[int]] = {}
+    first: LoadedSide, others: Sequence[LoadedSide], documents: Iterable[AnyDocument], method: Method, job: CompareJob
+) -> Measured:
+    """Each gets the window that it would get alone. Those with one window and vocabulary share a run of the base."""
+    base, own_window = first.model, _window(method, first.model)
+    groups: dict[tuple[int, bool], dict[int, LoadedSide]] = {} if job.save_base is None else {(own_window, True): {}}
     for index, other in enumerate(others):
-        shares_vocabulary = base.tokenizer.shares_vocabulary(other.tokenizer)
+        shares_vocabulary = base.tokenizer.shares_vocabulary(other.model.tokenizer)
         if not shares_vocabulary:
-            _refuse_for_another_vocabulary(other, job)
-        groups.setdefault((_window(method, base, other), shares_vocabulary), []).append(index)
+            _refuse_for_another_vocabulary(other.model, job)
+        groups.setdefault((_window(method, base, other.model), shares_vocabulary), {})[index] = other
     widest = max(window for window, _ in groups)
     validate = inputs.validator(base.engine.task, base.tokenizer, dataclasses.replace(method, window=widest))
     documents = inputs.validated(documents, validate)
@@ -107,19 +140,33 @@ def _measure(
 
     results: dict[int, Comparison] = {}
     passages: dict[int, Passages] = {}
-    for (window, shares_vocabulary), indices in groups.items():
-        options, models = dataclasses.replace(method, window=window), [others[index] for index in indices]
+    for (window, shares_vocabulary), members in groups.items():
+        options = dataclasses.replace(method, window=window)
         if shares_vocabulary:
-            shown = {index: Passages() for index in indices if job.html is not None}
-            observers = [own.add_pair for own in shown.values()]
-            measured = by_token.compare(base, models, documents, options, job.progress, observers)
+            save_to = job.save_base if window == own_window else None
+            with base_run.recorded(base, documents, options, job.progress, keeps_all=save_to is not None) as recorded:
+                if save_to is not None:
+                    saved_base.save(Path(save_to), recorded, job.part(ProtocolOptions), first.description, base)
+                measured, shown = _by_token(recorded, members, job)
             passages |= shown
         else:
-            measured = by_byte.compare(base, models, list(documents), options, job.progress)
-        narrow = _about_window(window, _window(method, base))
-        for index, own in zip(indices, measured, strict=True):
-            results[index] = dataclasses.replace(own, notices=narrow + own.notices)
-    return [results[index] for index in range(len(others))], dict(sorted(passages.items()))
+            models = [side.model for side in members.values()]
+            measured = dict(
+                zip(members, by_byte.compare(base, models, list(documents), options, job.progress), strict=True)
+            )
+        narrow = _about_window(window, own_window)
+        results |= {index: dataclasses.replace(own, notices=narrow + own.notices) for index, own in measured.items()}
+    return results, passages
+
+
+def _by_token(base: BaseRun, others: Mapping[int, LoadedSide], job: CompareJob) -> Measured:
+    """One after another, so that only one is in memory."""
+    passages = {index: Passages() for index in others if job.html is not None}
+    measured = {}
+    for index, side in others.items():
+        observe = passages[index].add_pair if passages else None
+        measured[index] = by_token.compare(base, side.model, side.description.name, job.progress, observe)
+    return measured, passages
 
 
 def _window(method: Method, *models: Model) -> int:
@@ -145,9 +192,20 @@ def _refuse_for_another_vocabulary(other: Model, job: CompareJob) -> None:
         )
 
 
-def _together(base: LoadedSide, variants: list[Comparison]) -> Comparison:
+def _together(
+    base: Description,
+    base_notices: list[Notice],
+    others: Sequence[LoadedSide],
+    measured: Mapping[int, Comparison],
+    job: CompareJob,
+) -> Comparison:
     """Each failure, and each notice that is about one model, says which."""
-    by_name = [(base.name, base.notices), *((variant.other_name, variant.notices) for variant in variants)]
+    variants = []
+    for index, side in enumerate(others):
+        described = as_fields("base", base) | as_fields("other", side.description)
+        own = dataclasses.replace(measured[index], **described, notices=side.notices + measured[index].notices)
+        variants.append(limits.judge(own, job))
+    by_name = [(base.name, base_notices), *((variant.other_name, variant.notices) for variant in variants)]
     about_models = {notice for _, own in by_name for notice in own}
     all_notices = [Notice(notice.kind, f"{name}: {notice.message}") for name, own in by_name for notice in own]
     all_notices += [notice for notice in notices.so_far() if notice not in about_models]

@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxloss.checks.compare.comparison import Description
+from onnxloss.checks.compare.saved_base import SavedBase
 from onnxloss.errors import OnnxLossError
 from onnxloss.exporters.load.origin import Origin
-from onnxloss.jobs.load import load_model
+from onnxloss.jobs.load import find_folder, load_model
 from onnxloss.notices import Notice, warn
 from onnxloss.options.models import LoadOptions
+from onnxloss.scoring import tasks
 from onnxloss.scoring.model import Model
 from onnxloss.store import layouts
+from onnxloss.store.gguf_location import GgufLocation
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,13 @@ class Side:
         return layouts.our_folder(self._origin.path) is not None
 
     @property
+    def is_onnx(self) -> bool:
+        return self.is_exported or (not self._origin.is_live and layouts.onnx_file(self._origin.path) is not None)
+
+    @property
     def is_adapter(self) -> bool:
         origin = self._origin
-        if origin.is_live or self.is_exported or layouts.onnx_file(origin.path) is not None:
-            return False
-        return origin.location.adapter_config_file() is not None
+        return not origin.is_live and not self.is_onnx and origin.location.adapter_config_file() is not None
 
     @property
     def lacks_tokenizer(self) -> bool:
@@ -45,22 +51,29 @@ class Side:
         origin = self._origin
         if origin.is_live or not origin.path.exists() or self.loading.tokenizer or self.is_exported or self.is_adapter:
             return False
+        if isinstance(origin.location, GgufLocation):
+            return False
         file = layouts.onnx_file(origin.path)
         folders = [origin.path, origin.location.root.folder] if file is None else layouts.folders_beside(file)
         return not any(folder.is_dir() and layouts.tokenizer_files(folder) for folder in folders)
 
     def load(self, borrowed_tokenizer: Path | None = None) -> Model:
-        """Every side is given the one tokenizer and the one base for an adapter. Each takes what it can use."""
+        """Every side is given the one tokenizer, precision and base for an adapter. Each takes what it can use."""
         if isinstance(self.model, Model):
             return self.model
         tokenizer = None if self.is_exported else self.loading.tokenizer or borrowed_tokenizer
         base = self.loading.base if self.is_adapter else None
-        return load_model(self.model, dataclasses.replace(self.loading, tokenizer=tokenizer, base=base))
+        precision = None if self.is_onnx else self.loading.precision
+        model = load_model(
+            self.model, dataclasses.replace(self.loading, tokenizer=tokenizer, base=base, precision=precision)
+        )
+        model.engine.runner.close()  # a device has opened it, to prove itself
+        return model
 
 
 @dataclass(frozen=True)
 class LoadedSide:
-    name: str
+    description: Description
     model: Model
     notices: list[Notice]  # about this model alone
 
@@ -68,20 +81,32 @@ class LoadedSide:
 def load_all(base: Side, others: Sequence[Side]) -> tuple[LoadedSide, list[LoadedSide]]:
     _refuse_unused_options([base, *others])
     base_model = base.load()
-    models = [other.load(base_model.folder if other.lacks_tokenizer else None) for other in others]
-    base_name, *names = _names([base, *others], [base_model, *models])
-    for name, model in zip(names, models, strict=True):
-        if model.task != base_model.task:
+    models = [base_model, *(other.load(base_model.folder if other.lacks_tokenizer else None) for other in others)]
+    names = _names([base, *others], models)
+    first = LoadedSide(Description.of(names[0], base_model, not base.is_onnx), base_model, base_model.notices)
+    return first, _beside(names[0], base_model.task, others, models[1:], names[1:])
+
+
+def load_others(base: SavedBase, others: Sequence[Side]) -> list[LoadedSide]:
+    _refuse_unused_options(others)
+    models = [other.load(base.lend_tokenizer() if other.lacks_tokenizer else None) for other in others]
+    return _beside(base.description.name, base.run.manifest.model.task, others, models, _names(others, models))
+
+
+def _beside(
+    base_name: str, base_task: str, sides: Sequence[Side], models: Sequence[Model], names: Sequence[str]
+) -> list[LoadedSide]:
+    borrowed = Notice("borrowed-tokenizer", f"There is no tokenizer beside it, so it was given that of {base_name}.")
+    loaded = []
+    for side, model, name in zip(sides, models, names, strict=True):
+        if model.task != base_task:
             raise OnnxLossError(
-                f"{base_name} is {base_model.engine.task.title} and {name} {model.engine.task.title}. Their figures "
+                f"{base_name} is {tasks.named(base_task).title} and {name} {model.engine.task.title}. Their figures "
                 "measure different things, and do not compare. Give models of one task."
             )
-    borrowed = Notice("borrowed-tokenizer", f"There is no tokenizer beside it, so it was given that of {base_name}.")
-    loaded = [
-        LoadedSide(name, model, [*model.notices, borrowed] if other.lacks_tokenizer else model.notices)
-        for name, model, other in zip(names, models, others, strict=True)
-    ]
-    return LoadedSide(base_name, base_model, base_model.notices), loaded
+        notices = [*model.notices, borrowed] if side.lacks_tokenizer else model.notices
+        loaded.append(LoadedSide(Description.of(name, model, not side.is_onnx), model, notices))
+    return loaded
 
 
 def _names(sides: Sequence[Side], models: Sequence[Model]) -> list[str]:
@@ -106,6 +131,9 @@ def _refuse_unused_options(sides: Sequence[Side]) -> None:
     loading = sides[0].loading
     if loading.tokenizer is not None and all(side.is_exported for side in sides):
         raise OnnxLossError("The models are exported folders, with their own tokenizers. Leave out --tokenizer.")
+    if loading.precision is not None and all(side.is_onnx and not isinstance(side.model, Model) for side in sides):
+        for side in sides:
+            find_folder(side.model, dataclasses.replace(side.loading, base=None), loading.run)  # refuses another one
     if loading.base is not None and not any(side.is_adapter for side in sides):
         raise OnnxLossError("No model here is an adapter. Leave out --adapter-base.")
     if all(isinstance(side.model, Model) for side in sides) and loading != LoadOptions():

@@ -15,7 +15,7 @@ from onnxloss.checks.parity.reference import Reference
 from onnxloss.errors import OnnxLossError, require_torch
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.scoring.text.tokenizer import Tokenizer
-from onnxloss.store.location import Location
+from onnxloss.store.gguf_location import locate
 from onnxloss.store.manifest import Manifest, ModelFacts, Source
 
 LayerOutputs = Callable[[np.ndarray], list[np.ndarray]]  # from one row's ids to its hidden states after each layer
@@ -88,7 +88,7 @@ def _recorded_origin(folder: Path, manifest: Manifest, trust_remote_code: bool) 
         raise OnnxLossError(f"The recorded source, {path}, is gone. Pass --reference or --reference-file.")
     if source.base is not None and _is_gone(Path(source.base)):
         raise OnnxLossError(f"The adapter's base, {source.base}, is gone. Pass --reference {path} --base NEW_PLACE.")
-    base = None if source.base is None else Location(source.base, source.base_revision)
+    base = None if source.base is None else locate(source.base, source.base_revision)
     return Origin(source.name, source.revision, source.subfolder, base, trust_remote_code)
 
 

@@ -24,7 +24,7 @@ from onnxloss.runtime import backends
 from onnxloss.scoring import tasks
 from onnxloss.scoring.model import Model
 from onnxloss.store import cache, layouts, staging
-from onnxloss.store.manifest import MANIFEST_FILE, Manifest, read_manifest
+from onnxloss.store.manifest import MANIFEST_FILE, QUANTISED, Manifest, read_manifest
 
 # Part of each cached folder's name. Raise it when earlier releases' exports may be wrong: every cached model is then
 # exported again.
@@ -95,7 +95,9 @@ def _checked(folder: Path, options: LoadOptions) -> Path:
     task, stored, wanted = manifest.model.task, manifest.options.precision, options.precision
     if options.task is not None and options.task != task:
         raise tasks.named(task).is_not(options.task, "This")
-    if wanted not in (None, stored):
+    if stored == QUANTISED:
+        precision.refuse_for_quantised_source(wanted, manifest.precision)
+    elif wanted not in (None, stored):
         raise OnnxLossError(
             f"This model is stored in {stored}. For {wanted}, export its source with --precision {wanted}."
         )

@@ -1,6 +1,5 @@
 """What the cache of exports is keyed by. Each source has a name, and a state that changes when any result could."""
 
-import dataclasses
 import importlib.util
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from onnxloss.errors import require_torch
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.store import cache, layouts, model_config, tokenizer_files
+from onnxloss.store.gguf_location import GgufLocation, locate
 from onnxloss.store.location import Location
 from onnxloss.store.manifest import CONFIG_FILE, TOKENIZER_CONFIG_FILE, Manifest, Source
 
@@ -28,7 +28,7 @@ def of_named_model(origin: Origin) -> NameAndState:
 
 
 def _of_location(location: Location) -> NameAndState:
-    name = str(dataclasses.replace(location, name=location.recorded_name))
+    name = str(Location(location.recorded_name, subfolder=location.subfolder))
     if location.revision is not None:
         name += f"@{location.revision}"
     return name, (location.state(), location.root.tokenizer_state())  # a subfolder may take the tokenizer above it
@@ -81,7 +81,9 @@ def of_tokenizer(tokenizer: Any, trust_remote_code: bool) -> NameAndState:
         own = hf_tokenizer.load(Origin(None), tokenizer).tokenizer
         return hf_tokenizer.digest(own), own.chat_template or None
     path = Path(tokenizer)
-    location = Location(str(path.parent if path.is_file() else tokenizer))
+    location = locate(str(tokenizer))
+    if path.is_file() and not isinstance(location, GgufLocation):
+        location = Location(str(path.parent))
     name = f"{tokenizer}+code" if trust_remote_code and _has_own_code(location) else str(tokenizer)
     return name, (location.tokenizer_state(), cache.stamp([path] if path.is_file() else []))
 

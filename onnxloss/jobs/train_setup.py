@@ -78,6 +78,8 @@ def load(model: Any, corpus: Any, options: TrainJob) -> Setup:
             origin = Origin(rebuilt, base=origin.base)
         module = loading.for_export(loading.load(origin), origin)
     _refuse_other_tasks(kinds.task_of_model(module))
+    if lazy_weights.is_quantised(module):
+        raise artifacts.quantised_error()
     lazy_weights.replace_all(module, lazy_weights.values)
     if corpus_is_text and not found.can_be_saved:
         raise OnnxLossError(f"Training on text needs a tokenizer. {found.problem or 'Pass --tokenizer.'}")

@@ -48,11 +48,6 @@ class ExportOptions(Group):
     ] = True
     for_training: Annotated[bool, _form("Also write the files that onnxruntime-training loads.")] = False
 
-    @property
-    def is_written_twice(self) -> bool:
-        """Whether it is made from a proved folder in the plain form. --long needs what the proof found."""
-        return self.precision != ExportOptions.precision or self.single_file or self.long
-
     def refuse_what_cannot_be_exported(self) -> None:
         """An attached graph may have any opset."""
         if self.opset not in _OPSETS:

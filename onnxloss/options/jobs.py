@@ -144,6 +144,12 @@ class CompareJob(Job, LoadOptions, SourceField, ProtocolOptions, Limits):
         Flag("Also write a web page with the verdict, charts, and the passages that changed most.", typed=Path),
     ] = None
     markdown: Annotated[str | Path | None, Flag(MARKDOWN_HELP, typed=Path)] = None
+    save_base: Annotated[
+        str | Path | None,
+        Flag(
+            "Also store BASE's predictions, with the text. That file can later stand in for both.", "FILE", typed=Path
+        ),
+    ] = None
     revision: Annotated[str | None, finding("The branch, tag or commit of BASE on the Hub.")] = None
     subfolder: Annotated[str | None, finding("The folder inside BASE that holds the model.")] = None
     other_revision: Annotated[str | None, finding("The branch, tag or commit of OTHER on the Hub.")] = None

@@ -9,7 +9,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,27 +20,17 @@ import numpy as np
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, QUERY_BLOCKS, BodySignature, Reduction
 from onnxloss.options.models import MappedWeights, RunOptions
-from onnxloss.runtime import backends, blocks, installation, lowered
+from onnxloss.runtime import backends, blocks, heads, installation, lowered
 from onnxloss.runtime.backends.backend import Backend
 from onnxloss.runtime.batch import AnyBatch, Batch
 from onnxloss.runtime.embedding_reader import EmbeddingReader
+from onnxloss.runtime.heads import Head, HiddenStates, TargetValues
 from onnxloss.runtime.question import Question
 from onnxloss.runtime.session import Session
 from onnxloss.store import identity
 from onnxloss.store.manifest import MANIFEST_FILE, WEIGHTS_FILE, Manifest, read_manifest
 
-TargetValues = dict[str, np.ndarray]  # for each name in a `Reduction`, an array with one entry for each target
-
 _MOST_SLICE_HALVINGS = 3
-
-
-@dataclass(frozen=True)
-class HiddenStates:
-    """What the body gave for one batch."""
-
-    head_inputs: Mapping[str, Any]  # arrays, or values that are still on the GPU
-    hidden_indices: np.ndarray  # [targets]: which vector of the flattened hidden states predicts each target
-    target_ids: np.ndarray  # [targets]
 
 
 @dataclass(frozen=True)
@@ -99,6 +89,24 @@ class Runner:
             self._slice_halvings += can_halve
         return can_halve
 
+    @property
+    def is_open(self) -> bool:
+        return self._sessions is not None
+
+    def close(self) -> None:
+        """Let go of the weights. They load again when needed."""
+        with self._lock:
+            self._sessions = None
+
+    def head(self) -> Head:
+        """If the runner is not open, the body stays out of memory."""
+        reduction = Reduction.LOG_PROBS
+        if self.is_open:
+            return Head(self._head_for(reduction), self.slice_size(reduction))
+        self._refresh()
+        graph = reduction if reduction.name in self._lowered.heads else Reduction.LOSS
+        return Head(self._open_head(graph, self.options, takes_turns=True), self.slice_size(reduction))
+
     def close_other_heads(self) -> None:
         """Each holds a copy of the output projection. They open again when needed."""
         with self._lock:
@@ -128,7 +136,7 @@ class Runner:
         """The values for each batch's targets. Pass at most `batches_at_once` batches, the largest first."""
         reduction = question.reduction
         slices = [
-            (number, self._head_feeds(states, targets, question))
+            (number, heads.feeds(states, targets, question))
             for number, states in enumerate(self.run_bodies(batches))
             for targets in cut_into_slices(np.arange(len(states.target_ids)), self.slice_size(reduction))
         ]
@@ -138,7 +146,7 @@ class Runner:
         for start in range(0, len(slices), at_once):
             numbers, all_feeds = zip(*slices[start : start + at_once], strict=True)
             for number, outputs in zip(numbers, self._head_for(reduction).run_together(all_feeds), strict=True):
-                parts[number].append(_asked_values(outputs, reduction))
+                parts[number].append(heads.asked_values(outputs, reduction))
         return [{name: np.concatenate([part[name] for part in own]) for name in reduction.value} for own in parts]
 
     def slice_size(self, reduction: Reduction) -> int:
@@ -165,8 +173,8 @@ class Runner:
 
     def run_head(self, states: HiddenStates, targets: np.ndarray, question: Question) -> TargetValues:
         """The values for one slice: `targets` indexes the targets of `states`."""
-        outputs = self._head_for(question.reduction).run(self._head_feeds(states, targets, question))
-        return _asked_values(outputs, question.reduction)
+        outputs = self._head_for(question.reduction).run(heads.feeds(states, targets, question))
+        return heads.asked_values(outputs, question.reduction)
 
     def _body_feeds(self, batch: AnyBatch) -> dict[str, Any]:
         self.backend.refuse_batch(batch, self.signature, self.folder, self.options)
@@ -174,34 +182,13 @@ class Runner:
         feeds: dict[str, Any] = dict(batch.inputs)
         if isinstance(batch, Batch):
             feeds[ONE_TEXT_A_ROW] = np.array([batch.has_one_text_a_row])
-            if heads := sessions.signature.bounded_heads:
-                feeds[QUERY_BLOCKS] = blocks.query_blocks(batch, heads, self.backend.buffer_bytes)
+            if head_count := sessions.signature.bounded_heads:
+                feeds[QUERY_BLOCKS] = blocks.query_blocks(batch, head_count, self.backend.buffer_bytes)
             for span in sessions.signature.block_spans:
                 feeds |= blocks.block_inputs(batch, span)
         if sessions.embeddings is not None:
             feeds |= sessions.embeddings.body_inputs(batch.every_id)
         return feeds
-
-    def _head_feeds(self, states: HiddenStates, targets: np.ndarray, question: Question) -> dict[str, Any]:
-        reduction = question.reduction
-        positions = states.hidden_indices[targets]
-        if reduction is Reduction.LOG_PROBS:  # `log_probs` has a line for each position, so give each target its own
-            slice_indices = np.arange(len(positions))
-        else:  # the targets of one position share its logits
-            positions, slice_indices = np.unique(positions, return_inverse=True)
-        kept_positions = 0 if reduction is Reduction.LOSS else len(positions)
-        return {
-            **states.head_inputs,
-            "positions": positions,
-            "slice_indices": slice_indices.astype(np.int64),
-            "target_ids": states.target_ids[targets],
-            "kept_positions": np.array([kept_positions], np.int64),
-            "top_k": np.array([question.top_k], np.int64),
-            "token_sets": question.token_sets,
-            "want_details": np.array(reduction in (Reduction.DETAILS, Reduction.ALTERNATIVES)),
-            "want_alternatives": np.array(reduction is Reduction.ALTERNATIVES),
-            "want_log_probs": np.array(reduction is Reduction.LOG_PROBS),
-        }
 
     @property
     def _head_has_threads(self) -> bool:
@@ -230,13 +217,16 @@ class Runner:
             unfused=self.backend.lowering.unfused,
         )
 
+    def _refresh(self) -> None:
+        """The lowered graphs hold offsets into the weights file as it was when they were made."""
+        self.ensure_same_model()
+        if identity.of_files(self.folder) != self.loaded_stamp:
+            self._lowered = lowered.lower(self.folder, self.manifest, self.backend.lowering)
+
     def _open(self) -> Sessions:
         if self._was_forked_from_device:
             raise OnnxLossError('A forked process cannot use its parent\'s device. Start workers with "spawn".')
-        self.ensure_same_model()
-        # The lowered graphs hold offsets into the weights file as it was when they were made.
-        if identity.of_files(self.folder) != self.loaded_stamp:
-            self._lowered = lowered.lower(self.folder, self.manifest, self.backend.lowering)
+        self._refresh()
         signature = self._lowered.signature
         tables = signature.embedding_tables
         embeddings = EmbeddingReader(self.folder / WEIGHTS_FILE, tables) if tables else None
@@ -274,15 +264,6 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):  # Windows has no fork
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _asked_values(head_outputs: Mapping[str, np.ndarray], reduction: Reduction) -> TargetValues:
-    if np.isnan(head_outputs["loss"]).any():
-        raise OnnxLossError(
-            "The model gave NaN. In fp16 that is an overflow: export in fp32. Otherwise its "
-            "weights are damaged: run `onnxloss check`."
-        )
-    return {name: head_outputs[name] for name in reduction.value}
 
 
 def another_model(folder: Path) -> OnnxLossError:

@@ -38,10 +38,10 @@ class _Held:
     """A session, or a value on a device. Any thread may drop it, so it is freed in the backend's turn."""
 
     def __init__(self, item: Any, backend: Backend) -> None:
-        self.item, self._turn = item, backend.turn()
+        self.item, self.turn = item, backend.turn()
 
     def __del__(self) -> None:
-        with self._turn:
+        with self.turn:
             del self.item
 
 
@@ -167,3 +167,10 @@ class Session:
 
 def _item(fed: Any) -> Any:
     return fed.item if isinstance(fed, _Held) else fed
+
+
+def on_the_host(result: Any) -> np.ndarray:
+    if not isinstance(result, _Held):
+        return result
+    with result.turn:
+        return result.item.numpy()

@@ -82,7 +82,7 @@ class Model:
         )
 
     def __repr__(self) -> str:
-        return f"<onnxloss.Model {self.folder} ({self.manifest.options.precision}, {self.path})>"
+        return f"<onnxloss.Model {self.folder} ({self.manifest.precision}, {self.path})>"
 
     @property
     def path(self) -> str:
@@ -183,6 +183,16 @@ class Model:
             self._needs_proof = False
         self.engine.runner.open()
         return self
+
+    @contextlib.contextmanager
+    def in_memory(self) -> Iterator[Engine]:
+        """Afterwards the weights leave memory again, unless they were there before."""
+        was_open = self.engine.runner.is_open
+        try:
+            yield self.open().engine
+        finally:
+            if not was_open:
+                self.engine.runner.close()
 
     @contextlib.contextmanager
     def gathering(self, allow: notices.Words = None) -> Iterator[None]:

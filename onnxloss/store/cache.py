@@ -1,9 +1,10 @@
 """The cache.
 
-`exports/` holds folders that were made on the way to a score, `lowered/` the runner's graphs, and `proofs/` the
-verdicts on devices.
+`exports/` holds folders that were made on the way to a score, `lowered/` the runner's graphs, `proofs/` the verdicts
+on devices, and `tokenizers/` those that a saved base has lent to a model.
 """
 
+import contextlib
 import hashlib
 import os
 import shutil
@@ -57,3 +58,11 @@ def clear() -> None:
         remove(folder)
     for file in (*root().glob("lowered/*"), *root().glob("proofs/*")):
         file.unlink(missing_ok=True)
+    shutil.rmtree(root() / "tokenizers", ignore_errors=True)
+
+
+def scratch() -> Path | None:
+    """Where large temporary files go, since /tmp is often in memory. None, if the cache is read-only, means there."""
+    with contextlib.suppress(OSError):
+        root().mkdir(parents=True, exist_ok=True)
+    return root() if os.access(root(), os.W_OK) else None

@@ -35,6 +35,11 @@ def of_contents(folder: Path) -> dict[str, str]:
     return _digests(folder, *_GRAPHS, *_SETTINGS)
 
 
+def settings_files(folder: Path) -> list[Path]:
+    """Its tokenizer's, its chat templates and its config."""
+    return _files(folder, *_SETTINGS)
+
+
 def of_model(folder: Path, manifest: Manifest) -> str:
     """The same for a copy of the folder, and for a second export of one source. The source stands for the weights."""
     parts = map(given, (manifest.source, manifest.options, manifest.model, manifest.capabilities))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.store.manifest import CORE_FILE, MANIFEST_FILE, MODEL_FILE
+from onnxloss.store.model_config import QUANTISATION_FILES
 
 _OPTIMUM_DECODERS = ("decoder_model.onnx", "decoder_model_merged.onnx")  # those that take a whole text, best first
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin")
@@ -14,7 +15,7 @@ _SETTINGS_PREFIXES = (
     "generation_config",
     "genai_config",
     "adapter_config",
-    "hf_quant_config",
+    *QUANTISATION_FILES,
     "modules.json",
 )
 _TOKENIZER_PREFIXES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "tekken")

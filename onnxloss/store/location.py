@@ -93,6 +93,10 @@ class Location:
         path = self.fetch(CONFIG_FILE) or self.fetch(ADAPTER_CONFIG_FILE)
         if path is None:
             self._ensure_sure_of(CONFIG_FILE)
+            if ggufs := sorted(name for name in self.files if name.lower().endswith(".gguf")):
+                raise OnnxLossError(
+                    f"{self} holds GGUF files: {', '.join(ggufs)}. Name one by its type, as in {self.name}:Q4_0."
+                )
             raise OnnxLossError(
                 f"{self} has no {CONFIG_FILE}. Give an exported folder, an ONNX file, a transformers model or a LoRA "
                 "adapter. If the model is in a folder inside it, name that with --subfolder."

@@ -18,6 +18,7 @@ from onnxloss.options.exporting import ExportOptions
 from onnxloss.version import library_versions
 
 CAUSAL = "causal"  # the task of a folder or a file that names none
+QUANTISED = "quantised"  # the precision of a folder that keeps the codes of a quantised source
 FORMAT_VERSION = 2
 MANIFEST_FILE = "onnxloss.json"
 MODEL_FILE = "model.onnx"
@@ -115,8 +116,15 @@ class Manifest:
     trainable: list[str] = field(default_factory=list)  # the parameters that the training files train
     drift: dict[str, Any] | None = None  # how far fp16 or int8 moved the losses
     parameter_count: int | None = None  # of the source, each tied weight once; None for an attached or an older folder
+    source_format: str | None = None  # how the source stores its weights, such as "bf16" or "GGUF Q4_K_M"
+    source_bytes: int | None = None  # and their size there
     versions: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)  # those that we wrote, and so may replace
+
+    @property
+    def precision(self) -> str:
+        """As results name it."""
+        return str(self.source_format) if self.options.precision == QUANTISED else self.options.precision
 
 
 def format_version(task: str) -> int:

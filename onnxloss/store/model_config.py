@@ -10,6 +10,8 @@ from onnxloss.store.manifest import CONFIG_FILE, GENERATION_CONFIG_FILE
 
 Config = Mapping[str, Any]
 CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+# Where older quantisers put their settings, each with the `quant_method` that it stands for.
+QUANTISATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 GREEDY_DEFAULTS: dict[str, Any] = {  # the settings of transformers' `generate` that can change a greedy text
     "eos_token_id": None,
     "repetition_penalty": 1,

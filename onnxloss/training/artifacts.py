@@ -119,3 +119,7 @@ def _native_log_hidden() -> Iterator[None]:
     finally:
         os.dup2(original, _STANDARD_ERROR)
         os.close(original)
+
+
+def quantised_error() -> OnnxLossError:
+    return OnnxLossError("Training needs floating-point weights. Give the model that this one was quantised from.")

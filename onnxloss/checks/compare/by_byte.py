@@ -63,7 +63,7 @@ class _Run:
 
     def own_figures(self, nll: float, byte_count: int) -> OwnFigures:
         result = self.result
-        return OwnFigures(self.model, result.perplexity, nll / math.log(2) / byte_count, result.tokens / result.seconds)
+        return OwnFigures(result.perplexity, nll / math.log(2) / byte_count, result.tokens / result.seconds)
 
 
 def compare(
@@ -72,15 +72,16 @@ def compare(
     def run(model: Model, bos: bool | None) -> _Run:
         texts: list[WindowedText] = []
         losses: list[np.ndarray] = []
-        result = measure_perplexity(
-            model.open().engine,
-            model.tokenizer,
-            documents,
-            dataclasses.replace(options, bos=bos),
-            show_progress,
-            observe=lambda _, own: losses.append(own),
-            observe_text=texts.append,
-        )
+        with model.in_memory() as engine:
+            result = measure_perplexity(
+                engine,
+                model.tokenizer,
+                documents,
+                dataclasses.replace(options, bos=bos),
+                show_progress,
+                observe=lambda _, own: losses.append(own),
+                observe_text=texts.append,
+            )
         return _Run(model, result, texts, losses)
 
     run_base = functools.cache(functools.partial(run, base))
@@ -98,7 +99,7 @@ def compare(
             raise OnnxLossError("The two models score no text in common. Give longer texts, or --protocol sliding.")
         figures = base_run.own_figures(nlls[0], byte_count), other_run.own_figures(nlls[1], byte_count)
         told = [_TOKENIZERS_DIFFER, *([_BOTH_GET_BOS] if bos else []), *own_notices]
-        comparisons.append(comparison_of(*figures, base_run.result.tokens, options.protocol, windowing, told))
+        comparisons.append(comparison_of(*figures, other, base_run.result.tokens, options.protocol, windowing, told))
     return comparisons
 
 

@@ -1,27 +1,24 @@
-"""Compare models with a base whose vocabulary they share, token by token over a corpus."""
+"""Compare a model with a base whose vocabulary it shares, token by token over a corpus."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from onnxloss import progress
 from onnxloss.checks.compare import side_by_side
+from onnxloss.checks.compare.base_run import BaseRun, Pace
 from onnxloss.checks.compare.comparison import Comparison, OwnFigures, comparison_of
-from onnxloss.checks.compare.side_by_side import PairedTargets
+from onnxloss.checks.compare.side_by_side import PairedTargets, Side, States
 from onnxloss.checks.compare.tokenizer_watch import TokenizerWatch
 from onnxloss.notices import Notice
 from onnxloss.scoring.model import Model
-from onnxloss.scoring.perplexity.documents import AnyDocument
-from onnxloss.scoring.perplexity.protocols import WindowedText
 from onnxloss.scoring.perplexity.totals import Totals, exp, warn_if_guessing
-from onnxloss.scoring.perplexity.windowed_corpus import Method, WindowedCorpus
-from onnxloss.scoring.request import Request, count_targets, in_groups
+from onnxloss.scoring.request import Request, count_targets
 
 PairObserver = Callable[[Request, PairedTargets], None]  # is shown each request and one model's figures, in order
-
-_GROUP_TOKENS = 512  # requests run together until they have this many ids
 
 
 class _Tally:
@@ -69,63 +66,48 @@ class _Tally:
         )
 
 
-def compare(
-    base: Model,
-    others: Sequence[Model],
-    documents: Iterable[AnyDocument],
-    options: Method,
-    show_progress: bool,
-    observers: Sequence[PairObserver] = (),
-) -> list[Comparison]:
-    """Every model scores the base tokenizer's ids. A comparison fails if the other's own would differ.
+def compare(base: BaseRun, other: Model, title: str, show_progress: bool, observe: PairObserver | None) -> Comparison:
+    """It scores the base tokenizer's ids, and fails if its own would differ."""
+    summary, protocol = base.summary, base.method.protocol
+    watch = TokenizerWatch(base.tokenizer, other.tokenizer, protocol, [base.manifest, other.manifest])
+    for text in base.texts():
+        watch.observe(text)
+    tally, base_pace, other_pace = _Tally(protocol.stderr_units), Pace(), Pace()
+    with base.opened() as (base_head, groups), other.in_memory() as engine:
 
-    `observers` has one for each other model, or none.
-    """
-    watches = [TokenizerWatch(base.tokenizer, other.tokenizer, options.protocol) for other in others]
+        def run(requests: list[Request], states: States) -> list[PairedTargets]:
+            started = time.perf_counter()
+            own, of_base = Side(States.of(engine, requests), engine.runner.head()), Side(states, base_head)
+            own.seconds = time.perf_counter() - started
+            all_paired = side_by_side.run(of_base, own, requests)
+            base_pace.add(count_targets(requests), of_base.seconds)
+            other_pace.add(count_targets(requests), own.seconds)
+            return all_paired
 
-    def watch_all(windowed: WindowedText) -> None:
-        for watch in watches if windowed.requests else ():
-            watch.observe(windowed)
-
-    corpus = WindowedCorpus(documents, base.tokenizer, base.manifest.model.context_length, options, watch_all)
-    base_engine, other_engines = base.open().engine, [other.open().engine for other in others]
-    tallies = [_Tally(options.protocol.stderr_units) for _ in others]
-    timed_targets, seconds = 0, np.zeros(1 + len(others))
-    with progress.bar("Comparing tokens", corpus.target_count, show_progress) as advance:
-        for number, group in enumerate(in_groups(corpus.requests, _GROUP_TOKENS)):
-            run = side_by_side.run(base_engine, other_engines, group)
-            for request, all_paired in zip(group, run.by_request, strict=True):
-                for tally, paired in zip(tallies, all_paired, strict=True):
+        with progress.bar(f"Comparing {title}", summary.tokens, show_progress) as advance:
+            for requests, states in groups:
+                for request, paired in zip(requests, run(requests, states), strict=True):
                     tally.add(paired, request.text_number)
-                for observe, paired in zip(observers, all_paired, strict=False):
-                    observe(request, paired)
-            if number > 0:  # a session's first run mostly claims memory, so it is not timed
-                timed_targets += count_targets(group)
-                seconds += run.seconds
-            advance(count_targets(group))
-        if not timed_targets:  # there was just one group, so it runs again to be timed
-            timed_targets = count_targets(group)
-            seconds += side_by_side.run(base_engine, other_engines, group).seconds
+                    if observe is not None:
+                        observe(request, paired)
+                advance(count_targets(requests))
+            if not other_pace.targets:
+                run(requests, states)
 
-    def own_figures(model: Model, losses: Totals, own_seconds: float) -> OwnFigures:
-        return OwnFigures(model, exp(losses.mean), corpus.bits_per_byte(losses.sum), timed_targets / own_seconds)
+    def own_figures(losses: Totals, speed: float | None) -> OwnFigures:
+        return OwnFigures(exp(losses.mean), summary.bits_per_byte(losses.sum), speed)
 
-    count = tallies[0].base_losses.count
-    warn_if_guessing(tallies[0].base_losses.sum, count, base.manifest.model.vocab_size)
-    corpus.row_counts.tell("text")
-    base_seconds, *others_seconds = seconds.tolist()
-    comparisons = []
-    for other, tally, watch, own_seconds in zip(others, tallies, watches, others_seconds, strict=True):
-        of_base = own_figures(base, tally.base_losses, base_seconds)
-        of_other = own_figures(other, tally.other_losses, own_seconds)
-        notices = watch.notices + _about_unshared_ids(base, other, tally.unshared.mean)
-        comparison = comparison_of(of_base, of_other, count, options.protocol, corpus.windowing, notices)
-        comparisons.append(dataclasses.replace(tally.add_figures_to(comparison), failures=watch.failures))
-    return comparisons
+    vocab_size = base.manifest.model.vocab_size
+    warn_if_guessing(tally.base_losses.sum, summary.tokens, vocab_size)
+    base_speed = None if base.body_pace is None else 1 / (base.body_pace.per_target + base_pace.per_target)
+    figures = own_figures(tally.base_losses, base_speed), own_figures(tally.other_losses, 1 / other_pace.per_target)
+    notices = watch.notices + _about_unshared_ids(vocab_size - other.manifest.model.vocab_size, tally.unshared.mean)
+    comparison = comparison_of(*figures, other, summary.tokens, protocol, summary.windowing, notices)
+    return dataclasses.replace(tally.add_figures_to(comparison), failures=watch.failures)
 
 
-def _about_unshared_ids(base: Model, other: Model, nats: float) -> list[Notice]:
-    extra = base.manifest.model.vocab_size - other.manifest.model.vocab_size
+def _about_unshared_ids(extra: int, nats: float) -> list[Notice]:
+    """`extra` is how many more the base has."""
     if not extra:
         return []
     who = f"The base predicts {extra:,} id(s) that it lacks" if extra > 0 else f"It predicts {-extra:,} more id(s)"

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxloss.checks.pages import job_summary
+from onnxloss.graph import precision
 from onnxloss.notices import Notice
 from onnxloss.scoring import tasks
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity.protocols import Protocol
 from onnxloss.scoring.perplexity.windows import Windowing
-from onnxloss.store.manifest import CAUSAL, MODEL_FILE, WEIGHTS_FILE
+from onnxloss.store.manifest import CAUSAL, MODEL_FILE, QUANTISED, WEIGHTS_FILE
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,8 @@ class Comparison:
     other_perplexity: float
     base_bits_per_byte: float
     other_bits_per_byte: float
-    base_tokens_per_second: float
+    base_tokens_per_second: float | None  # None for a base that was saved
     other_tokens_per_second: float
-    base_bytes: int  # the model's size on disk
-    other_bytes: int
-    base_precision: str
-    other_precision: str
     tokens: int
     protocol: str
     window: int
@@ -50,6 +47,12 @@ class Comparison:
     top1_agreement: float | None = None
     probability_change_mean: float | None = None
     probability_change_rms: float | None = None
+    base_format: str = ""  # how its weights are stored: in its source, if that is what was named
+    other_format: str = ""
+    base_precision: str = ""  # of the folder that ran
+    other_precision: str = ""
+    base_bytes: int = 0  # its size in that format
+    other_bytes: int = 0
     base_bits_per_weight: float | None = None  # None if its folder does not say how many weights it has
     other_bits_per_weight: float | None = None
     base_name: str = "base"
@@ -130,10 +133,10 @@ class Comparison:
         own = {name.removeprefix(f"{side}_"): value for name, value in vars(self).items() if name.startswith(side)}
         return {
             "": own["name"],
-            "Precision": own["precision"],
+            "Format": own["format"],
             self.figure_name("Perplexity"): f"{own['perplexity']:.4f}",
             self.figure_name("Bits per byte"): f"{own['bits_per_byte']:.4f}",
-            "Tokens a second": f"{own['tokens_per_second']:,.0f}",
+            "Tokens a second": "not run" if own["tokens_per_second"] is None else f"{own['tokens_per_second']:,.0f}",
             "Size": f"{own['bytes'] / 1e6:,.1f} MB",
             "Bits per weight": "unknown" if own["bits_per_weight"] is None else f"{own['bits_per_weight']:.2f}",
         }
@@ -164,38 +167,61 @@ class Comparison:
 class OwnFigures:
     """What is measured of one model alone."""
 
-    model: Model
     perplexity: float
     bits_per_byte: float
-    tokens_per_second: float
+    tokens_per_second: float | None
 
-    def as_fields(self, side: str) -> dict[str, Any]:
-        files = (self.model.folder / name for name in (MODEL_FILE, WEIGHTS_FILE))
-        size, count = sum(file.stat().st_size for file in files if file.exists()), self.model.manifest.parameter_count
-        return {
-            f"{side}_perplexity": self.perplexity,
-            f"{side}_bits_per_byte": self.bits_per_byte,
-            f"{side}_tokens_per_second": self.tokens_per_second,
-            f"{side}_bytes": size,
-            f"{side}_bits_per_weight": 8 * size / count if count else None,
-            f"{side}_precision": self.model.manifest.options.precision,
-        }
+
+@dataclass(frozen=True)
+class Description:
+    """What the table says of a model before anything is measured."""
+
+    name: str
+    format: str
+    precision: str
+    bytes: int
+    bits_per_weight: float | None
+
+    @classmethod
+    def of(cls, name: str, model: Model, was_named_by_source: bool) -> "Description":
+        """A folder that computes exactly what its source says stands for that source."""
+        manifest, files = model.manifest, (model.folder / name for name in (MODEL_FILE, WEIGHTS_FILE))
+        form, size = manifest.precision, sum(file.stat().st_size for file in files if file.exists())
+        is_its_source = precision.of(manifest).is_exact and was_named_by_source
+        if (
+            (is_its_source or manifest.options.precision == QUANTISED)
+            and manifest.source_format
+            and manifest.source_bytes
+        ):
+            form, size = manifest.source_format, manifest.source_bytes
+        count = manifest.parameter_count
+        return cls(name, form, manifest.precision, size, 8 * size / count if count else None)
+
+
+def as_fields(side: str, values: OwnFigures | Description) -> dict[str, Any]:
+    return {f"{side}_{name}": value for name, value in vars(values).items()}
 
 
 def comparison_of(
-    base: OwnFigures, other: OwnFigures, tokens: int, protocol: Protocol, windowing: Windowing, notices: list[Notice]
+    base: OwnFigures,
+    other: OwnFigures,
+    other_model: Model,
+    tokens: int,
+    protocol: Protocol,
+    windowing: Windowing,
+    notices: list[Notice],
 ) -> Comparison:
     return Comparison(
         passed=True,  # until the job holds it to the user's limits
-        **base.as_fields("base"),
-        **other.as_fields("other"),
+        **as_fields("base", base),
+        **as_fields("other", other),
         tokens=tokens,
         protocol=protocol.name,
         window=windowing.window,
         stride=windowing.stride,
-        provider=base.model.engine.runner.options.provider,
+        provider=other_model.engine.runner.options.provider,
         notices=notices,
         turns=protocol.turns,
-        task=base.model.task,
+        task=other_model.task,
         masking=protocol.masking,
     )

@@ -1,19 +1,17 @@
-"""Run the same requests through a base and other models, and compare their predictions target by target.
+"""Compare two models' predictions for the same requests, target by target.
 
-Each model batches the requests in its own way and runs its body. Then every head gives the log-probabilities of
+Each model has batched the requests in its own way, and run its body. Here both heads give the log-probabilities of
 the same slice of targets, which are reduced at once. So memory follows the slice, and not the window.
 """
 
-import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxloss.graph.contract import Reduction
-from onnxloss.runtime import question
-from onnxloss.runtime.runner import HiddenStates, TargetValues, cut_into_slices
+from onnxloss.runtime.heads import Head, HiddenStates, TargetValues
+from onnxloss.runtime.runner import cut_into_slices
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request, count_targets
 
@@ -36,94 +34,58 @@ class PairedTargets:
 
 
 @dataclass(frozen=True)
-class PairedRun:
-    by_request: list[list[PairedTargets]]  # each has one entry for each other model
-    seconds: list[float]  # that the base ran, and then each other model
-
-
-def run(base: Engine, others: Sequence[Engine], requests: Sequence[Request]) -> PairedRun:
-    """The base runs once. Every model's hidden states are held for all of `requests`, so pass few at a time."""
-    parts = [part for request in requests for part in request.parts()]
-    base_side, *other_sides = [_Side(engine, parts) for engine in (base, *others)]
-    count = count_targets(requests)
-    all_paired = [
-        PairedTargets(
-            base_loss=np.empty(count, np.float32),
-            other_loss=np.empty(count, np.float32),
-            kl=np.empty(count, np.float32),
-            unshared=np.empty(count, np.float32),
-            same_top1=np.empty(count, bool),
-        )
-        for _ in others
-    ]
-    base_seconds = None
-    for slices, members in _by_slices(base_side, other_sides):
-        for targets in slices:
-            base_values = base_side.run_head(targets)
-            for index in members:
-                _compare_slice(base_values, other_sides[index].run_head(targets), targets, into=all_paired[index])
-            del base_values  # or they would be held beside the next slice's
-        base_seconds = base_seconds or base_side.seconds  # its head may run again, for other slices
-
-    by_request = [[paired[start:stop] for paired in all_paired] for start, stop in _target_ranges(requests)]
-    return PairedRun(by_request, [base_seconds or 0.0, *(side.seconds for side in other_sides)])
-
-
-class _Side:
+class States:
     """One model's hidden states for some requests. Their targets are numbered through, request after request."""
 
-    def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
-        self._runner = engine.runner
-        self.slice_size = engine.runner.slice_size(Reduction.LOG_PROBS)
-        self._states: list[HiddenStates] = []  # for each batch
-        self.batch_of_target = np.empty(count_targets(requests), np.int64)
-        self._index_in_batch = np.empty_like(self.batch_of_target)
-        self.seconds = 0.0
+    batches: list[HiddenStates]
+    batch_of_target: np.ndarray
+    index_in_batch: np.ndarray
 
-        ranges = _target_ranges(requests)
-        with self._timed():
-            for targets_of, states in engine.run_batches(requests, self._runner.run_bodies):
-                for request_number, indices_in_batch in targets_of.items():
-                    start, stop = ranges[request_number]
-                    self.batch_of_target[start:stop] = len(self._states)
-                    self._index_in_batch[start:stop] = indices_in_batch
-                self._states.append(states)
+    @classmethod
+    def of(cls, engine: Engine, requests: Sequence[Request]) -> "States":
+        """All are held, so pass few requests at a time."""
+        parts = [part for request in requests for part in request.parts()]
+        states, ranges = cls([], *np.empty((2, count_targets(parts)), np.int64)), _target_ranges(parts)
+        for targets_of, batch in engine.run_batches(parts, engine.runner.run_bodies):
+            for number, indices_in_batch in targets_of.items():
+                states.batch_of_target[ranges[number]] = len(states.batches)
+                states.index_in_batch[ranges[number]] = indices_in_batch
+            states.batches.append(batch)
+        return states
+
+
+@dataclass
+class Side:
+    states: States
+    head: Head
+    seconds: float = 0  # that its head has run
 
     def run_head(self, targets: np.ndarray) -> TargetValues:
         """The losses and log-probabilities of some targets of one batch."""
-        states = self._states[self.batch_of_target[targets[0]]]
-        with self._timed():
-            return self._runner.run_head(states, self._index_in_batch[targets], question.LOG_PROBS)
-
-    @contextlib.contextmanager
-    def _timed(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
+        states, started = self.states, time.perf_counter()
+        values = self.head.run(states.batches[states.batch_of_target[targets[0]]], states.index_in_batch[targets])
         self.seconds += time.perf_counter() - started
+        return values
 
 
-def _target_ranges(requests: Sequence[Request]) -> list[tuple[int, int]]:
-    """The start and the stop of each request's targets."""
+def run(base: Side, other: Side, requests: Sequence[Request]) -> list[PairedTargets]:
+    """One for each request."""
+    count = count_targets(requests)
+    paired = PairedTargets(*np.empty((4, count), np.float32), same_top1=np.empty(count, bool))  # type: ignore[misc]
+    for targets in _slices(base, other):
+        _compare_slice(base.run_head(targets), other.run_head(targets), targets, into=paired)
+    return [paired[own] for own in _target_ranges(requests)]
+
+
+def _target_ranges(requests: Sequence[Request]) -> list[slice]:
     stops = np.cumsum([request.target_count for request in requests]).tolist()
-    return list(zip([0, *stops], stops, strict=False))
+    return list(map(slice, [0, *stops], stops))
 
 
-def _by_slices(base: _Side, others: Sequence[_Side]) -> list[tuple[list[np.ndarray], list[int]]]:
-    """Each way to slice the targets, and the indices of the others that take it.
-
-    A head that quantises its input does so for a whole slice. So each model gets the slices that it would get alone.
-    """
-    groups: dict[tuple[bytes, ...], tuple[list[np.ndarray], list[int]]] = {}
-    for index, other in enumerate(others):
-        slices = list(_slices(base, other))
-        groups.setdefault(tuple(targets.tobytes() for targets in slices), (slices, []))[1].append(index)
-    return list(groups.values())
-
-
-def _slices(*sides: _Side) -> Iterator[np.ndarray]:
+def _slices(*sides: Side) -> Iterator[np.ndarray]:
     """Slices that cover the targets. Each lies within one batch of every model."""
-    slice_size = min(side.slice_size for side in sides)
-    batches_of_target = np.stack([side.batch_of_target for side in sides], axis=1)
+    slice_size = min(side.head.slice_size for side in sides)
+    batches_of_target = np.stack([side.states.batch_of_target for side in sides], axis=1)
     for batches in np.unique(batches_of_target, axis=0):
         targets = np.flatnonzero((batches_of_target == batches).all(axis=1))
         yield from cut_into_slices(targets, slice_size)

@@ -139,6 +139,9 @@ def _matrix_shape(factor: ir.Value) -> list[int]:
     """Empty if it is no weight."""
     while (source := factor.producer()) is not None and source.op_type in ("Cast", "Transpose", "DequantizeLinear"):
         factor = input_of(source, 0)
+    if source is not None and source.op_type == "Reshape":  # as when it is unpacked from codes
+        shape = ir.convenience.get_const_tensor(input_of(source, 1))
+        return shape.numpy().tolist() if shape is not None and shape.size == 2 and shape.numpy().min() > 0 else []
     data = factor.const_value
     return list(data.shape.numpy()) if data is not None and len(data.shape) == 2 else []
 

@@ -25,9 +25,7 @@ class Split:
 
 def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
     """This uses up `core`, which becomes the body."""
-    traced_with_own_cache = len(core.graph.outputs) > 1
-    if traced_with_own_cache:
-        foreign.feed_other_inputs(core, attention_sizes={})
+    _without_own_cache(core)
     vocab_size = manifest.model.vocab_size
     _check_vocab_size(core.graph.outputs[0], vocab_size)
     to_standard_operators = precision.of(manifest).to_standard_operators
@@ -55,6 +53,22 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
     has_fp16_logits = isinstance(found, projection.TiledMatrix) and found.hidden_type == HALF
     signature = dataclasses.replace(signature, shares_head_weight=shares_head_weight, has_fp16_logits=has_fp16_logits)
     return Split(core, heads, signature)
+
+
+def head_alone(core: ir.Model, manifest: Manifest, lowering: Lowering, only: Reduction) -> ir.Model:
+    """For a CPU. This uses up `core`."""
+    _without_own_cache(core)
+    model = head.build(
+        core, projection.find(core.graph, manifest.source.attached), manifest.model.vocab_size, lowering, only
+    )
+    if precision.of(manifest).widens_weights:
+        just_in_time.convert(model)
+    return model
+
+
+def _without_own_cache(core: ir.Model) -> None:
+    if len(core.graph.outputs) > 1:
+        foreign.feed_other_inputs(core, attention_sizes={})
 
 
 def _compute_halves(body: ir.Model, heads: list[ir.Model], lowering: Lowering) -> None:

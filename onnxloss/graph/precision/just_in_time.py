@@ -24,10 +24,15 @@ def convert(model: ir.Model) -> None:
             continue
         assert isinstance(node.graph, ir.Graph)
         op = Ops(node.graph, model.opset_imports[""])
-        zero = op.Min(op.reduce("ReduceMin", op.Shape(input_of(node, 0)), axis=0, keepdims=True), 0)
-        cast.replace_input_with(0, op.Reshape(narrow, op.join(zero, zero)))  # a size of 0 means "as it is"
+        cast.replace_input_with(0, after(op, input_of(node, 0), narrow))
         cast.outputs[0].dtype, cast.outputs[0].shape = FLOAT, narrow.shape
     cleanup.finish(model)
+
+
+def after(op: Ops, activation: ir.Value, matrix: ir.Value) -> ir.Value:
+    """The matrix as it is, but no longer a constant, and not known before the activation."""
+    zero = op.Min(op.reduce("ReduceMin", op.Shape(activation), axis=0, keepdims=True), 0)
+    return op.Reshape(matrix, op.join(zero, zero))  # a size of 0 means "as it is"
 
 
 def _is_narrow_weight(value: ir.Value) -> bool:

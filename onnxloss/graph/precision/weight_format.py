@@ -33,10 +33,14 @@ class Calibration(Protocol):
 class WeightFormat:
     name: str  # as in --precision
 
-    # Making it. It takes a proved fp32 core, and a `Calibration`.
+    # Making it.
+    is_an_option: bool = True  # users can ask for it
+    # An exact format is made straight from the trace, and its converter takes just the core. Any other takes a proved
+    # fp32 core, and a `Calibration`.
+    is_exact: bool = False
     convert: str | None = None
     # From how many parameters there are, how many of them are in products, and how many are in embedding tables.
-    bytes_on_disk: Callable[[int, int, int], int] | None = None  # None for a format that only other tools write
+    bytes_on_disk: Callable[[int, int, int], int]
     bytes_in_memory: int = 4  # on a CPU, for each parameter of a product
     proof_bytes: int | None = None  # that its proof takes beside those; None if it reads them from the mapped file
 

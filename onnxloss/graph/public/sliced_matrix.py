@@ -8,7 +8,7 @@ import functools
 
 import onnx_ir as ir
 
-from onnxloss.graph.ops import BFLOAT16, FLOAT, input_of
+from onnxloss.graph.ops import FLOAT, input_of
 from onnxloss.graph.projection import STORED_TILE_WIDTH, Copier, TiledMatrix, apply_tail
 from onnxloss.graph.public.cross_entropy import Tile
 
@@ -25,7 +25,7 @@ def tiles(copier: Copier, found: TiledMatrix) -> Tile:
         return factor if matrix.dtype == FLOAT else op.cast(factor, FLOAT)
 
     hidden = op.Reshape(wide(copier.copy(found.hidden)), [-1, width])
-    is_table = matrix.dtype != BFLOAT16 and any(node.op_type == "Gather" for node in found.weight.consumers())
+    is_table = matrix.dtype == found.hidden_type and any(node.op_type == "Gather" for node in found.weight.consumers())
     # Few parts, since the 4-bit quantiser writes the whole table again for each Gather.
     tiles_in_a_part = max(_MOST_FOLDED_BYTES * row_count // matrix.nbytes // STORED_TILE_WIDTH, 1)
     part_rows = tiles_in_a_part * STORED_TILE_WIDTH

@@ -1,4 +1,4 @@
-"""The stages of an export in fp32. jobs/export/exporting.py runs them, and none holds all the weights in memory.
+"""The stages of an exact export. jobs/export/exporting.py runs them, and none holds all the weights in memory.
 
 1. `load`: the PyTorch model and its tokenizer, and what can be learnt about them.
 2. `trace`: the core graph, whose weights are still PyTorch's tensors.
@@ -10,6 +10,7 @@
 import dataclasses
 import functools
 import json
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +72,7 @@ class TracedCore:
 
 def load(job: Export) -> LoadedSource:
     from onnxloss.exporters import recipes
-    from onnxloss.exporters.load import hf_tokenizer, inspection, kinds, loading
+    from onnxloss.exporters.load import hf_tokenizer, inspection, kinds, loading, sources
     from onnxloss.exporters.load.behaviour import PositionIds
 
     progress.stage("Loading the model, and trying it on a few short rows")
@@ -124,13 +125,17 @@ def load(job: Export) -> LoadedSource:
         live=origin.is_live,
         state=inspection.buffers_digest(reference_model),
     )
+    source_format, source_bytes = loading.stored_form(origin, model)
     manifest = Manifest(
         source=source if origin.is_live else _with_its_place(source, origin),
-        options=dataclasses.replace(job.part(ExportOptions), precision=fp32.FORMAT.name, single_file=False, long=False),
+        options=precision.first_form(job.part(ExportOptions)),
         model=facts,
         capabilities=Capabilities(positions=behaviour.takes_position_ids),
         trainable=trainable_parameters(model, job.patterns) if job.for_training else [],
+        source_format=source_format,
+        source_bytes=source_bytes,
     )
+    sources.let_go()
     tokenizer = found.tokenizer if found.can_be_saved else None
     return LoadedSource(model, reference_model, tokenizer, config, behaviour, recipe, manifest)
 
@@ -202,14 +207,16 @@ def write(folder: Path, source: LoadedSource, traced: TracedCore) -> None:
     """Write all but the manifest."""
     from onnxloss.exporters.load import hf_tokenizer, inspection
 
-    progress.stage("Writing the graph and its fp32 weights")
+    progress.stage(f"Writing the graph and its {traced.manifest.precision} weights")
+    convert = precision.of(traced.manifest).convert
+    core = traced.core if convert is None else pkgutil.resolve_name(convert)(traced.core)
     if source.tokenizer is not None:
         hf_tokenizer.save(source.tokenizer, folder)
         source.recipe.save_tokenizer(source.tokenizer, folder)
     (folder / CONFIG_FILE).write_text(json.dumps(source.config, indent=2, default=str) + "\n")
     if generation := inspection.generation_document(source.model):
         (folder / GENERATION_CONFIG_FILE).write_text(json.dumps(generation, indent=2, default=str) + "\n")
-    folders.write_graphs(folder, traced.core, traced.manifest)
+    folders.write_graphs(folder, core, traced.manifest)
 
 
 @reworded(PathFailedError)
@@ -217,7 +224,7 @@ def prove(
     folder: Path, manifest: Manifest, run: RunOptions, expected: Reference, shortcut: "Shortcut | None"
 ) -> Manifest:
     """model.onnx must match. The runner must too, with its shortcut or else without. Returns what was proved."""
-    progress.stage("Comparing the fp32 model with PyTorch")
+    progress.stage(f"Comparing the {manifest.precision} model with PyTorch")
     tolerance = tolerances.for_reference(fp32.FORMAT.against_pytorch, expected)
     model_results = judge.check_model_onnx(folder, manifest, run, expected, tolerance)
     judge.raise_unless_passed(model_results)

@@ -1,8 +1,8 @@
 """Export a PyTorch model, and keep the folder only if it gives PyTorch's answers.
 
 jobs/export/export_stages.py has the stages. The model is loaded once. For a causal model, the other stages are tried
-with marked attention first, and then with its own. Other precisions are made from the proved fp32 folder, and proved
-again.
+with marked attention first, and then with its own. A precision that rounds the weights is made from a proved fp32
+folder, and proved again.
 
 The proofs run on the CPU, so what a folder can do never depends on a device or its free memory. Another provider
 sees only the finished folder.
@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import gc
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,7 @@ from onnxloss.options.jobs import ExportJob
 from onnxloss.runtime import backends
 from onnxloss.scoring import tasks
 from onnxloss.store import staging
-from onnxloss.store.manifest import MANIFEST_FILE, Manifest, write_manifest
+from onnxloss.store.manifest import MANIFEST_FILE, QUANTISED, Manifest, write_manifest
 from onnxloss.training import artifacts
 
 log = logging.getLogger("onnxloss")
@@ -82,11 +83,11 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
     from onnxloss.exporters.quiet import quiet
 
     with quiet():
-        parameter_count = _refuse_from_config(job, folder)
-        manifest, reference, fp32_modules = _write_proved_fp32(job, folder)
+        job, parameter_count = _fitted_to_config(job, folder)
+        manifest, reference, fp32_modules = _write_first_form(job, folder)
         gc.collect()  # PyTorch's model goes before ONNX Runtime loads weights of its own
-        if job.is_written_twice:
-            final_form, on_cpu = job.part(ExportOptions), job.run.on_cpu()
+        final_form, on_cpu = job.part(ExportOptions), job.run.on_cpu()
+        if manifest.options != final_form:
             manifest = lower_precision.convert(folder, manifest, final_form, on_cpu, reference, fp32_modules)
         answers.store(folder, manifest, reference)
         if backends.of(job.run).is_device:
@@ -101,8 +102,8 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
 
 def _short_name(origin: Origin) -> str:
     """Subfolders of one model get different names, so that one does not replace another."""
-    parts = (Path(origin.name).name if origin.name else "model", origin.subfolder)
-    return "-".join(filter(None, parts)).replace("/", "-")
+    name = Path(origin.name).name.removesuffix(".gguf") if origin.name else "model"
+    return re.sub("[/:]", "-", "-".join(filter(None, (name, origin.subfolder))))
 
 
 def _refuse_early(job: Export) -> None:
@@ -118,11 +119,16 @@ def _refuse_early(job: Export) -> None:
     require_torch("Exporting")
 
 
-def _refuse_from_config(job: Export, folder: Path) -> int:
-    """All that the config tells, before any weight is downloaded. Returns how many parameters the model has."""
+def _fitted_to_config(job: Export, folder: Path) -> tuple[Export, int]:
+    """Refuses all that the config tells, before any weight is downloaded. Also returns the number of parameters."""
     from onnxloss.exporters.load import loading
 
     outline = loading.read_outline(job.origin)
+    if outline.quantised_as is not None:
+        precision.refuse_for_quantised_source(job.precision, outline.quantised_as)
+        if job.for_training:
+            raise artifacts.quantised_error()
+        job = dataclasses.replace(job, precision=QUANTISED)
     forms = {"--with-past": job.with_past, "--position-ids": job.position_ids, "--no-shift": not job.shift}
     tasks.named(outline.task).refuse(
         forms | {"--for-training": job.for_training, "--token-type-ids": job.token_type_ids}
@@ -132,10 +138,10 @@ def _refuse_from_config(job: Export, folder: Path) -> int:
     if job.single_file:
         onnx_io.refuse_if_too_large_for_one_file(room.Needs.of(outline, job.part(ExportOptions)).output)
     room.ensure(outline, job.origin, job.part(ExportOptions), folder)
-    return outline.parameter_count
+    return job, outline.parameter_count
 
 
-def _write_proved_fp32(job: Export, folder: Path) -> tuple[Manifest, Reference, list[str]]:
+def _write_first_form(job: Export, folder: Path) -> tuple[Manifest, Reference, list[str]]:
     """Returns the folder's manifest, the reference that it matched, and the modules that must stay in fp32."""
     from onnxloss.exporters.load import inspection
 

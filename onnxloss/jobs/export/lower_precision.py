@@ -1,4 +1,4 @@
-"""Rewrite a proved fp32 folder in another precision, with loops, or as one file. Prove it, and measure its drift."""
+"""Rewrite a proved folder in a lower precision, with loops, or as one file. Prove it, and measure its drift."""
 
 import dataclasses
 import pkgutil
@@ -34,8 +34,8 @@ def convert(
     """`options` is the final form. `run` is the CPU. Returns the new manifest."""
     fp32_folder = _set_aside(folder)
     core = onnx_io.load_core(fp32_folder)
-    stored = precision.for_export(options.precision)
-    if stored.convert is not None:
+    stored = precision.named(options.precision)
+    if not stored.is_exact and stored.convert is not None:
         progress.stage(f"Converting the weights to {options.precision}")
         calibration = Calibration(core, fp32_folder, fp32_manifest, run.mapped_on_cpu(), fp32_modules)
         core = pkgutil.resolve_name(stored.convert)(core, calibration)
@@ -44,12 +44,12 @@ def convert(
 
     if stored.proof_bytes is None:  # a CPU would hold 4 bytes a parameter
         run = run.mapped_on_cpu()
-    progress.stage(f"Comparing the {options.precision} model with PyTorch")
+    progress.stage(f"Comparing the {manifest.precision} model with PyTorch")
     manifest = folders.prove_again(folder, manifest, run, reference)
     if stored.multiplies_fp16:
         progress.stage("Comparing it again, rounded as on a GPU")
         folders.prove_in_real_halves(folder, manifest, run, reference)
-    if stored.convert is not None:
+    if not stored.is_exact:
         progress.stage(f"Measuring what {options.precision} costs in perplexity")
         fp32_losses = _prose_losses(fp32_folder, fp32_manifest, run.mapped_on_cpu())
         drift = _drift(fp32_losses, _prose_losses(folder, manifest, run))

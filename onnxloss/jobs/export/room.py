@@ -25,21 +25,22 @@ class Needs:
     """In bytes."""
 
     output: int
-    scratch: int  # the fp32 weights, where they are only a step on the way
+    scratch: int  # the first form of the folder, where that is only a step on the way
     memory: int  # what the system cannot page out
     memory_to_score: int  # the weights alone, on a CPU
 
     @classmethod
     def of(cls, outline: "Outline", options: ExportOptions) -> "Needs":
-        stored = precision.for_export(options.precision)
-        assert stored.bytes_on_disk is not None
+        stored = precision.named(options.precision)
         # A table that is only looked up stays on disk.
         multiplied = outline.parameter_count - (0 if outline.is_tied else outline.embedding_count)
         output = stored.bytes_on_disk(outline.parameter_count, multiplied, outline.embedding_count)
         memory_to_score = stored.bytes_in_memory * multiplied
         # The fp32 proof holds the head twice while it is cut into tiles. A later one may hold the converted weights.
         proof = 0 if stored.proof_bytes is None else memory_to_score + stored.proof_bytes
-        scratch = 4 * outline.parameter_count if options.is_written_twice else 0
+        first = precision.first_form(options)
+        first_size = precision.named(first.precision).bytes_on_disk
+        scratch = 0 if first == options else first_size(outline.parameter_count, multiplied, outline.embedding_count)
         return cls(output, scratch, _LIBRARY_BYTES + max(8 * outline.largest_matrix, proof), memory_to_score)
 
 
@@ -56,14 +57,15 @@ def ensure(outline: "Outline", origin: Origin, options: ExportOptions, folder: P
     from huggingface_hub.constants import HF_HUB_CACHE
 
     needs = Needs.of(outline, options)
-    title = f"Exporting {outline.parameter_count / 1e9:.2g} billion parameters in {options.precision}"
-    _ensure_memory(title, needs, options.precision)
+    stored_as = outline.quantised_as or options.precision
+    title = f"Exporting {outline.parameter_count / 1e9:.2g} billion parameters in {stored_as}"
+    _ensure_memory(title, needs, stored_as)
     download = 0 if _is_downloaded(origin) else outline.stored_bytes
     for_folder = "-o, or with ONNXLOSS_CACHE for the cache"
     parts = [
         _DiskUse("the folder", needs.output, folder.parent, for_folder),
-        _DiskUse("fp32 weights that are removed at the end", needs.scratch, folder.parent, for_folder),
-        _DiskUse("a copy of the experts, removed at the end", outline.stacked_bytes, cache.root(), "ONNXLOSS_CACHE"),
+        _DiskUse("a first copy of the weights, removed at the end", needs.scratch, folder.parent, for_folder),
+        _DiskUse("rearranged weights, removed at the end", outline.rearranged_bytes, cache.root(), "ONNXLOSS_CACHE"),
         _DiskUse("the download", download, Path(HF_HUB_CACHE), "HF_HOME"),
     ]
     _ensure_disk(title, parts)
@@ -96,7 +98,7 @@ def _ensure_memory(title: str, needs: Needs, stored_as: str) -> None:
         warn(
             f"This machine can export the model in {stored_as}, but its CPU cannot score with it: the weights take "
             f"{_in_gb(needs.memory_to_score)} of memory there, and it has {_in_gb(total)}. Score on a GPU or a larger "
-            "machine, or pass --precision int8, which takes a quarter of that."
+            "machine. Or pass --precision bf16, which takes half of fp32's, or int8, which takes a quarter."
         )
 
 

@@ -94,7 +94,7 @@ def measure_perplexity(
         window=corpus.windowing.window,
         stride=corpus.windowing.stride,
         provider=engine.runner.options.provider,
-        precision=manifest.options.precision,
+        precision=manifest.precision,
         seconds=time.perf_counter() - started,
         nll=nll,
         bytes=corpus.size.bytes,

@@ -78,14 +78,15 @@ class WindowedCorpus:
             raise self._nothing_to_score()
 
     def bits_per_byte(self, nll: float) -> float:
-        return self._with_unread(nll) / math.log(2) / max(self.size.bytes, 1)
+        return (nll + self.unread_nats) / math.log(2) / max(self.size.bytes, 1)
 
     def word_perplexity(self, nll: float) -> float | None:
-        return exp(self._with_unread(nll) / self.size.words) if self.size.words else None
+        return exp((nll + self.unread_nats) / self.size.words) if self.size.words else None
 
-    def _with_unread(self, nll: float) -> float:
-        """The loss of all the text that `size` counts."""
-        return nll if self._options.protocol.sizes_as_lm_eval else nll + self.size.unread.charge
+    @property
+    def unread_nats(self) -> float:
+        """The loss of the text that `size` counts and that no token stands for."""
+        return 0 if self._options.protocol.sizes_as_lm_eval else self.size.unread.charge
 
     def _make_requests(self, documents: Iterable[Any]) -> Iterator[Request]:
         options, protocol = self._options, self._options.protocol

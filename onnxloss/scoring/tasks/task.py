@@ -15,6 +15,7 @@ from onnxloss.scoring.batching import Layout, PlannedBatch
 from onnxloss.scoring.chat.conversations import Conversation
 from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.perplexity.windowed_corpus import Method
+from onnxloss.scoring.request import Request
 from onnxloss.scoring.rows import prepared
 from onnxloss.scoring.rows.prepared import ContextAndText, PreparedText
 from onnxloss.scoring.tensors import Tensors
@@ -52,6 +53,7 @@ class Task:
     refuse_bad_row: Callable[[Tokenizer, WindowOptions, ContextAndText], None] | None = None  # raises `BadRowError`
     prepare_texts: Callable[[Tokenizer, Sequence[ContextAndText], ScoreOptions], list[PreparedText]]
     protocol: Callable[[Method], protocols.Protocol]
+    request_type: type[Request] = Request  # of those that its protocol makes
     tensors_type: type[Tensors]
     read_tensors: Callable[[Mapping[str, Any], ModelFacts], Tensors]
     plan: Callable[[Sequence[Any], Layout], Iterator[PlannedBatch]]

@@ -65,7 +65,7 @@ def test_a_quantised_matrix_is_never_read_as_plain_floats(source, dtype, has_sca
     name = "model.layers.0.mlp.up_proj.weight"
     scales = {f"{name}_scale": torch.tensor(0.01)} if has_scales else {}
     edit_weights(source, lambda weights: weights | {name: (weights[name] * 100).to(dtype), **scales})
-    assert f"is a quantised checkpoint: it stores {name}" in refusal(source)
+    assert f"is a quantised checkpoint that cannot be read: it stores {name}" in refusal(source)
     assert "is a quantised checkpoint" in refusal(source, allow=onnxloss.notices.WORDS)
 
 

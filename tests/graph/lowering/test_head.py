@@ -79,8 +79,10 @@ def test_kl_divergence_of_models_that_batch_differently(wide, tmp_path):
     other.lm_head.weight.data *= 0.9
     rows = [random_ids(300), random_ids(300)[:150], random_ids(33, seed=1), random_ids(LENGTH, seed=2)]
     other_engine = engine(onnxloss.export(other, tmp_path / "other"), CUDA)
-    run = side_by_side.run(engine(folder), [other_engine], [Request.next_tokens(ids) for ids in rows])
-    for ids, (paired,) in zip(rows, run.by_request, strict=True):
+    requests = [Request.next_tokens(ids) for ids in rows]
+    engines = (engine(folder), other_engine)
+    sides = [side_by_side.Side(side_by_side.States.of(own, requests), own.runner.head()) for own in engines]
+    for ids, paired in zip(rows, side_by_side.run(*sides, requests), strict=True):
         p, q = (truth.logits(m, ids)[:-1].log_softmax(-1) for m in (model, other))
         expected = torch.nn.functional.kl_div(q, p, log_target=True, reduction="none").sum(-1)
         np.testing.assert_allclose(paired.kl, expected, atol=1e-5)

@@ -10,6 +10,7 @@ The output projection and the embedding table are stored in tiles, once if they 
 common, which would use up the four bits. So they are stored without their mean row, which is multiplied apart.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,18 +96,15 @@ def _offset(op: Ops, channels: _Channels, product: Product, start: int, stop: in
 
 
 def _project(op: Ops, activation: ir.Value, channels: _Channels, product: Product, table: _Table) -> ir.Value:
-    """The logits, in the form that graph/projection.py looks for."""
-    hidden = op.Identity(activation)
-    hidden.name, hidden.type, hidden.shape = projection.STORED_HIDDEN_NAME, activation.type, activation.shape
-    centred = op.Sub(op.Reshape(hidden, [-1, len(channels.balance)]), channels.centre)
-    balanced, of_the_mean = op.Mul(centred, channels.factor), op.MatMul(centred, op.unsqueeze(table.mean, 1))
-    tiles = []
-    for number, tile in enumerate(table.tiles):
-        start = number * projection.STORED_TILE_WIDTH
-        offset = _offset(op, channels, product, start, start + tile.columns)
-        tiles.append(op.Add(op.Add(tile.multiply(op, balanced), offset), of_the_mean))
-    leading_sizes = op.slice(op.Shape(hidden), 0, -1, axis=0)
-    return op.Reshape(op.Concat(*tiles, axis=1), op.join(leading_sizes, [product.columns]), allowzero=1)
+    def tiles(hidden: ir.Value) -> Iterator[ir.Value]:
+        centred = op.Sub(hidden, channels.centre)
+        balanced, of_the_mean = op.Mul(centred, channels.factor), op.MatMul(centred, op.unsqueeze(table.mean, 1))
+        for number, tile in enumerate(table.tiles):
+            start = number * projection.STORED_TILE_WIDTH
+            offset = _offset(op, channels, product, start, start + tile.columns)
+            yield op.Add(op.Add(tile.multiply(op, balanced), offset), of_the_mean)
+
+    return projection.of_stored_tiles(op, activation, len(channels.balance), product.columns, tiles)
 
 
 def _table(op: Ops, name: str, data: ir.TensorProtocol, channels: _Channels | None) -> _Table:

@@ -1,6 +1,7 @@
 """Models that predict masked tokens from both sides."""
 
 from onnxloss.scoring.tasks.masked import batches, cases, pseudo_likelihood, tensors
+from onnxloss.scoring.tasks.masked.requests import MaskedWindow
 from onnxloss.scoring.tasks.task import Task
 
 TASK = Task(
@@ -8,6 +9,7 @@ TASK = Task(
     takes=frozenset({"--masking", "--stride", "--group-by", "--token-type-ids"}),
     prepare_texts=pseudo_likelihood.prepare,
     protocol=lambda method: pseudo_likelihood.protocol(method.masking),
+    request_type=MaskedWindow,
     tensors_type=tensors.MaskedTensors,
     read_tensors=tensors.read,
     plan=batches.plan,

@@ -1,6 +1,7 @@
 """Encoder-decoder models, which predict a target from its source."""
 
 from onnxloss.scoring.tasks.seq2seq import batches, cases, pairs, pieces, tensors
+from onnxloss.scoring.tasks.seq2seq.requests import Seq2SeqRequest
 from onnxloss.scoring.tasks.task import SOURCES, Task
 
 TASK = Task(
@@ -11,6 +12,7 @@ TASK = Task(
     refuse_bad_row=pairs.refuse_bad_pair,
     prepare_texts=pairs.prepare,
     protocol=lambda method: pairs.PROTOCOL,
+    request_type=Seq2SeqRequest,
     tensors_type=tensors.Seq2SeqTensors,
     read_tensors=tensors.read,
     plan=batches.plan,

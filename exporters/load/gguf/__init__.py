@@ -1,0 +1,1 @@
+"""GGUF, the format of llama.cpp, as a transformers config, weights and tokenizer."""
