@@ -33,7 +33,7 @@ environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compil
 
 .PHONY: demo test test-slow standin openvino lint test-train test-cuda test-cuda-here test-webgpu test-lowest test-makers \
 	test-install test-docs test-tokenizers test-large test-8b test-deploy lint-workflow \
-	bench bench-more bench-memory bench-int8 bench-precisions bench-train bench-dry-run architectures architectures-webgpu reproduce
+	bench bench-more bench-memory bench-int8 bench-precisions bench-quantised bench-train bench-dry-run architectures architectures-webgpu reproduce
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss export gpt2
@@ -142,6 +142,10 @@ bench-int8: $(VENV)/.dev
 
 bench-precisions: $(VENV)/.dev
 	$(BENCH).precisions
+
+# It needs llama-quantize and llama-perplexity on PATH.
+bench-quantised: $(VENV)/.dev
+	$(BENCH).quantised
 
 bench-train: $(TRAIN)/.ready
 	PYTHONPATH=tests $(TRAIN)/bin/python -m benchmarks.training

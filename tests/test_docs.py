@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 from onnxloss.checks.parity.cases import PROSE
+from support import llama_cpp
 
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"^```(sh|python)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
@@ -54,6 +55,18 @@ def home(tmp_path_factory):
     stand_in(folder / "allenai" / "ai2_arc", "ARC-Easy", QUESTION)
     stand_in(folder / "EleutherAI" / "lambada_openai", "default", {"text": PROSE[0].rstrip(".")})
     return folder
+
+
+def make_quantised_smols(home):
+    """As the guide to release gates says that its reader has."""
+    from auto_round import AutoRound
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.move(llama_cpp.quantise(llama_cpp.from_the_hub(name, Path(scratch)), "Q4_0"), home / "smol-Q4_0.gguf")
+    maker = AutoRound(name, bits=4, group_size=64, sym=False, iters=0, disable_opt_rtn=True, device_map="cpu")
+    maker.quantize()
+    maker.save_quantized(str(home / "smol-awq"), format="auto_awq")
 
 
 def run(language, code, home):
@@ -104,6 +117,8 @@ def says_the_same(shown, printed, checks_numbers):
     ],
 )
 def test_each_snippet_prints_what_its_page_shows(page, home):
+    if page.name == "release-gates.md":
+        make_quantised_smols(home)
     for language, code, shown in SNIPPET.findall(page.read_text()):
         status, stdout, stderr = run(language, code, home)
         print(code, stdout, stderr, sep="\n")

@@ -16,8 +16,8 @@ def private_copy(model: torch.nn.Module) -> torch.nn.Module:
     for parameter in model.parameters():
         if parameter.is_meta or not parameter.is_floating_point() or parameter.itemsize == 1:
             raise OnnxLossError(
-                "The model has offloaded or quantised weights. Load it whole, in floating point, and use "
-                "--precision int8 to quantise."
+                "The model has offloaded or quantised weights. Give its name or its folder in place of the model, or "
+                "load it whole, in floating point."
             )
         ready_made[id(parameter)] = torch.nn.Parameter(lazy_weights.as_float32(parameter), requires_grad=False)
     for buffer in model.buffers():

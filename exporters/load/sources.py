@@ -168,7 +168,10 @@ class _Gguf(Source):
                 f"This {self.file.format} file is measured by its weights, with activations in fp32. llama.cpp also "
                 "rounds those, so its own figures differ a little.",
             )
-        return *_from_state(empty, state), state
+        model, report = _from_state(empty, state)
+        ends = (self.file.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))
+        model.generation_config.eos_token_id = [own for own in dict.fromkeys(ends) if own is not None] or None
+        return model, report, state
 
     def stored_form(self, model: Any) -> tuple[str, int]:
         return self.file.format, self.file.size

@@ -30,7 +30,7 @@ def command(
     if saved_base.is_one(base):
         result = compare.run_on_saved(Path(base), other, job, has_text=bool(files) or reading != FileOptions())
     elif not files:
-        raise OnnxLossError("Name the text to compare them on, after the two models.")
+        raise OnnxLossError("Name a text after the two models. Only a whole file from --save-base needs none.")
     else:
         method = inputs.method_for(files, Method.of(job, has_sources=job.context_field is not None))
         documents = inputs.documents(files, job.part(ReadOptions, **vars(reading)), method.protocol)

@@ -9,7 +9,7 @@ from onnxloss.options.jobs import ExportJob
 
 def command(
     *,
-    model: Annotated[str, Argument(help="A Hub name or a folder, of a transformers model or a LoRA adapter.")],
+    model: Annotated[str, Argument(help="A transformers model or a LoRA adapter, by name or folder; or a GGUF file.")],
     output: Annotated[Path | None, Option("--output", "-o", help="The folder to write. Default: MODEL-onnx.")] = None,
     job: ExportJob,
     json: flags.Json = False,

@@ -19,8 +19,8 @@ Files = Annotated[list[str] | None, Argument(help=FILES_HELP)]
 Model = Annotated[
     str,
     Argument(
-        help="An exported folder. A Hub name, a transformers folder, a LoRA adapter or an ONNX file works too, and is "
-        "prepared in the cache on first use."
+        help="An exported folder. A Hub name, a transformers folder, a GGUF file, a LoRA adapter or an ONNX file "
+        "works too, and is prepared in the cache on first use."
     ),
 ]
 Text = Annotated[list[str] | None, Option(help="Score this text. Repeat it for several.")]

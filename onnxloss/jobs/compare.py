@@ -57,7 +57,7 @@ def compare(call: _CompareCall) -> Comparison:
             Path(call.base), call.other, call, has_text=call.text is not None or call.contexts is not None
         )
     if call.text is None:
-        raise OnnxLossError("Give a text to compare the models on.")
+        raise OnnxLossError("Give a text to compare the models on. Only a whole file from save_base needs none.")
     method = Method.of(call, has_sources=call.contexts is not None or call.context_field is not None)
     return run(call.base, call.other, _documents(call), method, call)
 

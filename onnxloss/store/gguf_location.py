@@ -38,6 +38,10 @@ class GgufLocation(Location):
         return self._type is None or Path(self._place).is_dir()
 
     @property
+    def root(self) -> Location:  # type: ignore[override]
+        return self
+
+    @property
     def files(self) -> set[str]:
         return set()
 

@@ -15,6 +15,7 @@ from unittest import mock
 import gguf
 import pytest
 import sentencepiece
+import transformers
 
 from support import corpora, tiny
 
@@ -57,17 +58,24 @@ def quantise(path, kind, *flags):
     return result
 
 
+def from_the_hub(name, folder):
+    """A real model as an F32 file."""
+    transformers.AutoModelForCausalLM.from_pretrained(name).save_pretrained(folder / "source")
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder / "source")
+    return convert(folder / "source", folder / "model.gguf")
+
+
 def token_ids(path, text, scratch):
     (scratch / "text.txt").write_bytes(text.encode())
     printed = run("tokenize", "-m", path, "-f", scratch / "text.txt", "--ids", "--no-escape", "--log-disable").stdout
     return json.loads(printed.splitlines()[-1])
 
 
-def perplexity(path, text_file, window, threads=1):
+def perplexity(path, text_file, window, *more_flags):
     """With its standard error. On a short run the program often exits before its log thread has written that line."""
-    flags = ["-c", window, "-b", window, "-t", threads, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"]
+    flags = ["-c", window, "-b", window, "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"]
     for _ in range(200):
-        done = run("perplexity", "-m", path, "-f", text_file, *flags, "-fit", "off")
+        done = run("perplexity", "-m", path, "-f", text_file, *flags, "-fit", "off", *more_flags)
         if found := re.search(r"PPL = (\S+) \+/- (\S+)", done.stdout + done.stderr):
             return list(map(float, found.groups()))
     pytest.fail(done.stderr[-2000:])

@@ -2,9 +2,11 @@
 plain model with the weights that the format's own reader finds there."""
 
 import copy
+import functools
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -72,6 +74,30 @@ def auto_round(source, folder, form, bits=4, sym=False):
         layer.post_init()
         weights |= _by_forward({name: (layer, groups * 32)})
     return with_weights(source, weights)
+
+
+def gptq(folder, zeros_of=lambda words, zeros: words(zeros), bits_of=lambda name: 4, **settings):
+    """Random codes, with scattered groups and zero points of 0, neither of which auto-round writes."""
+    source, random = model(), np.random.default_rng(0)
+    source.save_pretrained(folder)
+    stored, weights = load_file(folder / "model.safetensors"), {}
+    for name in [name.removesuffix(".weight") for name in stored if name.endswith("_proj.weight")]:
+        (outputs, inputs), bits = stored.pop(f"{name}.weight").shape, bits_of(name)
+        codes, zeros = (random.integers(2**bits, size=size) for size in ((outputs, inputs), (inputs // 32, outputs)))
+        scales = (random.uniform(0.15, 0.3, zeros.shape) / 2**bits).astype(np.float16)
+        groups, words = random.permutation(np.arange(inputs, dtype=np.int32) // 32), functools.partial(_words, bits)
+        parts = {"qweight": words(codes).T.view(np.int32), "qzeros": zeros_of(words, zeros).view(np.int32)}
+        parts |= {"scales": scales, "g_idx": groups, "bias": np.zeros(outputs, np.float16)}
+        stored |= {f"{name}.{part}": torch.tensor(own.copy()) for part, own in parts.items()}
+        weights[name] = torch.tensor((codes - zeros[groups].T) * scales[groups].T)
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32, "desc_act": True} | settings))
+    return with_weights(source, weights)
+
+
+def _words(bits, fields):
+    shifted = fields.reshape(len(fields), -1, 32 // bits).astype(np.uint32) << np.arange(0, 32, bits, np.uint32)
+    return shifted.sum(-1, np.uint32)
 
 
 def compressed_tensors(source, folder, preset, **changes):
@@ -161,11 +187,11 @@ def bitsandbytes(source, folder, **settings):
 
 
 def modelopt(source, folder, recipe):
-    """It has a reader only for NVFP4. For the others the truth is what it simulates, just before it packs."""
+    """It reads only NVFP4 and the MX formats. For the others, the truth is what it simulates before it packs."""
     import modelopt.torch.quantization as quantization
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from modelopt.torch.quantization import qtensor
 
     quantised, ids = copy.deepcopy(source), torch.arange(3, 67)[None]
     quantised.config.architectures = [type(source).__name__]
@@ -175,14 +201,18 @@ def modelopt(source, folder, recipe):
     weights = {}
     for name, layer in layers.items():
         smoothing = layer.input_quantizer.pre_quant_scale
-        simulated = None if "NVFP4" in recipe else layer.weight_quantizer(layer.weight).detach()
+        simulated = None if recipe.startswith(("NVFP4", "MX")) else layer.weight_quantizer(layer.weight).detach()
         weights[name] = simulated if smoothing is None else simulated * smoothing
     weights |= {
         name: layer.weight.detach().clone() for name, layer in quantised.named_modules() if name.endswith("norm")
     }
     export_hf_checkpoint(quantised, export_dir=folder)
-    for name, parts in _stored_layers(folder, "weight_scale_2").items():
-        packed = NVFP4QTensor(source.get_submodule(name).weight.shape, torch.float32, parts["weight"])
-        scales = {"scale": parts["weight_scale"], "double_scale": parts["weight_scale_2"]}
-        weights[name] = packed.dequantize(block_sizes={-1: 16}, **scales)
+    for name, parts in _stored_layers(folder, "weight_scale").items():
+        packed = (source.get_submodule(name).weight.shape, torch.float32, parts["weight"])
+        if recipe.startswith("NVFP4"):
+            scales = {"scale": parts["weight_scale"], "double_scale": parts["weight_scale_2"]}
+            weights[name] = qtensor.NVFP4QTensor(*packed).dequantize(block_sizes={-1: 16}, **scales)
+        elif recipe.startswith("MX"):
+            reader = getattr(qtensor, f"{recipe[:5]}QTensor")(*packed)
+            weights[name] = reader.dequantize(scale=parts["weight_scale"], block_sizes={-1: 32})
     return with_weights(source, weights)

@@ -108,6 +108,7 @@ def _qwen2_moe(settings: Settings) -> Config:
 
 def _qwen3_moe(settings: Settings) -> Config:
     experts = _experts(settings, "num_experts", "moe_intermediate_size")
+    settings.expect("expert_shared_feed_forward_length", 0)
     return _decoder(settings, "qwen3_moe") | experts | {"norm_topk_prob": True}
 
 

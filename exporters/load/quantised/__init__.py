@@ -13,7 +13,7 @@ from onnxloss.exporters.load.quantised import bitsandbytes, compressed_tensors, 
 from onnxloss.exporters.load.quantised.scheme import Scheme, Settings, UnreadableError
 from onnxloss.notices import refuse_unless_allowed
 from onnxloss.store import model_config
-from onnxloss.store.location import Location
+from onnxloss.store.location import WEIGHT_FORMS, Location
 from onnxloss.store.manifest import CONFIG_FILE
 
 _BY_METHOD: dict[str, Callable[[Settings], Scheme]] = {
@@ -72,13 +72,18 @@ def unpack(location: Location, scheme: Scheme, stored: dict[str, Tensor], model:
 
     `model` may have no weights yet.
     """
+    if not stored:
+        raise OnnxLossError(f"{location} has no {WEIGHT_FORMS[0]}. If its weights have another name, give them that.")
     left = dict(stored)
     try:
         coded = spool.on_disk(scheme.read(left))
     except UnreadableError as error:
         raise _cannot_read(location, error) from error
     if not coded:
-        raise _cannot_read(location, f"its settings say {scheme.name}, and none of its tensors is stored that way")
+        raise OnnxLossError(
+            f"The settings of {location} say {scheme.name}, and none of its tensors is stored that way. If its weights "
+            f"are plain floats, remove its quantization_config and any of {', '.join(model_config.QUANTISATION_FILES)}."
+        )
     if scheme.also_rounds:
         left = {name: tensor for name, tensor in left.items() if name.rpartition(".")[2] not in _ACTIVATION_SCALES}
     # Quantisers store GPT-2's matrices as Linear does, and its own layers have them the other way round.

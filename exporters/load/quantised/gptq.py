@@ -48,7 +48,7 @@ def gptq(settings: Settings) -> Scheme:
 
 
 def awq(settings: Settings) -> Scheme:
-    form = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    form = str(settings.get("version") or settings.get("checkpoint_format") or settings.get("format") or "gemm").lower()
     if form != "gemm" or settings.get("backend") == "llm-awq":
         raise UnreadableError(f"it is packed for {settings.get('backend') or 'AWQ'}'s {form} kernel, and not for gemm")
     return _scheme("AWQ", settings, _awq_layer)

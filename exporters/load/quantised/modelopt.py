@@ -46,14 +46,15 @@ def scheme(settings: Settings) -> Scheme:
 
 def _read_layer(details: Settings, by_layer: Mapping[str, Any], layer: Layer) -> Coded:
     own = by_layer.get(layer.name) or details
-    weight, scales = layer.take("weight"), as_floats(layer.take("weight_scale"))
+    weight, stored_scales = layer.take("weight"), layer.take("weight_scale")
+    scales = as_floats(stored_scales)
     if "weight_scale_2" in layer:
         scales = scales * as_floats(layer.take("weight_scale_2"))
     smoothing = as_floats(layer.take("pre_quant_scale")).reshape(-1) if "pre_quant_scale" in layer else None
     group = own.get("group_size") or 0
     if weight.dtype != torch.uint8:
         return small_floats.of_bytes(weight, scales, [(1, group), (group, group)], input_scales=smoothing)
-    if len(scales) == len(weight):
+    if stored_scales.itemsize == 1:
         return small_floats.of_fp4(weight, scales, input_scales=smoothing)
     # In int4, two rows share their bytes.
     codes = (torch.stack([weight & 15, weight >> 4], dim=1).flatten(0, 1) ^ _INT4_ZERO).numpy()

@@ -100,7 +100,7 @@ def is_one(model: object) -> bool:
 
 
 def refuse_overwrite(path: Path) -> None:
-    if path.exists() and not is_one(path):
+    if path.is_dir() or (path.exists() and path.stat().st_size and not is_one(path)):
         raise OnnxLossError(f"{path} exists and is no saved base, so it was left alone. Choose another --save-base.")
 
 

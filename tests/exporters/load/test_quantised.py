@@ -52,6 +52,10 @@ CASES = [
     by_modelopt("ModelOpt W8A8_SQ_PER_CHANNEL", True, quantisers.modelopt, "INT8_SMOOTHQUANT_CFG"),
     by_modelopt("ModelOpt W4A16_AWQ", False, quantisers.modelopt, "INT4_AWQ_CFG"),
     by_modelopt("ModelOpt NVFP4", True, quantisers.modelopt, "NVFP4_DEFAULT_CFG"),
+    by_modelopt("ModelOpt W8A16", False, quantisers.modelopt, "INT8_WEIGHT_ONLY_CFG"),
+    by_modelopt("ModelOpt FP8_PER_CHANNEL_PER_TOKEN", True, quantisers.modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
+    by_modelopt("ModelOpt MXFP4", True, quantisers.modelopt, "MXFP4_DEFAULT_CFG"),
+    by_modelopt("ModelOpt MXFP8", True, quantisers.modelopt, "MXFP8_DEFAULT_CFG"),
     case("block FP8", True, quantisers.block_fp8, model_type="qwen3_moe"),
     case("MXFP4", False, quantisers.mxfp4, model_type="gpt_oss"),
     case("bitsandbytes NF4", False, quantisers.bitsandbytes, sizes={"intermediate_size": 96}, **NF4),
@@ -86,31 +90,6 @@ def test_a_format_is_read_as_its_own_library_reads_it(make, name, rounds_more, t
             load(tmp_path)
 
 
-def save_gptq(folder, zeros_of, **settings):
-    """With scattered groups, and zero points of 0, neither of which auto-round writes."""
-    source, random = quantisers.model(), np.random.default_rng(0)
-    source.save_pretrained(folder)
-    stored, weights = load_file(folder / "model.safetensors"), {}
-
-    def words(fields):
-        return (fields.reshape(len(fields), -1, 8).astype(np.uint32) << np.arange(0, 32, 4, np.uint32)).sum(
-            -1, np.uint32
-        )
-
-    for name in [name.removesuffix(".weight") for name in stored if name.endswith("_proj.weight")]:
-        outputs, inputs = stored.pop(f"{name}.weight").shape
-        codes, zeros = random.integers(16, size=(outputs, inputs)), random.integers(16, size=(inputs // 32, outputs))
-        scales = random.uniform(0.01, 0.02, zeros.shape).astype(np.float16)
-        groups = random.permutation(np.arange(inputs, dtype=np.int32) // 32)
-        parts = {"qweight": words(codes).T.view(np.int32), "qzeros": zeros_of(words, zeros).view(np.int32)}
-        parts |= {"scales": scales, "g_idx": groups, "bias": np.zeros(outputs, np.float16)}
-        stored |= {f"{name}.{part}": torch.tensor(own.copy()) for part, own in parts.items()}
-        weights[name] = torch.tensor((codes - zeros[groups].T) * scales[groups].T)
-    save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32, "desc_act": True} | settings))
-    return quantisers.with_weights(source, weights)
-
-
 @pytest.mark.parametrize(
     ("zeros_of", "settings"),
     [
@@ -121,7 +100,7 @@ def save_gptq(folder, zeros_of, **settings):
     ids=["version 1", "GPTQModel's version 1", "version 2"],
 )
 def test_gptqs_zero_points_and_scattered_groups(zeros_of, settings, tmp_path):
-    assert_reads_as(tmp_path, save_gptq(tmp_path, zeros_of, **settings))
+    assert_reads_as(tmp_path, quantisers.gptq(tmp_path, zeros_of, **settings))
 
 
 @pytest.fixture

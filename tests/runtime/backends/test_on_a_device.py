@@ -15,7 +15,7 @@ from onnxloss.runtime.runner import Runner
 from onnxloss.runtime.session import Session
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
-from support import lowerings, overflow, tiny, truth
+from support import lowerings, overflow, quantisers, tiny, truth
 
 SHAPES = [("gpt2", "causal"), ("llama", "causal"), ("gemma2", "causal"), ("bert", "masked"), ("t5", "seq2seq")]
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
@@ -86,6 +86,21 @@ def test_small_weights(provider, precision, tmp_path):
     model = tiny.on_a_grid(tiny.model("gpt2", vocab_size=5056)).bfloat16().float()
     loaded = onnxloss.load(onnxloss.export(model, tmp_path / "out", precision=precision), provider)
     assert lowerings.errors_of(model, loaded.engine).max() < 2e-4
+
+
+def test_a_quantised_source_and_a_comparison(provider, tmp_path):
+    """Its attention is in 4 bits, for MatMulNBits, and its MLPs in 8, which WebGPU leaves to the CPU to unpack."""
+    expected = quantisers.gptq(
+        tmp_path / "source", bits_of=lambda name: 4 if "attn" in name else 8, checkpoint_format="gptq_v2"
+    )
+    tiny.tokenizer().save_pretrained(tmp_path / "source")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* to the CPU")
+        loaded = onnxloss.load(tmp_path / "source", provider)
+        assert lowerings.errors_of(expected, loaded.engine).max() < 1e-4
+        result = onnxloss.compare(loaded.folder, loaded.folder, "the cat sat on the mat", provider=provider)
+    losses = truth.losses(expected, tiny.tokenizer()("the cat sat on the mat").input_ids)
+    assert result.base_perplexity == pytest.approx(np.exp(losses.mean()), rel=1e-4) and result.kl_max < 1e-6
 
 
 def test_the_likeliest_ids(provider, gpt2):

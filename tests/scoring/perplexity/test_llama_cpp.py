@@ -1,16 +1,12 @@
 """The llama.cpp protocol against llama-perplexity itself, on a tiny GPT-2 that is written as GGUF here."""
 
 import json
-import re
-import shutil
-import subprocess
 
 import pytest
 
-from support import corpora, ggufs, tiny
+from support import corpora, ggufs, llama_cpp, tiny
 
-PROGRAM = shutil.which("llama-perplexity")
-pytestmark = pytest.mark.skipif(PROGRAM is None, reason="llama-perplexity is not on PATH")
+pytestmark = llama_cpp.needs_programs
 
 
 def write_gguf(made, path, add_bos):
@@ -27,16 +23,6 @@ def write_gguf(made, path, add_bos):
     ggufs.finish(writer, made.torch)
 
 
-def final_estimate(*flags):
-    """On so short a run the program often exits before its log thread has written the last line."""
-    command = [PROGRAM, *flags, "-t", "1", "-ctk", "f32", "-ctv", "f32"]
-    for _ in range(200):
-        printed = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
-        if found := re.search(r"PPL = (\S+) \+/- (\S+)", printed):
-            return list(map(float, found.groups()))
-    pytest.fail(printed[-2000:])
-
-
 @pytest.mark.parametrize("add_bos", [False, True])
 @pytest.mark.parametrize("last_chunk", ["short", "whole", "ends with the file's newline"])
 def test_the_figure_and_its_error_equal_the_programs(exported, cli, tmp_path, add_bos, last_chunk):
@@ -47,6 +33,6 @@ def test_the_figure_and_its_error_equal_the_programs(exported, cli, tmp_path, ad
     text += "x" * ((wanted - len(made.words(text, split_special_tokens=True).input_ids)) % 32)
     (file := tmp_path / "text.txt").write_text(text + "\n", encoding="utf-8")
 
-    theirs = final_estimate("-m", tmp_path / "model.gguf", "-f", file, "-c", "32", "-b", "32")
+    theirs = llama_cpp.perplexity(tmp_path / "model.gguf", file, 32)
     ours = cli("perplexity", made.folder, file, "--protocol", "llama.cpp", "--window", 32, "--json").json()
     assert [ours["perplexity"], ours["perplexity_stderr"]] == pytest.approx(theirs, rel=5e-4)

@@ -6,6 +6,7 @@ where the level is either `levels[code]`, or else `code - the block's zero`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,11 @@ class Coded:
     @property
     def block(self) -> int:
         return self.width // self.scales.shape[1]
+
+    @functools.cached_property  # each expert of a stack asks
+    def highest_code(self) -> int:
+        """Or zero point."""
+        return int(max(self.codes.max(), np.max(self.zeros)))
 
     def values(self, rows: np.ndarray) -> np.ndarray:
         """float32 [rows, width]"""

@@ -27,7 +27,7 @@ Select = Callable[[ir.Value], ir.Value]  # from a weight with an entry for each 
 
 def store(op: Ops, name: str, source: Coded, rows: np.ndarray) -> "Stored":
     is_even = source.levels is None and source.block % _SHORTEST_BLOCK == 0
-    is_narrow = is_even and max(np.max(source.zeros), source.codes.max()) < _NIBBLE
+    is_narrow = is_even and source.highest_code < _NIBBLE
     return (_InNibbles if is_narrow else _InBytes)(op, name, source, rows)
 
 
@@ -120,7 +120,7 @@ class _InNibbles(Stored):
             self._weight("codes", _UINT8, [blocks, self._block // 2], source.codes, _paired),
             self._weight("scales", FLOAT, [blocks], source.scales, repeated),
         ]
-        if np.all(source.zeros == _DEFAULT_ZERO):
+        if isinstance(source.zeros, int) and source.zeros == _DEFAULT_ZERO:
             return parts
         zeros = self._weight("zeros", _UINT8, [math.ceil(blocks / 2)], source.zeros, lambda z: _paired(repeated(z)))
         return [*parts, zeros]
