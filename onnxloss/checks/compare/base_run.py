@@ -38,20 +38,21 @@ from onnxloss.store import cache, staging
 from onnxloss.store.manifest import Manifest
 
 _GROUP_TOKENS = 512  # requests run together until they have this many ids
+_LONG_RUN_SECONDS = 5
 
 OwnRequest = TypeVar("OwnRequest")
 
 
 @dataclass
 class Pace:
-    """A session's first run mostly claims memory, so it is not counted."""
+    """A session's first run also claims memory. So it is not counted, unless it is too long for that to matter."""
 
     targets: int = 0
     seconds: float = 0
     is_warm: bool = False
 
     def add(self, targets: int, seconds: float) -> None:
-        if self.is_warm:
+        if self.is_warm or seconds > _LONG_RUN_SECONDS:
             self.targets, self.seconds = self.targets + targets, self.seconds + seconds
         self.is_warm = True
 

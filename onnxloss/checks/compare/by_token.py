@@ -72,7 +72,7 @@ def compare(base: BaseRun, other: Model, title: str, show_progress: bool, observ
     watch = TokenizerWatch(base.tokenizer, other.tokenizer, protocol, [base.manifest, other.manifest])
     for text in base.texts():
         watch.observe(text)
-    tally, base_pace, other_pace = _Tally(protocol.stderr_units), Pace(), Pace()
+    tally, base_pace, other_pace = _Tally(protocol.stderr_units), Pace(is_warm=True), Pace()
     with base.opened() as (base_head, groups), other.in_memory() as engine:
 
         def run(requests: list[Request], states: States) -> list[PairedTargets]:
@@ -80,8 +80,9 @@ def compare(base: BaseRun, other: Model, title: str, show_progress: bool, observ
             own, of_base = Side(States.of(engine, requests), engine.runner.head()), Side(states, base_head)
             own.seconds = time.perf_counter() - started
             all_paired = side_by_side.run(of_base, own, requests)
-            base_pace.add(count_targets(requests), of_base.seconds)
             other_pace.add(count_targets(requests), own.seconds)
+            if other_pace.targets:
+                base_pace.add(count_targets(requests), of_base.seconds)
             return all_paired
 
         with progress.bar(f"Comparing {title}", summary.tokens, show_progress) as advance:
