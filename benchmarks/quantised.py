@@ -10,6 +10,7 @@ from support import data, llama_cpp
 
 KINDS = {"gpt2": ("Q8_0", "Q4_K_M"), "HuggingFaceTB/SmolLM2-135M": ("Q8_0", "Q4_0")}
 WINDOW, CHUNKS = 512, 8
+OWN_KERNELS = ("-ub", 16)  # a build with BLAS gives it 32 tokens or more, with the weights unpacked
 SAME_IN_F32 = 1e-3
 MOST_BYTES = 1.6
 
@@ -19,7 +20,7 @@ def rows_for(name, scratch):
     plain, text = llama_cpp.from_the_hub(name, scratch), data.folder() / "wiki.test.raw"
     for kind in ("F32", *KINDS[name]):
         file = plain if kind == "F32" else llama_cpp.quantise(plain, kind)
-        theirs, _ = llama_cpp.perplexity(file, text, WINDOW, "--chunks", CHUNKS)
+        theirs, _ = llama_cpp.perplexity(file, text, WINDOW, "--chunks", CHUNKS, *OWN_KERNELS)
         model = onnxloss.load(onnxloss.export(file, scratch / kind))
         ours = model.perplexity(text.read_text("utf-8"), protocol="llama.cpp", window=WINDOW, max_windows=CHUNKS)
         gap, size = theirs / ours.perplexity - 1, (model.folder / "model.onnx.data").stat().st_size

@@ -16,6 +16,8 @@ from onnxloss.exporters.load.origin import Origin
 from onnxloss.exporters.load.outline import Outline
 from onnxloss.notices import refuse_unless_allowed
 
+_LEFT_UNTIED = "so we will NOT tie them"
+
 
 def load(origin: Origin) -> torch.nn.Module:
     """A model that the caller may change. It shares a live model's weights, and never writes them.
@@ -115,6 +117,8 @@ def _from_pretrained(origin: Origin) -> torch.nn.Module:
     stored_weights.refuse_unless_all_used(f"{location} ({config.model_type})", report, stored, model)
     kinds.refuse_doubtful_head(location, config, model)
     for complaint in complaints:
+        if _LEFT_UNTIED in complaint and source.quantised_as is not None:  # its maker quantised one of a tied pair
+            continue
         cause = f"While loading {location}, transformers warned: {complaint.rstrip('.')}."
         refuse_unless_allowed("loading-warning", cause, "Correct its config.json, or upgrade transformers.")
     for module in model.modules():  # only parameters stay lazy

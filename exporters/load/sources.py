@@ -135,9 +135,8 @@ class _Quantised(_Plain):
         here, stored = self._stored(empty)
         state = quantised.unpack(self.location, self.scheme, stored, empty)
         self._refuse_codes(state, empty, f"that is not how {self.scheme.name} stores a matrix")
-        if any(name.endswith("lm_head.weight") and lazy_weights.rows_of(own) for name, own in state.items()):
-            empty.config.tie_word_embeddings = False  # a maker that quantises one of a tied pair may leave it so
         model, report = _from_state(empty, state)
+        quantised.refuse_unplaced(self.location, report)
         if model.can_generate() and here.fetch(GENERATION_CONFIG_FILE):
             model.generation_config = transformers.GenerationConfig.from_pretrained(here.folder)
         return model, report, state

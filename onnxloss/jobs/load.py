@@ -170,7 +170,7 @@ class _Entry:
         try:
             with staging.lock(folder.with_name(self._prefix)):
                 if not self.is_usable():  # another process may have made it meanwhile
-                    status.info("Preparing %s in the cache, once: %s", self.label, folder)
+                    status.info("Preparing %s in the cache, once: %s", self.label.removesuffix("-fp32"), folder)
                     with progress.stages(status.isEnabledFor(logging.INFO)), staging.staged_folder(folder) as staged:
                         write(staged)
                     for stale in set(folder.parent.glob(f"{self._prefix}-*")) - {folder}:

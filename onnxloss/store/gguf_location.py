@@ -38,7 +38,7 @@ class GgufLocation(Location):
         return self._type is None or Path(self._place).is_dir()
 
     @property
-    def root(self) -> Location:  # type: ignore[override]
+    def root(self) -> Location:
         return self
 
     @property

@@ -1,6 +1,7 @@
 """What earlier releases stored. Never make tests/fixtures again: they stand for the files that users have.
 
-format-1 is from release 0.1.1, journal-2 from release 0.4, and format-2 and journal-3 from release 0.6.
+format-1 is from release 0.1.1, journal-2 from release 0.4, format-2 and journal-3 from release 0.6, and
+saved-base-1 from release 0.8.
 """
 
 import json
@@ -37,6 +38,13 @@ def test_a_folder_matches_its_reference_file(precision):
     report = onnxloss.check(FORMAT_1 / precision, reference_file=FORMAT_1 / "reference.json")
     assert report.passed and len(report.cases) > 20
     assert onnxloss.load(FORMAT_1 / precision).path == "fused, packed"
+
+
+def test_a_saved_base_of_the_fp32_folder_still_stands_for_it(source):
+    result = onnxloss.compare(FORMAT_1.with_name("saved-base-1"), FORMAT_1 / "fp32")
+    ids = tiny.tokenizer(add_bos=True)(TEXT).input_ids
+    assert result.base_perplexity == pytest.approx(np.exp(truth.losses(source, ids).mean()), rel=1e-5)
+    assert result.passed and result.kl_max < 1e-6
 
 
 def test_folders_give_ranks_and_compare(source):

@@ -100,7 +100,7 @@ def _words(bits, fields):
     return shifted.sum(-1, np.uint32)
 
 
-def compressed_tensors(source, folder, preset, **changes):
+def compressed_tensors(source, folder, preset, ignore=("lm_head",), **changes):
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.compressors import decompress_module
     from compressed_tensors.quantization.lifecycle.forward import forward_quantize
@@ -109,7 +109,7 @@ def compressed_tensors(source, folder, preset, **changes):
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = scheme.weights.model_copy(update=changes)
     quantised = copy.deepcopy(source)
-    settings = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    settings = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=list(ignore))
     quantization.apply_quantization_config(quantised, settings)
     layers = {name: layer for name, layer in quantised.named_modules() if hasattr(layer, "weight_scale")}
     for layer in layers.values():
@@ -187,9 +187,10 @@ def bitsandbytes(source, folder, **settings):
 
 
 def modelopt(source, folder, recipe):
-    """It reads only NVFP4 and the MX formats. For the others, the truth is what it simulates before it packs."""
+    """Where it has no reader, the truth is what it simulates before it packs."""
     import modelopt.torch.quantization as quantization
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
     from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
     from modelopt.torch.quantization import qtensor
 
@@ -212,6 +213,10 @@ def modelopt(source, folder, recipe):
         if recipe.startswith("NVFP4"):
             scales = {"scale": parts["weight_scale"], "double_scale": parts["weight_scale_2"]}
             weights[name] = qtensor.NVFP4QTensor(*packed).dequantize(block_sizes={-1: 16}, **scales)
+        elif recipe == "INT8_WEIGHT_ONLY_CFG":
+            weights[name] = from_quantized_weight(parts["weight"], parts["weight_scale"], "int8_wo", torch.float32)
+        elif recipe == "FP8_PER_CHANNEL_PER_TOKEN_CFG":
+            weights[name] = from_quantized_weight(parts["weight"], parts["weight_scale"][:, None], "fp8", torch.float32)
         elif recipe.startswith("MX"):
             reader = getattr(qtensor, f"{recipe[:5]}QTensor")(*packed)
             weights[name] = reader.dequantize(scale=parts["weight_scale"], block_sizes={-1: 32})

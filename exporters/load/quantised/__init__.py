@@ -1,6 +1,6 @@
 """Quantised checkpoints in transformers' layout. Each format's reader turns its tensors into `Rows` of codes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +27,11 @@ _BY_METHOD: dict[str, Callable[[Settings], Scheme]] = {
     "mxfp4": small_floats.mxfp4,
     "bitsandbytes": bitsandbytes.scheme,
 }
+_NOT_FOLLOWED = {
+    **dict.fromkeys(("rotation", "rotation_config", "spinquant_config"), "rotates the activations as it runs"),
+    "adapter": "corrects the weights as it runs",
+    "weight_scale_semantics": "marks GPTQModel's own kind of FP8",
+}
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 # Those that serve only to round activations, or the cached keys and values.
 _ACTIVATION_SCALES = (
@@ -47,6 +52,8 @@ def scheme_of(location: Location) -> Scheme | None:
             raise UnreadableError(
                 f"its quant_method is {method}, and those that can be read are {', '.join(_BY_METHOD)}"
             )
+        for key in filter(settings.get, _NOT_FOLLOWED):
+            raise UnreadableError(f"its settings have {key}, which {_NOT_FOLLOWED[key]}")
         scheme = _BY_METHOD[method](settings)
     except UnreadableError as error:
         raise _cannot_read(location, error) from error
@@ -84,12 +91,21 @@ def unpack(location: Location, scheme: Scheme, stored: dict[str, Tensor], model:
             f"The settings of {location} say {scheme.name}, and none of its tensors is stored that way. If its weights "
             f"are plain floats, remove its quantization_config and any of {', '.join(model_config.QUANTISATION_FILES)}."
         )
+    for name in (name for name in left if name.endswith(".scales")):  # as AutoAWQ has after a GELU
+        raise _cannot_read(location, f"{name} scales the activations as it runs")
     if scheme.also_rounds:
         left = {name: tensor for name, tensor in left.items() if name.rpartition(".")[2] not in _ACTIVATION_SCALES}
     # Quantisers store GPT-2's matrices as Linear does, and its own layers have them the other way round.
     turned = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)}
     turned |= {name.partition(".")[2] for name in turned}
     return left | {name: LazyWeight(rows.T if name in turned else rows) for name, rows in coded.items()}
+
+
+def refuse_unplaced(location: Location, report: Mapping[str, Any]) -> None:
+    """`report` is transformers'. A quantiser may rebuild a model's layers, and save them under names of its own."""
+    if report["missing_keys"] and report["unexpected_keys"]:
+        stored, wanted = min(report["unexpected_keys"]), min(report["missing_keys"])
+        raise _cannot_read(location, f"its maker has arranged it otherwise, with {stored} and without {wanted}")
 
 
 def _settings(location: Location) -> Settings:

@@ -39,9 +39,6 @@ def gptq(settings: Settings) -> Scheme:
     form = "marlin" if settings.get("is_marlin_format") else str(form).lower()
     if form not in ("gptq", "gptq_v2"):
         raise UnreadableError(f"its checkpoint_format is {form}, and those that can be read are gptq and gptq_v2")
-    for key in ("adapter", "rotation"):
-        if settings.get(key):
-            raise UnreadableError(f"its settings have an entry for {key}, which is applied as it runs")
     is_by_gptqmodel = "gptqmodel" in str((settings.get("meta") or {}).get("quantizer"))
     zeros = _fields if form == "gptq_v2" else _each_word_less_one if is_by_gptqmodel else _each_field_less_one
     return _scheme("GPTQ", settings, functools.partial(_gptq_layer, zeros))

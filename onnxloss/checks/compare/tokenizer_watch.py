@@ -1,5 +1,6 @@
 """Notice when two tokenizers with one vocabulary give different ids for the text that is compared."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,7 +38,7 @@ class TokenizerWatch:
     """`failures` names the first difference in the texts that `observe` has been shown."""
 
     def __init__(self, base: Tokenizer, other: Tokenizer, protocol: Protocol, manifests: Sequence[Manifest]) -> None:
-        self._has_gguf = any(str(manifest.source_format).startswith("GGUF") for manifest in manifests)
+        self._one_is_gguf = sum(str(manifest.source_format).startswith("GGUF") for manifest in manifests) == 1
         self.failures: list[str] = []
         self._tokenizers, self._protocol = (base, other), protocol
         self._borrows_template = protocol.turns is not None and not other.has_chat_template
@@ -49,7 +50,7 @@ class TokenizerWatch:
         base_ids, other_ids = (self._ids(tokenizer, windowed) for tokenizer in self._tokenizers)
         if np.array_equal(base_ids, other_ids):
             return
-        if self._has_gguf and self._differ_only_in_spaces(base_ids, other_ids):
+        if self._one_is_gguf and self._differ_only_in_added_spaces(base_ids, other_ids):
             self.notices += [_OTHER_SPACES] * (_OTHER_SPACES not in self.notices)
             return
         length = min(len(base_ids), len(other_ids))
@@ -64,10 +65,13 @@ class TokenizerWatch:
             "what the other model scores alone. Run `perplexity` on it for that, or give it the base's tokenizer."
         )
 
-    def _differ_only_in_spaces(self, *all_ids: np.ndarray) -> bool:
-        """SentencePiece puts a space of its own before a text. GGUF does not record where else the original did."""
-        base, other = ("".join(map(own.name_of, ids)) for own, ids in zip(self._tokenizers, all_ids, strict=True))
-        return _SPACE in base and base.replace(_SPACE, "") == other.replace(_SPACE, "")
+    def _differ_only_in_added_spaces(self, *all_ids: np.ndarray) -> bool:
+        """llama.cpp puts a space before a text, and after each special token. GGUF does not say if the original did.
+
+        That can change how the next word is split, and nothing else.
+        """
+        base, other = map(_stretches, self._tokenizers, all_ids)
+        return len(base) == len(other) and all(map(_are_alike, base, other))
 
     def _ids(self, tokenizer: Tokenizer, shown: Shown) -> np.ndarray:
         """With all that the protocol puts around the text, or as its own chat template renders the conversation."""
@@ -78,3 +82,22 @@ class TokenizerWatch:
         if shown.source is None:
             return windowed.tokens.ids
         return np.concatenate([windowed.tokens.ids, tokenizer.for_sources.encode(shown.source).ids])
+
+
+def _stretches(tokenizer: Tokenizer, ids: np.ndarray) -> list[list[str]]:
+    """The tokens' names, cut after each special one."""
+    parts = np.split(ids, np.flatnonzero(np.isin(ids, tokenizer.marker_ids)) + 1)
+    return [list(map(tokenizer.name_of, part.tolist())) for part in parts]
+
+
+def _are_alike(*stretches: list[str]) -> bool:
+    """Equal, or else one begins with a space more, and they are equal from their second words on."""
+    shorter, longer = sorted(map("".join, stretches), key=len)
+    first, second = stretches if longer != _SPACE + shorter else map(_from_second_word, stretches)
+    return first == second
+
+
+def _from_second_word(names: list[str]) -> list[str]:
+    in_first_word = itertools.dropwhile(lambda name: not name.strip(_SPACE), names)
+    next(in_first_word, None)
+    return list(itertools.dropwhile(lambda name: not name.startswith(_SPACE), in_first_word))

@@ -103,6 +103,15 @@ def test_gptqs_zero_points_and_scattered_groups(zeros_of, settings, tmp_path):
     assert_reads_as(tmp_path, quantisers.gptq(tmp_path, zeros_of, **settings))
 
 
+def test_a_quantised_head_is_kept_apart_from_the_table_that_it_was_tied_to(tmp_path):
+    source = quantisers.model("gpt_neox", tie_word_embeddings=True)
+    quantisers.compressed_tensors(source, tmp_path, "W4A16", ignore=(), group_size=32)
+    model = load(tmp_path)
+    table, head = model.get_input_embeddings().weight, lazy_weights.values(model.get_output_embeddings().weight)
+    assert torch.equal(table, source.get_input_embeddings().weight)
+    assert 0 < (head - table).abs().max() < table.abs().max() / 7
+
+
 @pytest.fixture
 def packed(tmp_path):
     expected = quantisers.compressed_tensors(quantisers.model(), tmp_path, "W4A16", group_size=32)
@@ -125,6 +134,8 @@ def test_the_old_name_of_the_settings_serves(packed, tmp_path):
         ({"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, "cached keys and values.*--allow weights-only"),
         ({"quant_method": "gptq", "format": "gptq"}, "none of its tensors is stored that way"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "its checkpoint_format is marlin"),
+        ({"quant_method": "auto-round", "rotation_config": {"algorithm": "hadamard"}}, "have rotation_config"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "have weight_scale_semantics"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv kernel"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "its quant_algo is NVFP4_SVD"),
     ],
@@ -144,6 +155,8 @@ LAYER = "model.layers.1.mlp.up_proj"
         (lambda stored: stored.pop(f"{LAYER}.weight_scale"), f"it stores {LAYER}.weight_packed"),
         (lambda stored: stored.pop(f"{LAYER}.weight_shape"), f"it lacks {LAYER}.weight_shape"),
         (lambda stored: stored.update({f"{LAYER}.weight_scale": torch.ones(128, 3)}), f"{LAYER} do not fit together"),
+        (lambda stored: stored.update({"model.layers.1.mlp.act.scales": torch.ones(128)}), "scales the activations"),
+        (lambda stored: stored.update({"model.renamed.weight": stored.pop("model.norm.weight")}), "arranged it other"),
         (lambda stored: stored.update({f"{LAYER}.input_scale": torch.ones(1)}), f"no place for.*{LAYER}.input_scale"),
     ],
 )

@@ -6,7 +6,9 @@ import shutil
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 import torch
+import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import onnxloss
@@ -183,3 +185,18 @@ def test_compare_shows_each_models_own_format_and_size(plain, tmp_path):
     assert quantised.other_bits_per_weight == 8 * file.stat().st_size / source.num_parameters()
     assert halves.other_format == "GGUF F16" and halves.kl_mean < 1e-6 < quantised.kl_mean
     assert [notice.kind for notice in quantised.notices] == ["gguf-weights"]
+
+
+@pytest.mark.slow
+def test_a_gate_excuses_llama_cpps_added_spaces_and_no_other_split(tmp_path):
+    good, source = llama_cpp.from_model(tiny.model("mistral", sliding_window=None), tmp_path), tmp_path / "source"
+    words = transformers.AutoTokenizer.from_pretrained(source)
+    words.backend_tokenizer.normalizer = None
+    words.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words.backend_tokenizer).save_pretrained(source)
+    scores = gguf.GGUFReader(good).fields["tokenizer.ggml.scores"].contents()
+    bad = changed(good, tmp_path / "bad.gguf", {"tokenizer.ggml.scores": [-score for score in scores]})
+    result = onnxloss.compare(source, good, " " + "</s>".join(corpora.texts(3)), also=bad, max_kl=1e-6)
+    excused, failed = result.variants
+    assert excused.passed and [notice.kind for notice in excused.notices] == ["other-spaces"]
+    assert not failed.passed and "The tokenizers differ" in failed.failures[0]
