@@ -67,7 +67,7 @@ test-cuda-here: export PYTHONPATH := $(abspath build/cuda):$(abspath tests)$(if 
 test-cuda-here: export HF_HUB_OFFLINE = 1
 test-cuda-here:
 	rm -rf build/cuda && mkdir -p build/cuda && cp -R onnxloss benchmarks build/cuda && cp -R exporters build/cuda/onnxloss
-	$(PYTHON) -P -c 'import hypothesis, lazy_loader, loky, msgspec, onnxscript, pytest, transformers, typer, xdist'
+	$(PYTHON) -P -c 'import gguf, hypothesis, lazy_loader, loky, msgspec, onnxscript, pytest, transformers, typer, xdist'
 	$(PYTHON) -P -c 'import torch; exit(0 if torch.cuda.is_available() else "This PyTorch cannot use a GPU.")'
 	$(PYTHON) -P -m onnxloss doctor
 	OMP_NUM_THREADS=2 $(PYTHON) -P -m pytest -q -n $(JOBS) -m cuda tests/runtime/backends/test_cuda.py tests/runtime/backends/test_on_a_device.py

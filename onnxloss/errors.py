@@ -85,7 +85,7 @@ def require(extra: str, purpose: str, *modules: str) -> None:
 
 
 def require_torch(purpose: str) -> None:
-    require("cpu", purpose, "torch", "transformers", "onnxscript")
+    require("cpu", purpose, "torch", "transformers", "onnxscript", "gguf")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

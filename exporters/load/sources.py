@@ -165,7 +165,7 @@ class _Gguf(Source):
             tell(
                 "gguf-weights",
                 f"This {self.file.format} file is measured by its weights, with activations in fp32. llama.cpp also "
-                "rounds those, so its own figures differ a little.",
+                "rounds those, which can make its own figures worse.",
             )
         model, report = _from_state(empty, state)
         ends = (self.file.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))

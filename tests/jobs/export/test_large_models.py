@@ -71,7 +71,7 @@ def test_a_system_that_will_not_tell_of_its_swap_is_judged_by_its_memory(only_a_
 def test_the_disk_for_stacked_experts_is_counted(only_a_config, cli, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=30e9))
     export = only_a_config(transformers.MixtralConfig(dtype="bfloat16"))
-    assert f"{32 * 8 * 3 * 4096 * 14_336 * 2 / 1e9:.1f} GB for a copy of the experts" in cli(*export, status=2).err
+    assert f"{32 * 8 * 3 * 4096 * 14_336 * 2 / 1e9:.1f} GB for rearranged weights" in cli(*export, status=2).err
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_disk_for_stacked_experts_is_counted(only_a_config, cli, monkeypatch
         (lambda: transformers.LlamaConfig(architectures=["LlamaForSequenceClassification"]), [], "no head"),
         (lambda: transformers.BertConfig(architectures=["BertLMHeadModel"]), [], "sees ahead"),
         (lambda: transformers.XLNetConfig(), [], "sees ahead"),
-        (lambda: transformers.LlamaConfig(quantization_config={"quant_method": "awq"}), [], "quantised checkpoint"),
+        (lambda: transformers.LlamaConfig(quantization_config={"quant_method": "hqq"}), [], "quantised checkpoint"),
         (lambda: transformers.MambaConfig(), ["--with-past"], "leave out --with-past"),
         (lambda: transformers.LlamaConfig(), ["--single-file"], "Leave out --single-file"),
     ],

@@ -36,11 +36,14 @@ MODELS = {
     "phi4-mini": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": None}),
     "gpt_oss": ("gpt_oss", {"rope_parameters": YARN}),
 }
+QUICK = ("gpt2", "llama 3", "qwen3_moe", "gemma3")
 WINDOW = 64
 
 
 @llama_cpp.needs_programs
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in MODELS]
+)
 def test_an_f32_file_gives_the_losses_of_its_source_and_of_llama_cpp(name, tmp_path):
     model_type, changes = MODELS[name]
     source = tiny.model(model_type, **changes)
