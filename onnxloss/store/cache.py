@@ -62,7 +62,7 @@ def clear() -> None:
 
 
 def scratch() -> Path | None:
-    """Where large temporary files go, since /tmp is often in memory. None, if the cache is read-only, means there."""
+    """The cache, for large temporary files, since /tmp is often in memory. None if it is read-only."""
     with contextlib.suppress(OSError):
         root().mkdir(parents=True, exist_ok=True)
     return root() if os.access(root(), os.W_OK) else None

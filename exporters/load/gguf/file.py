@@ -80,7 +80,7 @@ def _read(title: str, parts: tuple[Path, ...], stamp: str) -> GgufFile:
 
 class _Reader(gguf.GGUFReader):
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> np.ndarray:
-        """The package's own gives fewer numbers at the end of a file, and takes four times as long."""
+        """The package's own gives fewer numbers at the end of a file, and is much slower."""
         if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
             raise EOFError
         return np.frombuffer(self.data, dtype, int(count), int(offset))

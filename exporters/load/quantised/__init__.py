@@ -52,8 +52,9 @@ def scheme_of(location: Location) -> Scheme | None:
             raise UnreadableError(
                 f"its quant_method is {method}, and those that can be read are {', '.join(_BY_METHOD)}"
             )
-        for key in filter(settings.get, _NOT_FOLLOWED):
-            raise UnreadableError(f"its settings have {key}, which {_NOT_FOLLOWED[key]}")
+        for key, effect in _NOT_FOLLOWED.items():
+            if settings.get(key):
+                raise UnreadableError(f"its settings have {key}, which {effect}")
         scheme = _BY_METHOD[method](settings)
     except UnreadableError as error:
         raise _cannot_read(location, error) from error
@@ -91,8 +92,8 @@ def unpack(location: Location, scheme: Scheme, stored: dict[str, Tensor], model:
             f"The settings of {location} say {scheme.name}, and none of its tensors is stored that way. If its weights "
             f"are plain floats, remove its quantization_config and any of {', '.join(model_config.QUANTISATION_FILES)}."
         )
-    for name in (name for name in left if name.endswith(".scales")):  # as AutoAWQ has after a GELU
-        raise _cannot_read(location, f"{name} scales the activations as it runs")
+    if scaling := [name for name in left if name.endswith(".scales")]:  # as AutoAWQ has after a GELU
+        raise _cannot_read(location, f"{scaling[0]} scales the activations as it runs")
     if scheme.also_rounds:
         left = {name: tensor for name, tensor in left.items() if name.rpartition(".")[2] not in _ACTIVATION_SCALES}
     # Quantisers store GPT-2's matrices as Linear does, and its own layers have them the other way round.

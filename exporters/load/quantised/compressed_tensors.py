@@ -20,6 +20,7 @@ from onnxloss.exporters.load.quantised.scheme import (
     groups_of,
     in_groups,
     library,
+    what_is_rounded,
 )
 from onnxloss.graph.precision.quantised.coded import Coded
 
@@ -44,14 +45,16 @@ def scheme(settings: Settings) -> Scheme:
     except (ValueError, KeyError) as error:
         raise UnreadableError(f"its config_groups are not valid ({first_line(error)})") from error
     forms = [own.weights for own in schemes if own.weights is not None]
-    rounded = ["activations"] if any(own.input_activations or own.output_activations for own in schemes) else []
-    rounded += ["cached keys and values"] if settings.get("kv_cache_scheme") else []
+    rounded = what_is_rounded(
+        activations=any(own.input_activations or own.output_activations for own in schemes),
+        cache=bool(settings.get("kv_cache_scheme")),
+    )
     names = dict.fromkeys(f"{'int' if form.type == 'int' else 'FP'}{form.num_bits}" for form in forms)
     read = functools.partial(_read_layer, forms)
     return Scheme(
         f"{_TITLE} {' and '.join(names)}",
         lambda tensors: each_layer(tensors, "weight_scale", read),
-        " and its ".join(rounded) or None,
+        rounded,
     )
 
 
@@ -98,10 +101,8 @@ def _read_layer(forms: Sequence[Any], layer: Layer) -> Coded:
     fitting = {form.num_bits for form in forms if math.ceil(width * form.num_bits / 32) == words.shape[1]}
     if len(fitting) != 1:
         raise ValueError(f"{width} weights in {words.shape[1]} words")
-    (bits,), unpack = (
-        fitting,
-        library("compressed_tensors.compressors.pack_quantized.helpers", _TITLE).unpack_from_int32,
-    )
+    (bits,) = fitting
+    unpack = library("compressed_tensors.compressors.pack_quantized.helpers", _TITLE).unpack_from_int32
     middle, scales = 2 ** (bits - 1), scales.reshape(len(scales) if scales.ndim else 1, -1)
     of_rows = groups_of(rows, len(scales), [tile[0] for tile in tiles])
     if zeros is not None and zeros.dtype == torch.int32:

@@ -113,14 +113,15 @@ def _fields(words: Tensor, bits: int) -> np.ndarray:
     """uint8 [rows, words * 32 / bits]. A row of words is one stream of bits, lowest first."""
     stream = words.contiguous().numpy().view(np.uint8)
     if 8 % bits == 0:
-        return np.stack([stream >> shift & 2**bits - 1 for shift in range(0, 8, bits)], axis=-1).reshape(len(words), -1)
+        of_each_byte = [(stream >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+        return np.stack(of_each_byte, axis=-1).reshape(len(words), -1)
     single_bits = np.unpackbits(stream, axis=1, bitorder="little").reshape(len(words), -1, bits)
     return np.packbits(single_bits, axis=2, bitorder="little")[..., 0]
 
 
 def _each_field_less_one(words: Tensor, bits: int) -> np.ndarray:
     """Version 1 stores each zero point less one, so that of 0 is stored as all ones."""
-    return _fields(words, bits) + 1 & 2**bits - 1
+    return (_fields(words, bits) + 1) & (2**bits - 1)
 
 
 def _each_word_less_one(words: Tensor, bits: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from onnxloss.exporters.load.quantised.scheme import (
     each_layer,
     groups_of,
     in_groups,
+    what_is_rounded,
 )
 from onnxloss.graph.precision.quantised.coded import Coded
 
@@ -31,17 +32,15 @@ def scheme(settings: Settings) -> Scheme:
     details = settings.get("quantization") or settings
     name, by_layer = details.get("quant_algo"), details.get("quantized_layers") or {}
     algorithms = {own.get("quant_algo") for own in by_layer.values()} if name == "MIXED_PRECISION" else {name}
-    for algorithm in algorithms - {*_WEIGHTS_ONLY, *_WITH_ACTIVATIONS}:
+    if unknown := algorithms - {*_WEIGHTS_ONLY, *_WITH_ACTIVATIONS}:
         known = ", ".join((*_WEIGHTS_ONLY, *_WITH_ACTIVATIONS))
-        raise UnreadableError(f"its quant_algo is {algorithm}, and those that can be read are {known}")
-    rounded = ["activations"] if algorithms & set(_WITH_ACTIVATIONS) else []
-    rounded += (
-        ["cached keys and values"] if details.get("kv_cache_quant_algo") or details.get("kv_cache_scheme") else []
+        raise UnreadableError(f"its quant_algo is {unknown.pop()}, and those that can be read are {known}")
+    rounded = what_is_rounded(
+        activations=not algorithms.isdisjoint(_WITH_ACTIVATIONS),
+        cache=bool(details.get("kv_cache_quant_algo") or details.get("kv_cache_scheme")),
     )
     read = functools.partial(_read_layer, details, by_layer)
-    return Scheme(
-        f"ModelOpt {name}", lambda tensors: each_layer(tensors, "weight_scale", read), " and its ".join(rounded) or None
-    )
+    return Scheme(f"ModelOpt {name}", lambda tensors: each_layer(tensors, "weight_scale", read), rounded)
 
 
 def _read_layer(details: Settings, by_layer: Mapping[str, Any], layer: Layer) -> Coded:

@@ -45,6 +45,12 @@ class Layer:
         return self.tensors.pop(f"{self.name}.{part}")
 
 
+def what_is_rounded(activations: bool, cache: bool) -> str | None:
+    """The words for `Scheme.also_rounds`."""
+    parts = {"activations": activations, "cached keys and values": cache}
+    return " and its ".join(name for name, is_rounded in parts.items() if is_rounded) or None
+
+
 def each_layer(tensors: Tensors, with_part: str, read: Callable[[Layer], Coded]) -> Matrices:
     for name in [name.removesuffix(f".{with_part}") for name in tensors if name.endswith(f".{with_part}")]:
         try:

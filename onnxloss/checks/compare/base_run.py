@@ -76,7 +76,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class _Batch:
-    """`HiddenStates`, once they are compact."""
+    """Compact `HiddenStates`. A class of its own, so that a change to those does not change the stored format."""
 
     head_inputs: dict[str, np.ndarray]
     hidden_indices: np.ndarray

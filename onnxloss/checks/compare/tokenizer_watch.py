@@ -51,7 +51,8 @@ class TokenizerWatch:
         if np.array_equal(base_ids, other_ids):
             return
         if self._one_is_gguf and self._differ_only_in_added_spaces(base_ids, other_ids):
-            self.notices += [_OTHER_SPACES] * (_OTHER_SPACES not in self.notices)
+            if _OTHER_SPACES not in self.notices:
+                self.notices.append(_OTHER_SPACES)
             return
         length = min(len(base_ids), len(other_ids))
         index = int(min(np.flatnonzero(base_ids[:length] != other_ids[:length]), default=length))
@@ -90,10 +91,11 @@ def _stretches(tokenizer: Tokenizer, ids: np.ndarray) -> list[list[str]]:
     return [list(map(tokenizer.name_of, part.tolist())) for part in parts]
 
 
-def _are_alike(*stretches: list[str]) -> bool:
+def _are_alike(first: list[str], second: list[str]) -> bool:
     """Equal, or else one begins with a space more, and they are equal from their second words on."""
-    shorter, longer = sorted(map("".join, stretches), key=len)
-    first, second = stretches if longer != _SPACE + shorter else map(_from_second_word, stretches)
+    shorter, longer = sorted(["".join(first), "".join(second)], key=len)
+    if longer == _SPACE + shorter:
+        return _from_second_word(first) == _from_second_word(second)
     return first == second
 
 
