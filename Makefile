@@ -130,6 +130,8 @@ bench: $(VENV)/.bench $(OPTIMUM)/.ready
 bench-more: $(VENV)/.bench
 	$(BENCH).speed HuggingFaceTB/SmolLM2-360M long
 	$(BENCH).wide
+	$(BENCH).generation
+	$(BENCH).arrays
 	$(BENCH).recurrent
 	$(BENCH).other_tasks
 	$(BENCH).files

@@ -28,6 +28,13 @@ def encode(value: Any) -> bytes:
     return dumps(value).encode(errors="backslashreplace")
 
 
+def encode_array(array: Any) -> bytes:
+    """Of NumPy's numbers, each with no more digits than its type has."""
+    import orjson
+
+    return orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
 def _to_json_type(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return vars(value)

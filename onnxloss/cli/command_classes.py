@@ -10,7 +10,7 @@ from onnxloss.cli import harness_spellings, repeated_flags
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if self.name == "eval":
-            args = harness_spellings.without_truth_values(args)
+            args = harness_spellings.one_setting_for_each_flag(harness_spellings.without_truth_values(args))
         repeated_flags.notice(self, ctx, args)
         return super().parse_args(ctx, args)
 

@@ -11,6 +11,16 @@ def with_hyphens(flag: str) -> str:
     return flag.replace("_", "-")
 
 
+def one_setting_for_each_flag(arguments: list[str]) -> list[str]:
+    """lm-eval's --gen_kwargs may have several KEY=VALUE after it."""
+    rewritten: list[str] = []
+    for argument in arguments:
+        if with_hyphens("".join(rewritten[-2:-1])) == "--gen-kwargs" and re.match(r"\w+=", argument):
+            rewritten.append("--gen-kwargs")
+        rewritten.append(argument)
+    return rewritten
+
+
 def without_truth_values(arguments: list[str]) -> list[str]:
     """lm-eval's --fewshot_as_multiturn may have true or false after it. Ours is a pair of switches."""
     rewritten, waiting = [], list(arguments)

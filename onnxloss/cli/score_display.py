@@ -11,10 +11,11 @@ from onnxloss.cli import terminal
 from onnxloss.corpus.figures import ScoredRecord
 from onnxloss.corpus.read import fields
 from onnxloss.corpus.run.summary import Summary
-from onnxloss.corpus.spec import CHOICE_FIGURES, TOTALS
+from onnxloss.corpus.spec import CHOICE_FIGURES
 from onnxloss.corpus.write.outputs import Destination
 from onnxloss.options.jobs import ScoreJob
 from onnxloss.options.reading import ReadOptions
+from onnxloss.options.scoring import TOTALS
 from onnxloss.scoring import tasks
 
 Display = Callable[[ScoredRecord], Iterable[str]]  # the lines to print for one record
@@ -29,6 +30,8 @@ _NOT_SHOWN = ("index", "start", "end", "task", "notices")
 def for_terminal(job: ScoreJob) -> Display | None:
     """None where no table would hold all that was asked for. Then JSON Lines are printed."""
     options = job.scoring
+    if options.arrays or options.measures:
+        return None
     if job.choices:
         return _Table(lambda record: [{"row": record.number} | {name: record.figures[name] for name in CHOICE_FIGURES}])
     if job.rows is not None:
@@ -123,7 +126,10 @@ def describe(summary: Summary, output: Destination | None, job: ScoreJob) -> str
         held = ("" if job.rows is None else f"the {job.rows}s of ") + _counted(summary.written, "row")
         return f"Already finished: {output.path} holds {held}. Pass --overwrite to score them again."
     parts = [f"Scored {_counted(summary.rows, 'row')} ({_counted(summary.tokens, 'token')})"]
-    if summary.highest_kept_perplexity is not None:
+    if summary.last_kept is not None and (job.keep_highest or job.ranked_field != "perplexity"):
+        limit = f"{'down' if job.keep_highest else 'up'} to {summary.last_kept:,.4g}"
+        parts.append(f"kept {summary.written:,} by {job.ranked_field}, {limit}, and dropped {summary.filtered:,}")
+    elif summary.highest_kept_perplexity is not None:
         limit = f"{summary.highest_kept_perplexity:,.1f}"
         figure = tasks.named(summary.task).figure_name("perplexity")
         parts.append(f"kept {summary.written:,}, up to a {figure} of {limit}, and dropped {summary.filtered:,}")

@@ -1,24 +1,29 @@
-"""The fields that `score` adds to a record. They are plain JSON values, so a journal or a worker can pass them on.
+"""The fields that `score` adds to a record. They are JSON values or arrays, so a journal or a worker can pass them on.
 
 `per_token` and `per_word` are held as JSON text. As Python objects, a long text's would take ten times the memory.
 """
 
+import base64
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from onnxloss import strict_json
 from onnxloss.corpus.read.fields import Fields, merge
-from onnxloss.corpus.spec import CHOICE_FIGURES, LISTS, NOTICES, TOTALS, ScoreSpec
-from onnxloss.scoring.rows import scores
+from onnxloss.corpus.spec import CHOICE_FIGURES, LISTS, NOTICES, ScoreSpec
+from onnxloss.options.scoring import TOTALS
+from onnxloss.scoring.rows import arrays, measures, scores
 from onnxloss.scoring.rows.answers import AnsweredText
 from onnxloss.scoring.text.row_notices import RowNotice
 from onnxloss.scoring.text.tokenizer import Tokenizer
 
 Figures = dict[str, Any]
+
+_ARRAY_KEY = "_array"
 
 
 @dataclass(frozen=True)
@@ -33,12 +38,12 @@ class ScoredRecord:
 
     def json_parts(self) -> Iterator[bytes]:
         """Together they are one JSON object. msgspec would refuse an input field with half of a surrogate pair."""
-        lists = {name: self.figures[name] for name in LISTS if name in self.figures}
+        lists = {name: value for name, value in self.figures.items() if name in LISTS or isinstance(value, np.ndarray)}
         others = {name: value for name, value in self._merged().items() if name not in lists}
         yield strict_json.encode(others).removesuffix(b"}")
-        for name, json_text in lists.items():
+        for name, value in lists.items():
             yield f', "{name}": '.encode()
-            yield json_text.encode()
+            yield value.encode() if name in LISTS else strict_json.encode_array(value)
         yield b"}"
 
     def _merged(self) -> dict[str, Any]:
@@ -49,7 +54,8 @@ class ScoredRecord:
 
 def of_text(tokenizer: Tokenizer, text: AnsweredText, spec: ScoreSpec) -> Figures:
     total = scores.total(text.values)
-    figures = {name: getattr(total, name) for name in TOTALS} | spec.label
+    figures = {name: getattr(total, name) for name in TOTALS} | measures.of(tokenizer, text, spec.options)
+    figures |= spec.label | (arrays.of(text, spec.options) if spec.arrays else {})
     for name, item_fields in spec.lists.items():
         list_items = scores.token_scores if name == "per_token" else scores.word_scores
         figures[name] = _as_json_list(list_items(tokenizer, text, spec.options), item_fields)
@@ -60,6 +66,25 @@ def of_choices(choices: Sequence[AnsweredText], spec: ScoreSpec) -> Figures:
     result = scores.to_choices(choices, spec.task)
     figures = {name: getattr(result, name) for name in CHOICE_FIGURES}
     return figures | spec.label | _as_field(scores.notices_of_choices(choices))
+
+
+def dumps(value: Any) -> str:
+    """For a journal or a worker. It is JSON, in which an array is its type, its shape and its bytes."""
+
+    def pack(array: np.ndarray) -> dict[str, Any]:
+        return {_ARRAY_KEY: [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]}
+
+    return json.dumps(value, default=pack)
+
+
+def loads(text: str) -> Any:
+    def unpack(found: dict[str, Any]) -> Any:
+        if _ARRAY_KEY not in found:
+            return found
+        dtype, shape, content = found[_ARRAY_KEY]
+        return np.frombuffer(bytearray(base64.b64decode(content)), dtype).reshape(shape)
+
+    return json.loads(text, object_hook=unpack)
 
 
 def notices_in(figures: Figures) -> list[RowNotice]:

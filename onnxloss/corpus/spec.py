@@ -4,11 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 
 from onnxloss.options.jobs import ScoreJob
-from onnxloss.options.scoring import ScoreOptions
-from onnxloss.scoring.rows import scores
+from onnxloss.options.scoring import TOTALS, ScoreOptions
+from onnxloss.scoring.rows import arrays, scores
 from onnxloss.store.manifest import CAUSAL
 
-TOTALS = ("nll", "tokens", "loss", "perplexity")
 CHOICE_FIGURES = ("choice_nll", "choice_tokens", "best")
 NOTICES = "notices"
 LISTS = ("per_token", "per_word")
@@ -49,9 +48,13 @@ class ScoreSpec:
         return lists
 
     @property
+    def arrays(self) -> dict[str, arrays.Column]:
+        return arrays.columns(self.options)
+
+    @property
     def added_fields(self) -> list[str]:
         """Those of one row of the output."""
         if self.rows is not None:
             return ["row", "index", *self.lists[f"per_{self.rows}"], *self.label, NOTICES]
         figures = CHOICE_FIGURES if self.has_choices else TOTALS
-        return [*figures, *self.label, *self.lists, NOTICES]
+        return [*figures, *self.options.measures, *self.label, *self.arrays, *self.lists, NOTICES]

@@ -161,15 +161,18 @@ def with_stacked_heads(
 
     `to_scores` multiplies such queries, [batch, kv_heads, queries of all those heads, size], with the keys.
     """
+    scores = unstack_heads(op, layer, to_scores(stack_heads(op, layer, query)))
+    shares = stack_heads(op, layer, shares_of(op, layer, scores, bias))
+    return op.Transpose(unstack_heads(op, layer, op.MatMul(shares, value)), perm=SWAP_HEADS_AND_SEQUENCE)
 
-    def stacked(x: ir.Value) -> ir.Value:
-        return op.Reshape(x, [0, layer.kv_heads, -1, 0])
 
-    def unstacked(x: ir.Value) -> ir.Value:
-        return op.Reshape(x, [0, layer.heads, -1, 0])
+def stack_heads(op: Ops, layer: Attention, x: ir.Value) -> ir.Value:
+    """[batch, heads, queries, any] to [batch, kv_heads, the queries of all that share one, any]."""
+    return op.Reshape(x, [0, layer.kv_heads, -1, 0])
 
-    shares = shares_of(op, layer, unstacked(to_scores(stacked(query))), bias)
-    return op.Transpose(unstacked(op.MatMul(stacked(shares), value)), perm=SWAP_HEADS_AND_SEQUENCE)
+
+def unstack_heads(op: Ops, layer: Attention, x: ir.Value) -> ir.Value:
+    return op.Reshape(x, [0, layer.heads, -1, 0])
 
 
 def shares_of(op: Ops, attention: Attention, scores: ir.Value, bias: ir.Value) -> ir.Value:

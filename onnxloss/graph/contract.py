@@ -8,6 +8,7 @@ HIDDEN_KEY = -1e30  # added to the attention score of a hidden key: finite, so t
 LAYER_PREFIX = "onnxloss.layer."  # the hidden states after layer N are the value of this name, plus N
 EMBEDDING_INDEX = "embedding_index"  # a body input; see `EmbeddingTable`
 ONE_TEXT_A_ROW = "one_text_a_row"  # a body input on a GPU: attention needs no mask in this batch
+PAST_LENGTHS = "past_lengths"  # a body input; see graph/lowering/past_attention.py
 QUERY_BLOCKS = "query_blocks"  # a body input; see graph/lowering/bounded_attention.py
 HEADS_AT_A_TIME = 2  # there, while a row is taken whole
 WIDTH_MULTIPLE = 16  # with a mask, a GPU's fused attention takes only rows whose width is a multiple of this
@@ -53,13 +54,31 @@ class Halves(Enum):
     WIDE_PRODUCTS = "all are in fp32, from fp16 weights"
 
 
+class Extra(Enum):
+    """Outputs of the head that are computed together, or not at all. graph/lowering/head.py defines them."""
+
+    MOMENTS = ("log_prob", "entropy", "variance")
+    RANKS = ("rank", "argmax")
+    ALTERNATIVES = ("top_ids", "top_log_probs", "candidate_log_probs")  # these need MOMENTS
+    SETS = ("set_log_probs",)
+    LOG_PROBS = ("log_probs", "log_total")
+
+    @property
+    def switch(self) -> str:
+        return f"want_{self.name.lower()}"
+
+
 class Reduction(Enum):
-    """What the head makes of the logits. Each value lists outputs that graph/lowering/head.py defines."""
+    """What the head makes of the logits. Each value lists its outputs."""
 
     LOSS = ("loss", "greedy")
-    DETAILS = ("loss", "greedy", "rank", "entropy", "argmax")
-    ALTERNATIVES = (*DETAILS, "top_ids", "top_log_probs", "set_log_probs")
-    LOG_PROBS = ("loss", "log_probs", "log_total")  # as wide as the vocabulary, so ask for one slice at a time
+    DETAILS = (*LOSS, *Extra.MOMENTS.value, *Extra.RANKS.value)
+    DISTRIBUTION = (*LOSS, *Extra.MOMENTS.value, *Extra.ALTERNATIVES.value)
+    EVERYTHING = (*DETAILS, *Extra.ALTERNATIVES.value, *Extra.SETS.value)
+    LOG_PROBS = ("loss", *Extra.LOG_PROBS.value)  # as wide as the vocabulary, so ask for one slice at a time
+
+    def has(self, extra: Extra) -> bool:
+        return extra.value[0] in self.value
 
 
 @dataclass(frozen=True)
@@ -80,6 +99,7 @@ class Lowering:
     logic_in_floats: bool = False  # see graph/lowering/logic_in_floats.py
     uneven_rows: bool = False  # see graph/lowering/uneven_rows.py
     linear_attention: bool = False  # see graph/lowering/linear_attention.py
+    with_past: bool = False  # see graph/lowering/past_attention.py
 
 
 @dataclass(frozen=True)
@@ -109,6 +129,24 @@ class EmbeddingTable:
 
 
 @dataclass(frozen=True)
+class PastTensor:
+    """The keys or the values of one layer: float32 [rows, heads, tokens, size]."""
+
+    name: str
+    heads: int
+    size: int
+
+    @property
+    def input_name(self) -> str:
+        return f"past/{self.name}"
+
+    @property
+    def output_name(self) -> str:
+        """For those of the batch's own tokens."""
+        return f"new/{self.name}"
+
+
+@dataclass(frozen=True)
 class BodySignature:
     """What a body needs beside its batch, and what it gives back."""
 
@@ -119,6 +157,8 @@ class BodySignature:
     has_own_softmax: bool = False  # its attention is not marked, and may hold scores [rows, heads, width, width]
     has_own_attention_kernel: bool = False  # somebody else's, which may hold such scores too
     bounded_heads: int = 0  # if it takes QUERY_BLOCKS, the most heads that a layer has
+    past: list[PastTensor] = field(default_factory=list)
+    heads_on_past: int = 0  # the most heads whose scores for a row's past it holds at once
     has_causal_kernel: bool = False  # a row of one text takes another kernel than a packed one does
     has_fp16_logits: bool = False  # the output projection multiplies two fp16 factors
     masks_lose_the_kernel: bool = False  # its attention is fused only while each row holds one text

@@ -180,6 +180,8 @@ def _about_window(window: int, of_the_base: int) -> list[Notice]:
 
 
 def _refuse_for_another_vocabulary(other: Model, job: CompareJob) -> None:
+    if job.ids:
+        raise OnnxLossError("The vocabularies differ, so the same ids are other tokens. Compare the models on text.")
     if job.part(Limits) != Limits() or job.max_windows is not None:
         raise OnnxLossError(
             "The tokenizers differ, so perplexity, KL divergence and windows do not compare. Leave out "
@@ -229,4 +231,4 @@ def _documents(call: _CompareCall) -> Iterable[AnyDocument]:
         as_path = Path(text[-_LONGEST_FILE_NAME:])
         if sources.format_of(as_path) and as_path.is_file():
             raise OnnxLossError(f"{text!r} would be scored as text. To read that file, pass pathlib.Path({text!r}).")
-    return as_corpus(text, call.contexts, call.chat)
+    return as_corpus(text, call.contexts, call)

@@ -40,15 +40,15 @@ def documents(
     texts: Sequence[str] = (),
 ) -> Iterable[AnyDocument]:
     """`texts`, then the files' documents. A name that matches nothing fails at once, before a model is loaded."""
-    first = list(as_documents(texts, reading.chat))
+    first = list(as_documents(texts, reading.chat, reading.ids))
     if reading.context_field is not None and (texts or wikitext.is_chosen(names)):
         raise OnnxLossError("--context-field names a field, and this input has none. Give a file of rows.")
     if not names:
         reading.warn_if_unused("no file is read")
     if not wikitext.is_chosen(names):
         return _FromFiles(first, sources.expand(names), reading)
-    if reading.chat:
-        raise OnnxLossError(f"{wikitext.NAME} holds no conversations. Leave out --chat.")
+    if reading.chat or reading.ids:
+        raise OnnxLossError(f"{wikitext.NAME} holds no conversations and no ids. Leave out --chat and --ids.")
     reading.warn_if_unused(f"{wikitext.NAME} comes in the form that the protocol wants")
     return [*first, *wikitext.documents(protocol.wikitext_form)]
 

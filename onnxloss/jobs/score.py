@@ -100,11 +100,11 @@ def run(
 def _corpus_run(model: Model, files: list[InputFile], job: ScoreJob, observe: LossObserver | None) -> CorpusRun:
     task, reading = model.engine.task, job.part(ReadOptions, for_score=True)
     task.refuse({"--group-by": job.group_by}, "Give each target a row of its own, with its source")
-    task.refuse_for_score(job, job.chat, has_contexts=job.context_field is not None)
-    task.prepare(model.tokenizer, [], job)  # refuses a window or a stride that does not fit
+    task.refuse_for_score(job.scoring, job.chat, has_contexts=job.context_field is not None)
+    task.prepare(model.tokenizer, [], job.scoring)  # refuses a window or a stride that does not fit
     if task.needs_contexts:  # a target does not go on from its source, so no space is missing between the two
         reading = dataclasses.replace(reading, separator=job.separator or "")
-    reader = Reader(files, reading, inputs.validator(task, model.tokenizer, job))
+    reader = Reader(files, reading, inputs.validator(task, model.tokenizer, job.scoring))
     return CorpusRun(model, reader, ScoreSpec.of(job, task.name), job.part(Filter), job.ray, observe, job.progress)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
 
@@ -27,7 +27,7 @@ class Flag:
     parse: Callable[[Any], Any] | None = None  # from what was typed, if anything was, to the field's value
 
 
-def at_commas(values: str | list[str] | tuple[str, ...] | None) -> tuple[str, ...]:
+def at_commas(values: str | Sequence[str] | None) -> tuple[str, ...]:
     """For a flag that may be repeated, or given a list with commas."""
     listed = [values] if isinstance(values, str) else values or ()
     return tuple(item for value in listed for item in value.split(",") if item)

@@ -20,7 +20,15 @@ from onnxloss.options.models import (
     running,
 )
 from onnxloss.options.reading import FileOptions, RowOptions, SourceField
-from onnxloss.options.scoring import FilterOptions, Limits, PerplexityOptions, ProtocolOptions, ScoreOptions, detail
+from onnxloss.options.scoring import (
+    MEASURES,
+    FilterOptions,
+    Limits,
+    PerplexityOptions,
+    ProtocolOptions,
+    ScoreOptions,
+    detail,
+)
 from onnxloss.options.training import TrainableOptions, TrainSettings
 
 MARKDOWN_HELP = "Append the report to this file, such as a CI job's summary, as Markdown."
@@ -74,6 +82,15 @@ class ScoreJob(Job, LoadOptions, FilterOptions, RowOptions, ScoreOptions):
             check_choice("rows", self.rows, ("word", "token"))
         if self.rows and (self.per_token if self.rows == "word" else self.lists_words):
             raise OnnxLossError("--rows lists either words or tokens. Leave out the flags for the other, or run twice.")
+        if self.rows and self.arrays:
+            raise OnnxLossError("--arrays keeps one row for each text. Leave out --rows.")
+        if self.rows and self.measure:
+            raise OnnxLossError("A measure is a figure of a whole row. Leave out --rows, or leave out --measure.")
+        if self.choices and (self.arrays or self.measure):
+            raise OnnxLossError(
+                "--choices gives one sum for each choice. For arrays or measures, score one at a time with --field."
+            )
+        self.scoring.check_measures(has_contexts=self.context_field is not None)
         if self.chat:
             self.scoring.refuse_for_chat()
         if self.choices and (self.rows or self.lists_tokens or self.lists_words or self.is_filtering or self.html):
@@ -90,9 +107,10 @@ class ScoreJob(Job, LoadOptions, FilterOptions, RowOptions, ScoreOptions):
 
     @property
     def scoring(self) -> ScoreOptions:
-        """--rows asks for its own list."""
+        """--rows asks for its own list, and --keep-by for its measure."""
         lists = {"per_word": self.rows == "word", "per_token": self.rows == "token"} if self.rows else {}
-        return self.part(ScoreOptions, **lists)
+        measures = [name for name in MEASURES if name in (*self.measures, self.ranked_field)]
+        return self.part(ScoreOptions, **lists, measure=measures or None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,7 +213,26 @@ class EvalJob(Job, LoadOptions):
         str | None, Flag('Variables for the chat template, such as {"enable_thinking": false}.', "JSON")
     ] = None
     seed: Annotated[
-        str | None, Flag("The seed that picks the solved examples: one number, or four as lm-eval takes them.")
+        str | None, Flag("The seed for the solved examples and for sampling: one number, or four as lm-eval takes.")
+    ] = None
+    gen_kwargs: Annotated[
+        list[str] | None,
+        Flag("Settings for tasks that generate, such as max_gen_toks=64,temperature=0.7,do_sample=true.", "KEY=VALUE"),
+    ] = None
+    output_path: Annotated[
+        Path | None,
+        Flag("Write the results under this folder, or beside this .json name.", names=("--output-path", "-o")),
+    ] = None
+    log_samples: Annotated[
+        bool, Flag("Also write each document's prompt and answer there.", names=("--log-samples", "-s"))
+    ] = False
+    use_cache: Annotated[
+        str | None,
+        Flag(
+            "Keep each answer in PATH_rank0.db as it comes, and reuse it. An interrupted run then goes on from there.",
+            "PATH",
+            names=("--use-cache", "-c"),
+        ),
     ] = None
 
     def __post_init__(self) -> None:
@@ -204,6 +241,8 @@ class EvalJob(Job, LoadOptions):
         check_count("--num-fewshot", self.num_fewshot, least=0)
         if self.fewshot_as_multiturn and self.no_fewshot_as_multiturn:
             raise OnnxLossError("--fewshot-as-multiturn and --no-fewshot-as-multiturn contradict each other. Keep one.")
+        if self.log_samples and self.output_path is None:
+            raise OnnxLossError("--log-samples writes files. Say where with --output-path.")
         if self.include_path is not None and not self.include_path.is_dir():
             raise OnnxLossError(f"{self.include_path} is not a folder. Check --include-path.")
         if not self.apply_chat_template and (self.fewshot_as_multiturn or self.chat_template_args is not None):

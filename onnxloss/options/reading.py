@@ -11,7 +11,7 @@ from onnxloss.notices import warn
 from onnxloss.options.group import Flag, Group, given
 
 ASSISTANT = "assistant"
-TEXT_FIELD, MESSAGES_FIELD = "text", "messages"
+TEXT_FIELD, MESSAGES_FIELD, IDS_FIELD = "text", "messages", "input_ids"
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "plain-tsv")
 
 _reading = functools.partial(Flag, panel="Reading the text")
@@ -56,10 +56,27 @@ class ChatOptions(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ContentOptions(ChatOptions):
+    """What a row holds: text, unless one of these says otherwise."""
+
+    ids: Annotated[
+        bool, _reading("Each row holds token ids, and perhaps labels and an attention_mask. They are fed as they are.")
+    ] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ids and (self.chat or self.turns is not None):
+            raise OnnxLossError("With --ids, a row's labels say what counts. Leave out --chat and --turns.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class FileOptions(Group):
     field: Annotated[
         str | None,
-        _reading("The field or column that holds the text; a.b for a nested one. Default: text (for chats, messages)."),
+        _reading(
+            "The field or column that holds the text; a.b for a nested one. Default: text (for chats, messages; for "
+            "ids, input_ids)."
+        ),
     ] = None
     unit: Annotated[
         str | None,
@@ -95,7 +112,7 @@ class SourceField(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowOptions(FileOptions, ChatOptions):
+class RowOptions(FileOptions, ContentOptions):
     """Those of `score`."""
 
     context_field: Annotated[
@@ -129,6 +146,8 @@ class RowOptions(FileOptions, ChatOptions):
         super().__post_init__()
         if self.choices and self.field is not None:
             raise OnnxLossError("--choices names the fields to score. Leave out --field.")
+        if self.ids and (self.separator is not None or self.group_by):
+            raise OnnxLossError("--separator and --group-by join plain texts. Leave them out, or leave out --ids.")
         if self.separator is not None and (self.context_field is None or self.chat):
             raise OnnxLossError("--separator goes after a context of plain text. Pass --context-field, and no --chat.")
         if self.group_by and (self.chat or self.choices or self.context_field):
@@ -158,7 +177,7 @@ class ReadOptions(RowOptions):
             return self.choice_fields[0]
         if self.field is not None:
             return self.field
-        return MESSAGES_FIELD if self.chat else TEXT_FIELD
+        return MESSAGES_FIELD if self.chat else IDS_FIELD if self.ids else TEXT_FIELD
 
     @property
     def text_unit(self) -> str:
@@ -167,7 +186,7 @@ class ReadOptions(RowOptions):
 
     def warn_if_unused(self, reason: str) -> None:
         """For a command that reads no file with these options."""
-        for name in given(dataclasses.replace(self, chat=False, turns=None, for_score=False)):
+        for name in given(dataclasses.replace(self, chat=False, ids=False, turns=None, for_score=False)):
             warn(f"--{name.replace('_', '-')} has no effect, since {reason}.")
 
 

@@ -1,5 +1,6 @@
 """What the runner is given for one run of the body."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +50,17 @@ class Batch:
     def has_one_text_a_row(self) -> bool:
         """Whether every scored token sees all the columns before it, so that plain causal attention is right."""
         return bool((self.depths.flat[self.scored] == self.scored % self.depths.shape[1]).all())
+
+
+@dataclass(frozen=True)
+class BatchWithPast(Batch):
+    """Each row goes on from tokens that were run before. `depths` count those too."""
+
+    past: Mapping[str, np.ndarray]  # the further inputs that graph/lowering/past_attention.py lists
+
+    @property
+    def inputs(self) -> dict[str, np.ndarray]:
+        return super().inputs | dict(self.past)
 
 
 @dataclass(frozen=True)

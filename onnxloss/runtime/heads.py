@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
-from onnxloss.graph.contract import Reduction
+from onnxloss.graph.contract import Extra, Reduction
 from onnxloss.runtime.question import LOG_PROBS, Question
 from onnxloss.runtime.session import Session, on_the_host
 
@@ -50,6 +50,7 @@ def feeds(states: HiddenStates, targets: np.ndarray, question: Question) -> dict
     else:  # the targets of one position share its logits
         positions, slice_indices = np.unique(positions, return_inverse=True)
     kept_positions = 0 if reduction is Reduction.LOSS else len(positions)
+    candidate_ids = np.zeros((len(targets), 1)) if question.candidate_ids is None else question.candidate_ids
     return {
         **states.head_inputs,
         "positions": positions,
@@ -58,9 +59,9 @@ def feeds(states: HiddenStates, targets: np.ndarray, question: Question) -> dict
         "kept_positions": np.array([kept_positions], np.int64),
         "top_k": np.array([question.top_k], np.int64),
         "token_sets": question.token_sets,
-        "want_details": np.array(reduction in (Reduction.DETAILS, Reduction.ALTERNATIVES)),
-        "want_alternatives": np.array(reduction is Reduction.ALTERNATIVES),
-        "want_log_probs": np.array(reduction is Reduction.LOG_PROBS),
+        "inverse_temperature": np.array(1 / question.temperature, np.float32),
+        "candidate_ids": candidate_ids.astype(np.int64),
+        **{extra.switch: np.array(reduction.has(extra)) for extra in Extra},
     }
 
 

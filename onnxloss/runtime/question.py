@@ -9,11 +9,13 @@ from onnxloss.graph.contract import Reduction
 
 @dataclass(frozen=True)
 class Question:
-    """A reduction, and the two inputs that `Reduction.ALTERNATIVES` takes. graph/lowering/head.py defines them."""
+    """A reduction, and the inputs that some of them take. graph/lowering/head.py defines them."""
 
     reduction: Reduction
     top_k: int = 1
     token_sets: np.ndarray = field(default_factory=lambda: np.zeros((0, 1), np.float32))
+    temperature: float = 1
+    candidate_ids: np.ndarray | None = None  # [targets, each], for `Runner.run_head`
 
     @property
     def outputs(self) -> tuple[str, ...]:

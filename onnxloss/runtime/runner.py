@@ -55,6 +55,7 @@ class Runner:
         self.backend = tuned_for or self._running_on
         self._lock = threading.Lock()
         self._sessions: Sessions | None = None
+        self._twin: Runner | None = None  # see `with_past`
         self._was_forked_from_device = False
         self._slice_halvings = 0
         self.identity = identity.of_model(folder, manifest)
@@ -66,7 +67,20 @@ class Runner:
         self.batches_at_once = 1 if runs_alone or on_device else self.backend.thread_count(options)
         _runners.add(self)
 
+    def with_past(self) -> "Runner":
+        """Its twin, whose body takes past state. Each closes the other as it opens, so the weights are held once."""
+        with self._lock:
+            if self._twin is None:
+                self.ensure_same_model()
+                self._twin = Runner(
+                    self.folder, self.manifest, self.options, self.backend.with_lowering(with_past=True)
+                )
+                self._twin._twin = weakref.proxy(self)
+            return self._twin
+
     def open(self) -> Sessions:
+        if self._twin is not None and not self.is_open:
+            self._twin.close()
         with self._lock:
             if self._sessions is None:
                 self._sessions = self._open()

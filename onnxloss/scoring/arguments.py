@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from onnxloss.errors import OnnxLossError
-from onnxloss.options.reading import MESSAGES_FIELD
+from onnxloss.errors import BadRowError, OnnxLossError
+from onnxloss.options.reading import MESSAGES_FIELD, ContentOptions
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation, Document
 from onnxloss.scoring.perplexity import documents
 from onnxloss.scoring.rows.prepared import ContextAndText
+from onnxloss.scoring.text import token_ids
+from onnxloss.scoring.text.token_ids import TokenIds
 
 
 def as_items(given: Any) -> Iterable[Any]:
@@ -26,8 +28,10 @@ def as_texts(given: Any, name: str = "texts") -> Iterator[str]:
     return (_checked(text, f"index {index} of {name}") for index, text in enumerate(as_items(given)))
 
 
-def as_documents(given: Any, chat: bool) -> Iterator[Document]:
+def as_documents(given: Any, chat: bool, ids: bool = False) -> Iterator[Document | TokenIds]:
     """With `chat`, one conversation or several. Each is a list of messages, or a row that has them in `messages`."""
+    if ids:
+        return (_token_ids(row, None, index) for index, row in enumerate(_rows_of_ids(given)))
     if not chat:
         return as_texts(given)
     refuse_table(given, advice='Pass one column, such as table["messages"]')
@@ -35,25 +39,27 @@ def as_documents(given: Any, chat: bool) -> Iterator[Document]:
     return (_conversation(item, index) for index, item in enumerate([given] if is_one else as_items(given)))
 
 
-def as_corpus(texts: Any, sources: Any, chat: bool) -> Iterator[documents.AnyDocument]:
+def as_corpus(texts: Any, sources: Any, options: ContentOptions) -> Iterator[documents.AnyDocument]:
     """For one figure. With `sources`, each text is the target of its own."""
     if sources is None:
-        return as_documents(texts, chat)
+        return as_documents(texts, options.chat, options.ids)
     targets = list(as_texts(texts))
     return map(documents.Pair, as_texts(_one_context_each(sources, len(targets)), "contexts"), targets)
 
 
-def with_contexts(texts: Any, contexts: Any, chat: bool) -> list[ContextAndText]:
+def with_contexts(texts: Any, contexts: Any, options: ContentOptions) -> list[ContextAndText]:
     """Each text with its own context, if there are any. A context of messages makes its text a reply, like `chat`."""
     if contexts is None:
-        return [(None, document) for document in as_documents(texts, chat)]
+        return [(None, document) for document in as_documents(texts, options.chat, options.ids)]
     refuse_table(texts)
-    texts = list(as_items(texts))
+    texts = list(_rows_of_ids(texts) if options.ids else as_items(texts))
+    if options.ids:
+        contexts = list(_rows_of_ids(contexts))
     pairs = zip(_one_context_each(contexts, len(texts)), texts, strict=True)
-    return [_after_context(context, text, index, chat) for index, (context, text) in enumerate(pairs)]
+    return [_after_context(context, text, index, options) for index, (context, text) in enumerate(pairs)]
 
 
-def as_choice_lists(choices: Any, contexts: Any, chat: bool) -> list[list[ContextAndText]]:
+def as_choice_lists(choices: Any, contexts: Any, options: ContentOptions) -> list[list[ContextAndText]]:
     """Each list of texts that compete, with the context that they share."""
     refuse_table(choices, advice='Pass its columns, such as zip(table["chosen"], table["rejected"])')
     lists = []
@@ -65,9 +71,9 @@ def as_choice_lists(choices: Any, contexts: Any, chat: bool) -> list[list[Contex
             )
         lists.append(listed)
     if contexts is None:
-        return [with_contexts(own, None, chat) for own in lists]
+        return [with_contexts(own, None, options) for own in lists]
     pairs = enumerate(zip(_one_context_each(contexts, len(lists)), lists, strict=True))
-    return [[_after_context(context, text, index, chat) for text in own] for index, (context, own) in pairs]
+    return [[_after_context(context, text, index, options) for text in own] for index, (context, own) in pairs]
 
 
 def _one_context_each(contexts: Any, count: int) -> list[Any]:
@@ -78,10 +84,25 @@ def _one_context_each(contexts: Any, count: int) -> list[Any]:
     return listed
 
 
-def _after_context(context: Any, text: Any, index: int, chat: bool) -> ContextAndText:
-    if chat or conversations.looks_like_messages(context):
+def _after_context(context: Any, text: Any, index: int, options: ContentOptions) -> ContextAndText:
+    if options.ids:
+        return None, _token_ids(text, context, index)
+    if options.chat or conversations.looks_like_messages(context):
         return None, _conversation(context, index, text)
     return _checked(context, f"index {index} of contexts"), _checked(text, f"index {index} of texts")
+
+
+def _rows_of_ids(given: Any) -> Iterator[Any]:
+    if hasattr(type(given), "columns"):
+        refuse_table(given, advice='Pass its rows, as table.to_dict("records")')
+    return token_ids.rows_of(given)
+
+
+def _token_ids(row: Any, context: Any, index: int) -> TokenIds:
+    try:
+        return token_ids.of_python(row, context)
+    except BadRowError as error:
+        raise OnnxLossError(f"At index {index}, {error}.") from None
 
 
 def _conversation(item: Any, index: int, *reply: Any) -> Conversation:
@@ -116,6 +137,8 @@ def refuse_table(given: Any, advice: str = 'Pass one column, such as table["text
 def _checked(text: object, place: str) -> str:
     if conversations.looks_like_messages(text) or conversations.looks_like_messages([text]):
         raise OnnxLossError(f"Expected text at {place}, and got messages. To score conversations, pass chat=True.")
+    if isinstance(text, list) and text and isinstance(text[0], int):
+        raise OnnxLossError(f"Expected text at {place}, and got numbers. To score token ids, pass ids=True.")
     if not isinstance(text, str):
         raise OnnxLossError(
             f"Expected text at {place}, and got {type(text).__name__}: {text!r:.60}. Drop or fill missing values first."

@@ -12,14 +12,16 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.notices import Notice
 from onnxloss.options.group import method_keywords_of
 from onnxloss.options.models import RunOptions
-from onnxloss.options.scoring import PerplexityOptions, ScoreOptions
+from onnxloss.options.scoring import PerplexityOptions, ScoreOptions, WindowOptions
 from onnxloss.progress import bar
 from onnxloss.runtime.runner import Runner, another_model
-from onnxloss.scoring import arguments, tensors
+from onnxloss.scoring import arguments, logprobs, tensors
 from onnxloss.scoring.engine import Engine
+from onnxloss.scoring.logprobs import LogProbs
 from onnxloss.scoring.perplexity.measure import Perplexity, measure_perplexity
 from onnxloss.scoring.perplexity.totals import warn_if_guessing
 from onnxloss.scoring.perplexity.windowed_corpus import Method
+from onnxloss.scoring.request import count_targets
 from onnxloss.scoring.rows import scores
 from onnxloss.scoring.rows.answers import AnsweredText, answer, count_predictions
 from onnxloss.scoring.rows.prepared import PreparedText
@@ -104,18 +106,19 @@ class Model:
         """One figure for a text, or for several. With `chat` they are conversations, and with `contexts` targets."""
         method = self.engine.task.fit(Method.of(call, has_sources=call.contexts is not None))
         with self.gathering():
-            documents = arguments.as_corpus(call.text, call.contexts, call.chat)
+            documents = arguments.as_corpus(call.text, call.contexts, call)
             return measure_perplexity(self.engine, self.tokenizer, documents, method, call.progress)
 
     @method_keywords_of(_ScoreCall)
     def score(self, call: _ScoreCall) -> list[Score]:
-        """A result for each text, or with `chat` for each conversation.
+        """A result for each text, or with `chat` for each conversation, or with `ids` for each row of ids.
 
         With `contexts`, each text is scored as the continuation of its own, as the reply to it, or as its target.
         """
         call.refuse_turns_of_text(has_contexts=call.contexts is not None)
+        call.check_measures(has_contexts=call.contexts is not None)
         with self.gathering():
-            items = arguments.with_contexts(call.texts, call.contexts, call.chat)
+            items = arguments.with_contexts(call.texts, call.contexts, call)
             answered, of_the_call = self._answer(
                 self.engine.task.prepare(self.tokenizer, items, call), call, call.progress
             )
@@ -129,15 +132,16 @@ class Model:
         bos: bool = False,
         window: int | None = None,
         chat: bool = False,
+        ids: bool = False,
         turns: str | None = None,
         masking: str | None = None,
         progress: bool = False,
     ) -> list[Choices]:
         """A result for each list of texts that compete. The texts of one list share one of `contexts`."""
-        options = ScoreOptions(bos=bos, window=window, chat=chat, turns=turns, masking=masking)
+        options = ScoreOptions(bos=bos, window=window, chat=chat, ids=ids, turns=turns, masking=masking)
         options.refuse_turns_of_text(has_contexts=contexts is not None)
         with self.gathering():
-            choice_lists = arguments.as_choice_lists(choices, contexts, chat)
+            choice_lists = arguments.as_choice_lists(choices, contexts, options)
             prepared = self.engine.task.prepare_choices(self.tokenizer, choice_lists, options)
             answered, of_the_call = self._answer(prepared, options, progress)
         remaining = iter(answered)
@@ -169,10 +173,34 @@ class Model:
 
         The first argument may also be the whole batch, as a mapping.
         """
-        given = dict(input_ids) if isinstance(input_ids, Mapping) else {"input_ids": input_ids}
         with self.gathering():
-            read = self.engine.task.read_tensors(given | batch, self.manifest.model)
+            read = self.engine.task.read_tensors(_whole_batch(input_ids, batch), self.manifest.model)
             return self.engine.loss(read)
+
+    def logprobs(
+        self,
+        input_ids: Any = None,
+        *,
+        top_k: int | None = None,
+        candidates: Any = None,
+        temperature: float = 1.0,
+        window: int | None = None,
+        stride: int | None = None,
+        progress: bool = False,
+        **batch: Any,
+    ) -> LogProbs:
+        """The prediction of each label, as arrays. The batch is that of `loss`.
+
+        `candidates` is a list of ids, or one list for each position. The logits are divided by `temperature`.
+        A causal model's row that is longer than `window`, by default the context length, is cut into windows.
+        """
+        with self.gathering():
+            options = WindowOptions(window=window, stride=stride)
+            read, requests = self.engine.task.read_for_arrays(
+                _whole_batch(input_ids, batch), self.manifest, options, lambda: self.tokenizer
+            )
+            with bar("Scoring tokens", count_targets(requests), progress) as advance:
+                return logprobs.compute(self.engine, read, requests, top_k, candidates, temperature, advance)
 
     def open(self) -> "Model":
         """Load the weights now, rather than at the first call."""
@@ -214,6 +242,10 @@ class Model:
             counts.add(text.notices)
         counts.tell("text")
         return answered, of_the_call
+
+
+def _whole_batch(first: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    return (dict(first) if isinstance(first, Mapping) else {"input_ids": first}) | keywords
 
 
 def _reopen(

@@ -177,9 +177,10 @@ def _requests_of_row(tensors: Tensors, row: int, counted: np.ndarray) -> Iterato
 def to_matrix(name: str, value: Any, fill: int) -> tuple[np.ndarray, np.ndarray]:
     """The values padded on the right with `fill`, and which of them were given. A flat list is one row."""
     try:
-        items = list(_to_python(value))
+        items = unwrapped(value)
+        items = items if isinstance(items, np.ndarray) else list(items)
         is_nested = len(items) > 0 and np.ndim(items[0]) > 0
-        rows = [np.asarray(_to_python(row)) for row in (items if is_nested else [items])]
+        rows = [np.asarray(unwrapped(row)) for row in (items if is_nested else [items])]
     except (TypeError, ValueError) as error:
         raise OnnxLossError(f"{name} must be rows of whole numbers: {error}.") from error
     values = np.full((len(rows), max(row.size for row in rows)), fill, np.int64)
@@ -197,9 +198,12 @@ def to_matrix(name: str, value: Any, fill: int) -> tuple[np.ndarray, np.ndarray]
     return values, is_given
 
 
-def _to_python(value: Any) -> Any:
-    """Lists from an array or a tensor, on whichever device."""
-    return value.tolist() if hasattr(value, "tolist") else value
+def unwrapped(value: Any) -> Any:
+    """An array or a list, from those or from a tensor on whichever device. NumPy lacks some of PyTorch's floats."""
+    if hasattr(value, "is_floating_point") and not value.is_floating_point():
+        return value.cpu().numpy()
+    is_plain_array = isinstance(value, np.ndarray) and value.dtype != object
+    return value.tolist() if hasattr(value, "tolist") and not is_plain_array else value
 
 
 def check_vocabulary(tensors: Tensors, facts: ModelFacts, is_fed: np.ndarray) -> None:

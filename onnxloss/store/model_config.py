@@ -25,6 +25,23 @@ GREEDY_DEFAULTS: dict[str, Any] = {  # the settings of transformers' `generate` 
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "sequence_bias": [],
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
+    "penalty_alpha": 0,
+    "stop_strings": [],
+    "token_healing": False,
+    "watermarking_config": None,
+}
+SAMPLING_DEFAULTS: dict[str, Any] = {  # those that can change only a sampled one
+    "top_k": 50,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "top_h": None,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
 }
 
 
@@ -87,10 +104,11 @@ def special_ids(of_tokenizer: Config, config: Config, vocab_size: int) -> tuple[
 
 
 def generation_settings(folders: Sequence[Path]) -> dict[str, Any]:
-    """Those that can change a greedy text. generation_config.json has them, or else config.json."""
+    """Those that can change a text. generation_config.json has them, or else config.json."""
     files = (folder / GENERATION_CONFIG_FILE for folder in folders)
     settings = next(filter(None, map(read_json, files)), None) or read(folders)
-    return {name: settings[name] for name in GREEDY_DEFAULTS if settings.get(name) not in (None, GREEDY_DEFAULTS[name])}
+    defaults = GREEDY_DEFAULTS | SAMPLING_DEFAULTS
+    return {name: settings[name] for name in defaults if settings.get(name) not in (None, defaults[name])}
 
 
 def _token_id(value: Any, vocab_size: int) -> int | None:

@@ -16,6 +16,12 @@ def losses(model, ids, labels=None):
     return torch.nn.functional.cross_entropy(logits(model, ids)[:-1], targets, reduction="none").numpy()
 
 
+def entropy_and_variance(log_probs):
+    """Of log p under p, over the last axis."""
+    mean = (log_probs.exp() * log_probs).sum(-1)
+    return -mean, (log_probs.exp() * log_probs.square()).sum(-1) - mean.square()
+
+
 def token_loss(model, ids, mask, labels=None):
     """[batch, sequence], each row alone and unpadded."""
     labels = ids if labels is None else labels

@@ -10,7 +10,6 @@ stored format: `states/N` is a `_Group` in MessagePack, and `texts/N` a JSON lis
 import contextlib
 import dataclasses
 import json
-import math
 import tempfile
 import time
 import zipfile
@@ -30,6 +29,7 @@ from onnxloss.scoring import tasks
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity.documents import AnyDocument
 from onnxloss.scoring.perplexity.protocols import WindowedText
+from onnxloss.scoring.perplexity.totals import bits_per_byte
 from onnxloss.scoring.perplexity.windowed_corpus import Method, WindowedCorpus
 from onnxloss.scoring.perplexity.windows import Windowing
 from onnxloss.scoring.request import Request, count_targets, in_groups
@@ -71,7 +71,7 @@ class Summary:
     notices: list[Notice]  # about the text
 
     def bits_per_byte(self, nll: float) -> float:
-        return (nll + self.unread_nats) / math.log(2) / max(self.text_bytes, 1)
+        return bits_per_byte(nll + self.unread_nats, self.text_bytes)
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def _record(
     unwritten: list[Shown] = []
 
     def show(windowed: WindowedText) -> None:
-        if windowed.requests:
+        if windowed.requests and not windowed.is_decoded:
             unwritten.append(Shown(windowed.text, windowed.conversation, windowed.source))
 
     def run(requests: list[Request]) -> States:

@@ -135,7 +135,7 @@ class Comparison:
             "": own["name"],
             "Format": own["format"],
             self.figure_name("Perplexity"): f"{own['perplexity']:.4f}",
-            self.figure_name("Bits per byte"): f"{own['bits_per_byte']:.4f}",
+            self.figure_name("Bits per byte"): f"{own['bits_per_byte']:.4f}".replace("nan", "no text"),
             "Tokens a second": "not run" if own["tokens_per_second"] is None else f"{own['tokens_per_second']:,.0f}",
             "Size": f"{own['bytes'] / 1e6:,.1f} MB",
             "Bits per weight": "unknown" if own["bits_per_weight"] is None else f"{own['bits_per_weight']:.2f}",

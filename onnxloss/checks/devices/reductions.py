@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onnxloss.graph.contract import Reduction
-from onnxloss.runtime.question import DETAILS, LOG_PROBS, LOSS, Question
+from onnxloss.runtime.question import LOG_PROBS, Question
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 
@@ -39,19 +39,27 @@ def wrong_outputs(engine: Engine, requests: Sequence[Request]) -> Iterator[str]:
     best = -np.sort(-log_probs, axis=1)[:, :_TOP_K]
     lowest_rank, highest_rank = 1 + (log_probs > own + _NEAR).sum(axis=1), (log_probs >= own - _NEAR).sum(axis=1)
     odd_ids = (np.arange(vocab_size) % 2).astype(np.float32)[:, None]
+    candidates = np.stack([np.arange(len(targets)) % vocab_size, vocab_size - 1 - states.target_ids[targets]], axis=1)
+    finite_log_probs = np.maximum(log_probs, -1e30)
+    entropy = -(probabilities * finite_log_probs).sum(axis=1)
+    variance = (probabilities * np.square(finite_log_probs + entropy[:, None])).sum(axis=1)
     is_right = {
         "loss": lambda loss: near(loss, -own),
         "greedy": lambda greedy: np.where(greedy, lowest_rank == 1, highest_rank > 1).all(),
         "rank": lambda rank: ((lowest_rank <= rank) & (rank <= highest_rank)).all(),
-        "entropy": lambda entropy: near(entropy, -(probabilities * np.maximum(log_probs, -1e30)).sum(axis=1)),
+        "log_prob": lambda found: near(found, own),
+        "entropy": lambda found: near(found, entropy),
+        "variance": lambda found: near(np.sqrt(found), np.sqrt(variance)),
         "argmax": lambda ids: near(of(ids), best[:, :1]),
         "top_ids": lambda ids: near(of(ids), best),
         "top_log_probs": lambda found: near(found, best),
+        "candidate_log_probs": lambda found: near(found, of(candidates)),
         "set_log_probs": lambda found: near(np.exp(found), probabilities @ odd_ids),
     }
     if not near(probabilities.sum(axis=1), np.ones(len(targets))) or not is_right["loss"](whole["loss"]):
         yield "loss"
-    for question in (LOSS, DETAILS, Question(Reduction.ALTERNATIVES, best.shape[1], odd_ids)):
+    for reduction in (reduction for reduction in Reduction if reduction is not Reduction.LOG_PROBS):
+        question = Question(reduction, best.shape[1], odd_ids, candidate_ids=candidates)
         runner.close_other_heads()
         yield from (
             name for name, found in runner.run_head(states, targets, question).items() if not is_right[name](found)

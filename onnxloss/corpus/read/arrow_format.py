@@ -52,6 +52,14 @@ class ArrowRow(Mapping[str, Any]):
         """Every object of a column has all the keys that any has, with nulls. This row's have only their own."""
         return dataclasses.replace(self, padded=False)
 
+    def numbers(self, name: str) -> Any:
+        """A list of numbers as an array, with no Python object for each. Anything else as usual."""
+        import pyarrow
+
+        items = getattr(self.columns.batch.column(name)[self.index], "values", None)
+        is_numbers = isinstance(items, pyarrow.NumericArray | pyarrow.BooleanArray) and not items.null_count
+        return items.to_numpy(zero_copy_only=False) if items is not None and is_numbers else self[name]
+
     def __getitem__(self, name: str) -> Any:
         return self.columns.values(name, self.padded)[self.index]
 

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from onnxloss.corpus.read.arrow_format import ArrowRow
 
 Fields = Mapping[str, Any]
@@ -46,6 +48,8 @@ def size_in_memory(fields: Fields) -> int:
         size += _BYTES_OF_A_VALUE
         if isinstance(value, str):
             size += len(value)
+        elif isinstance(value, np.ndarray):
+            size += value.nbytes
         elif isinstance(value, dict | list):
             waiting += value.values() if isinstance(value, dict) else value
     return size

@@ -14,7 +14,7 @@ from onnxloss.corpus.read.records import Record
 from onnxloss.corpus.read.sources import InputFile
 from onnxloss.errors import BadRowError, OnnxLossError
 from onnxloss.notices import refuse_unless_allowed, tell, warn
-from onnxloss.options.reading import TEXT_FIELD, ReadOptions
+from onnxloss.options.reading import IDS_FIELD, TEXT_FIELD, ReadOptions
 from onnxloss.scoring.perplexity.documents import AnyDocument, as_document
 from onnxloss.scoring.rows.prepared import ContextAndText
 
@@ -144,9 +144,9 @@ def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any
 def _refuse_if_not_meant_as_text(file: InputFile, first_bytes: bytes, options: ReadOptions) -> None:
     """A table or JSON Lines may have any name, and on standard input a table has no sign but its header."""
     header = re.split(rb"[,;\t|]", streams.opening(first_bytes).partition(b"\n")[0].strip().replace(b'"', b""))
-    if options.text_field != TEXT_FIELD:
+    if options.text_field != (IDS_FIELD if options.ids else TEXT_FIELD):
         sign = f"which has no field {options.text_field!r}"
-    elif len(header) > 1 and TEXT_FIELD.encode() in header:
+    elif len(header) > 1 and options.text_field.encode() in header:
         sign = "though it opens like a table"
     elif _guess_format(first_bytes) == "jsonl":
         sign = "though it opens like JSON Lines"

@@ -13,10 +13,12 @@ from onnxloss.corpus.read.fields import Fields
 from onnxloss.corpus.read.formats import Fault
 from onnxloss.errors import BadRowError
 from onnxloss.notices import tell, warn
-from onnxloss.options.reading import MESSAGES_FIELD, ReadOptions
+from onnxloss.options.reading import IDS_FIELD, MESSAGES_FIELD, TEXT_FIELD, ReadOptions
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import Conversation
 from onnxloss.scoring.rows.prepared import ContextAndText
+from onnxloss.scoring.text import token_ids
+from onnxloss.scoring.text.token_ids import TokenIds
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORDS_WITH_NO_SPACE = re.compile(r"[A-Za-z.,:;?!][A-Za-z0-9]")
@@ -36,11 +38,13 @@ class Record:
 
 
 def read(value: Any, options: ReadOptions) -> Record | Fault:
-    is_bare = isinstance(value, str) or (options.chat and isinstance(value, list))
+    is_bare = isinstance(value, str) or ((options.chat or options.ids) and isinstance(value, list))
     row = {options.text_field: value} if is_bare else value
     if not isinstance(row, Mapping):
         return Fault(f"it is {json.dumps(value)[:40]}, not an object or a text")
     try:
+        if options.ids:
+            return Record(row, [(None, own) for own in _rows_of_ids(row, options)])
         meant = row.without_padding() if isinstance(row, ArrowRow) else row
         scored = _choices(meant, options) if options.choice_fields else [_main_field(meant, options)]
         items = [_item(name, own_value, meant, options) for name, own_value in scored]
@@ -55,8 +59,31 @@ def could_be_one(value: Any, options: ReadOptions) -> bool:
     if not isinstance(value, dict):
         return False
     scored = fields.find(value, _main_field_name(value, options))
+    if options.ids:
+        return len(options.choice_fields) == 1 or (isinstance(scored, list | str) and token_ids.is_one_row(scored))
     holds_choices = len(options.choice_fields) == 1 and isinstance(scored, list)
     return isinstance(scored, str) or conversations.looks_like_messages(scored) or holds_choices
+
+
+def _rows_of_ids(row: Fields, options: ReadOptions) -> list[TokenIds]:
+    def find(name: str) -> Any:
+        value = row.numbers(name) if isinstance(row, ArrowRow) and name in row else fields.find(row, name)
+        return None if value is fields.MISSING else value
+
+    flag = "--choices" if options.choice_fields else "--field"
+    names = list(options.choice_fields) or [options.text_field]
+    for name, own_flag in (*((name, flag) for name in names), (options.context_field, "--context-field")):
+        if name is not None and name not in row:
+            _find(row, name, own_flag)
+    if len(options.choice_fields) != 1:
+        return [token_ids.read(find, name, options.context_field, alone=len(names) == 1) for name in names]
+    listed = dict(_choices(row, options))
+    return [
+        token_ids.read(
+            lambda own: listed[own] if own in listed else find(own), name, options.context_field, alone=False
+        )
+        for name in listed
+    ]
 
 
 def _main_field_name(row: Fields, options: ReadOptions) -> str:
@@ -114,7 +141,8 @@ def _find(row: Fields, name: str, flag: str) -> Any:
         present = ", ".join(map(repr, itertools.islice(fields.names_for_find(row), 100)))[:300] or "none"
         has_messages = flag == "--field" and any(map(conversations.looks_like_messages, row.values()))
         chat_advice = ", or pass --chat" if has_messages and name != MESSAGES_FIELD else ""
-        raise BadRowError(f"{problem}. The fields are: {present}. Pick one with {flag}{chat_advice}")
+        ids_advice = ", or pass --ids" if flag == "--field" and name == TEXT_FIELD and IDS_FIELD in row else ""
+        raise BadRowError(f"{problem}. The fields are: {present}. Pick one with {flag}{chat_advice}{ids_advice}")
     return value
 
 
@@ -127,6 +155,8 @@ def _not_null(name: str, value: Any) -> Any:
 def _text(name: str, value: Any, options: ReadOptions) -> str:
     if conversations.looks_like_messages(value):
         raise BadRowError(f"the field {name!r} holds messages, not text. To score conversations, pass --chat")
+    if isinstance(value, list) and value and isinstance(value[0], int):
+        raise BadRowError(f"the field {name!r} holds numbers, not text. To score token ids, pass --ids")
     if not isinstance(_not_null(name, value), str):
         raise BadRowError(f"the field {name!r} is {value!r:.40}, not text")
     if _SURROGATE.search(value):

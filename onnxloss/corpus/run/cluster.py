@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import logging
 import os
 import pickle
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxloss import grouping, notices, progress
+from onnxloss.corpus.figures import dumps, loads
 from onnxloss.corpus.read.fields import size_in_memory
 from onnxloss.corpus.run import chunk_scoring
 from onnxloss.corpus.run.chunk_scoring import ScoredChunks
@@ -35,7 +35,7 @@ class _Worker:
         self._model: Model | None = None
 
     def __call__(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
-        replies = [json.dumps(self._score(pickle.loads(bundles))) for bundles in columns["bundles"]]
+        replies = [dumps(self._score(pickle.loads(bundles))) for bundles in columns["bundles"]]
         return {"index": columns["index"], "reply": np.array(replies, object)}
 
     def _score(self, bundles: list[Bundle]) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def score(
                 num_gpus=int(on_gpu),
             )
             for item in replies.iter_rows():
-                reply = json.loads(item["reply"])
+                reply = loads(item["reply"])
                 if "error" in reply:
                     raise OnnxLossError(f"On a Ray worker: {reply['error']}")
                 notices.repeat(notices.Notice(**notice) for notice in reply["notices"])

@@ -22,6 +22,7 @@ from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity.measure import LossObserver
 from onnxloss.scoring.perplexity.totals import warn_if_guessing
+from onnxloss.scoring.text.token_ids import NO_LABELS
 
 Emit = Callable[[ScoredRecord], None]
 
@@ -88,6 +89,8 @@ class CorpusRun:
     def _why_nothing(self, row_count: int) -> str:
         if self.reader.options.chat and row_count:
             return NO_TURNS
+        if self.reader.options.ids and row_count:
+            return NO_LABELS
         if self.spec.label and row_count:
             return f"all {row_count:,} rows are empty. Check the input and --field."
         found = f"all {row_count:,} rows are empty or a single token" if row_count else "there are no rows"

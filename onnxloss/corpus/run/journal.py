@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 from filelock import Timeout
 
-from onnxloss.corpus.figures import Figures
+from onnxloss.corpus.figures import Figures, dumps, loads
 from onnxloss.corpus.write.outputs import Destination
 from onnxloss.errors import OnnxLossError, is_closed_pipe
 from onnxloss.runtime.batch import AnyBatch
@@ -65,7 +65,7 @@ class Journal:
         starts = self._chunk_starts
         for index in itertools.takewhile(self.has_chunk, itertools.count(bisect.bisect_right(starts, start) - 1)):
             if index not in self._parsed:
-                self._parsed = {index: json.loads(self._get("chunks", index))}
+                self._parsed = {index: loads(self._get("chunks", index))}
             results = self._parsed[index]
             if index + 1 == len(starts):
                 starts.append(starts[index] + len(results))
@@ -73,7 +73,7 @@ class Journal:
 
     def save_chunk(self, index: int, figures: list[Figures]) -> None:
         with self._database:
-            self._put("chunks", index, json.dumps(figures))
+            self._put("chunks", index, dumps(figures))
             self._database.execute("DELETE FROM batches")
 
     def copy_chunks_from(self, path: Path, identity: Any) -> bool:
@@ -102,7 +102,7 @@ class Journal:
         """Like `run_batches`, but each result is saved, and a batch that was run before is read back."""
 
         def run_once(batches: Sequence[AnyBatch], question: Question) -> list[TargetValues]:
-            keys = [_digest(batch) for batch in batches]
+            keys = [_digest(batch, question) for batch in batches]
             new = {key: batch for key, batch in zip(keys, batches, strict=True) if self._get("batches", key) is None}
             results = run_batches(list(new.values()), question) if new else []
             with self._database:
@@ -122,10 +122,10 @@ class Journal:
         self._database.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", (key, value))
 
 
-def _digest(batch: AnyBatch) -> bytes:
+def _digest(batch: AnyBatch, question: Question) -> bytes:
     """The arrays and their order are part of the format."""
     targets = np.stack([batch.scored_indices, batch.target_ids], axis=1)
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(" ".join(question.outputs).encode())
     for array in (*batch.inputs.values(), targets):
         digest.update(array.tobytes())
         digest.update(str(array.shape).encode())
@@ -154,5 +154,10 @@ def opened(destination: Destination, start_again: bool) -> Iterator[Journal]:
         if is_closed_pipe(error):
             raise
         raise staging.cannot_write(output, error) from error
+    except (sqlite3.DataError, OverflowError) as error:
+        raise OnnxLossError(
+            "The figures of one row take more than 1 GB, which is too much to store. Split the longest rows, or ask "
+            "for a smaller --top-k."
+        ) from error
     except sqlite3.DatabaseError as error:
         raise OnnxLossError(f"{path} is damaged ({error}). Pass --overwrite to start again.") from error

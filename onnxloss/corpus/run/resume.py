@@ -38,6 +38,7 @@ from onnxloss.corpus.run.summary import Summary, Tally
 from onnxloss.corpus.write import writers
 from onnxloss.corpus.write.outputs import Destination, OutputFile
 from onnxloss.errors import OnnxLossError
+from onnxloss.options.group import given
 from onnxloss.store import cache, staging
 
 Write = Callable[[Path, writers.ReadRecords, bool], None]  # the last says whether any row of the run has notices
@@ -69,7 +70,8 @@ def to_files(run: CorpusRun, destination: Destination, overwrite: bool) -> Summa
         _write_outputs(run, saved, writes, identity, cut, tally.has_notices)
         summary = tally.stop_the_clock()
         saved.save_facts({"finished": {"filter": _as_fact(run.filter), "summary": dataclasses.asdict(summary)}})
-        if run.spec.lists and not run.filter.is_filtering:  # they would take as much room as the output again
+        is_as_large_as_the_output = run.spec.lists or run.spec.arrays
+        if is_as_large_as_the_output and not run.filter.is_filtering:
             saved.clear(keep_facts=True)
         return summary
 
@@ -127,7 +129,8 @@ def _is_done(saved: Journal, keeping: Filter, outputs: Sequence[OutputFile], fou
 
 def _as_fact(keeping: Filter) -> dict[str, Any]:
     """With the rows that it ranks last, which --allow can change."""
-    return vars(keeping) | {"ranks_last": sorted(lacking_context()) if keeping.is_filtering else []}
+    usual = {name: getattr(keeping, name) for name in ("min_perplexity", "max_perplexity", "keep_fraction")}
+    return usual | given(keeping) | {"ranks_last": sorted(lacking_context()) if keeping.is_filtering else []}
 
 
 def _finished_before(saved: Journal) -> Summary:

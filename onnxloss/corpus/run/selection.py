@@ -1,22 +1,23 @@
-"""Which records to keep, by their perplexity. The perplexities are sorted on disk, so they take little memory."""
+"""Which records to keep, by their perplexity or another figure. Those are sorted on disk, to take little memory."""
 
 import math
 import sqlite3
+from collections.abc import Sequence
 from typing import Any
 
 from onnxloss import notices
 from onnxloss.corpus.figures import Figures, notices_in
 from onnxloss.errors import OnnxLossError
-from onnxloss.options.scoring import FilterOptions
+from onnxloss.options.scoring import TOTALS, FilterOptions
 from onnxloss.scoring.perplexity.totals import exp
-from onnxloss.scoring.text.row_notices import BLANK_SOURCE, CUT_CONTEXT, charge
+from onnxloss.scoring.text.row_notices import BLANK_SOURCE, CUT_CONTEXT, RowNotice, charge
 
-# Whether a record lacks its context, its perplexity with its unreadable text charged for, and its number. So of equals
-# the earlier comes first.
+# Whether a record's figure is in doubt, that figure, and the record's number. So of equals the earlier comes first.
+# With --keep-highest the figure is negated.
 Standing = tuple[bool, float, int]
 
 NO_CUT: Standing = (True, math.inf, 2**63)
-_NOTHING: Standing = (False, -math.inf, 0)
+_NOTHING: Standing = (False, -math.inf, -1)
 
 
 class Filter(FilterOptions):
@@ -30,18 +31,32 @@ class Filter(FilterOptions):
     def standing(self, figures: Figures, number: int) -> Standing | None:
         """None for a record that is not known to lie within the bounds.
 
-        Unreadable text puts the true perplexity between the one that was measured and the one that is charged for it.
-        Without its whole context, a record's perplexity is not the one that was asked for.
+        Without its whole context, a record's figure is not the one that was asked for.
         """
-        if figures.get("perplexity") is None:
+        if figures.get("perplexity") is None or figures[self.ranked_field] is None:
             return None
         own = notices_in(figures)
         lacks_context = any(notice.kind in lacking_context() for notice in own)
-        if lacks_context and (self.min_perplexity, self.max_perplexity) != (None, None):
+        is_unknown = self.cannot_bound(own)
+        if (lacks_context and self.has_bounds) or (is_unknown and (self.keep_above, self.keep_below) != (None, None)):
             return None
-        charged = exp((figures["nll"] + charge(own)) / figures["tokens"])
-        is_within = self.lowest <= figures["perplexity"] and charged <= self.highest
-        return (lacks_context, charged, number) if is_within else None
+        least_perplexity, most_perplexity = _range(figures, "perplexity", charge(own))
+        least, most = _range(figures, self.ranked_field, charge(own))
+        is_above = self.lowest <= least_perplexity and (self.keep_above is None or self.keep_above < least)
+        is_below = most_perplexity <= self.highest and (self.keep_below is None or most < self.keep_below)
+        figure = -least if self.keep_highest else most
+        return (lacks_context or is_unknown, figure, number) if is_above and is_below else None
+
+    def cannot_bound(self, own: Sequence[RowNotice]) -> bool:
+        """Whether the record has unreadable text, and nothing says how far that moves the figure that it is kept by."""
+        return charge(own) > 0 and self.ranked_field not in (*TOTALS, "bits_per_byte")
+
+
+def _range(figures: Figures, name: str, charged: float) -> tuple[float, float]:
+    """Unreadable text puts the true figure between the one that was measured and the one that is charged for it."""
+    nll, tokens = figures["nll"] + charged, figures["tokens"]
+    with_charge = {"nll": nll, "loss": nll / tokens, "perplexity": exp(nll / tokens)}
+    return figures[name], (figures | with_charge)[name]
 
 
 def lacking_context() -> set[str]:
@@ -54,7 +69,7 @@ class Standings:
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("")
-        self._run("CREATE TABLE standings (perplexity REAL, lacks_context INTEGER, charged REAL, number INTEGER)")
+        self._run("CREATE TABLE standings (perplexity REAL, in_doubt INTEGER, figure REAL, number INTEGER)")
         self._count = 0
 
     def add(self, perplexity: float, standing: Standing | None) -> None:
@@ -73,7 +88,7 @@ class Standings:
         """The last of the `count` first standings, and the highest perplexity among them. There must be so many."""
         if not count:
             return _NOTHING, None
-        standing = "lacks_context, charged, number"
+        standing = "in_doubt, figure, number"
         (last,) = self._run(
             f"SELECT {standing} FROM standings WHERE number NOT NULL ORDER BY 1, 2, 3 LIMIT 1 OFFSET ?", count - 1
         )

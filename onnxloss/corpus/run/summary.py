@@ -30,6 +30,7 @@ class Summary:
     dropped_characters: int = 0
     perplexity_quantiles: dict[str, float] | None = None  # of all rows, kept or not; keys such as "0.25"
     highest_kept_perplexity: float | None = None  # with --keep-fraction
+    last_kept: float | None = None  # with that, the figure of --keep-by at which the share was full
     reused_tokens: int = 0  # those of `tokens` whose scores an earlier run had stored
     seconds: float | None = None  # of this run alone, once the model was found
     tokens_per_second: float | None = None  # of the tokens that were not reused; None if there are none
@@ -50,6 +51,7 @@ class Tally:
         self._keeping = keeping
         self._standings = Standings()
         self._row_counts = RowCounts()
+        self._has_unbounded_rows = False
         self._started = time.perf_counter()
 
     def add(self, figures: Figures, unread: Unread) -> None:
@@ -58,6 +60,7 @@ class Tally:
         summary.dropped_characters += unread.dropped_characters
         summary.tokens += count_tokens(figures)
         self._row_counts.add(notices_in(figures))
+        self._has_unbounded_rows |= self._keeping.cannot_bound(notices_in(figures))
         if "best" in figures:
             summary.nll += sum(filter(None, figures["choice_nll"]))
             summary.null_rows += figures["best"] is None
@@ -82,6 +85,8 @@ class Tally:
         if self._keeping.keep_fraction is not None:
             summary.written = min(summary.written, math.floor(self._keeping.keep_fraction * summary.rows + 0.5))
             cut, summary.highest_kept_perplexity = self._standings.cut(summary.written)
+            if summary.written:
+                summary.last_kept = -cut[1] if self._keeping.keep_highest else cut[1]
         self._row_counts.tell("row")
         if self._keeping.is_filtering:
             summary.filtered = summary.rows - summary.null_rows - summary.written
@@ -90,6 +95,12 @@ class Tally:
                     "filter",
                     "A row that lacks some of its context passes no bound, and ranks after all others. To judge it by "
                     f"its figure, pass --allow {CUT_CONTEXT}.",
+                )
+            if self._has_unbounded_rows:
+                tell(
+                    "filter",
+                    f"A row with unreadable text has no sure {self._keeping.ranked_field}, so it passes no bound on "
+                    "that, and ranks after all others.",
                 )
         return cut
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 import pyarrow.json
 import pyarrow.parquet
@@ -20,6 +21,7 @@ from onnxloss.corpus.read.arrow_format import ArrowRow, Columns
 from onnxloss.corpus.read.fields import Fields
 from onnxloss.corpus.spec import LISTS, NOTICES, ScoreSpec
 from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.scoring.rows.arrays import Column
 
 _PYTHON_GROUP_BYTES = 2**22  # of records that are converted together
 _ROW_GROUP_BYTES = 2**24
@@ -57,7 +59,7 @@ def write(
     # pandas and `datasets` keep notes on the columns there, by name.
     schema = pyarrow.schema([*renamed, *ours], theirs.metadata if names == theirs.names else None)
     try:
-        with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+        with pyarrow.parquet.ParquetWriter(path, schema, **_encodings(schema, spec)) as writer:
             tables = (
                 pyarrow.Table.from_arrays([*_their_columns(group, theirs), *_our_columns(group, ours)], schema=schema)
                 for group in _record_groups(records)
@@ -93,7 +95,27 @@ def _our_schema(spec: ScoreSpec) -> Any:
             return pyarrow.string()
         return pyarrow.int64() if name in _WHOLE_FIGURES else pyarrow.float64()
 
-    return pyarrow.schema([(name, type_of(name)) for name in spec.added_fields])
+    arrays = {name: _list_type(column) for name, column in spec.arrays.items()}
+    return pyarrow.schema([(name, arrays.get(name) or type_of(name)) for name in spec.added_fields])
+
+
+def _list_type(column: Column) -> Any:
+    number = pyarrow.from_numpy_dtype(column.dtype)
+    return pyarrow.list_(number if column.width is None else pyarrow.list_(number, column.width))
+
+
+def _encodings(schema: Any, spec: ScoreSpec) -> dict[str, Any]:
+    """Floats shrink only when their first bytes are stored together, then their second ones, and so on."""
+    if not spec.arrays:
+        return {}
+    pyarrow.parquet.write_table(schema.empty_table(), file := io.BytesIO())
+    leaves = [column.path for column in pyarrow.parquet.ParquetFile(file).schema]
+    floats = tuple(f"{name}.list." for name, column in spec.arrays.items() if column.dtype is np.float32)
+    return {
+        "compression": "zstd",
+        "use_byte_stream_split": [leaf for leaf in leaves if leaf.startswith(floats)],
+        "use_dictionary": [leaf for leaf in leaves if not leaf.startswith(floats)],
+    }
 
 
 def _inferred_schema(records: Sequence[Fields]) -> Any:
@@ -128,8 +150,19 @@ def _our_columns(records: Sequence[ScoredRecord], schema: Any) -> list[Any]:
     columns = []
     for field in schema:
         values = [record.figures.get(field.name, []) for record in records]  # only the notices can be missing
-        columns.append(_parse_lists(values, field) if field.name in LISTS else pyarrow.array(values, field.type))
+        if isinstance(values[0], np.ndarray):
+            columns.append(_join_arrays(values, field.type))
+        else:
+            columns.append(_parse_lists(values, field) if field.name in LISTS else pyarrow.array(values, field.type))
     return columns
+
+
+def _join_arrays(arrays: Sequence[np.ndarray], kind: Any) -> Any:
+    joined = np.concatenate(arrays)
+    items = pyarrow.array(joined.reshape(-1))
+    if joined.ndim == 2:
+        items = pyarrow.FixedSizeListArray.from_arrays(items, joined.shape[1])
+    return pyarrow.ListArray.from_arrays(np.cumsum([0, *map(len, arrays)], dtype=np.int32), items, kind)
 
 
 def _parse_lists(json_texts: Sequence[str], field: Any) -> Any:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from onnxloss import strict_json
 from onnxloss.corpus.figures import ScoredRecord
 from onnxloss.corpus.read import fields, sources
@@ -83,6 +85,8 @@ def _write_table(
 
 def _to_cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(value, np.ndarray):
+        return strict_json.encode_array(value).decode()
     if isinstance(value, dict | list | bool):
         return strict_json.dumps(value)
     if isinstance(value, bytes):

@@ -39,16 +39,11 @@ def lower(op: Ops, fuse_rotations: bool) -> list[Span]:
     blocks_by_span: dict[Span, _BlockInputs] = {}
     rotary_kernel = rotations.Kernel(op, FLOAT)
 
-    def rotated(x: ir.Value, heads: int, size: int) -> ir.Value:
-        rotation = rotations.find(x, size) if fuse_rotations else None
-        return x if rotation is None else rotary_kernel.rotate(rotation, rotation.x, heads, size, sequence_axis=2)
-
     def lower_layer(op: Ops, node: ir.Node) -> ir.Value:
         layer = Attention.of(node)
         if layer.span not in blocks_by_span:
             blocks_by_span[layer.span] = _BlockInputs.add_to(op.graph, layer.span)
-        queries = rotated(layer.query, layer.heads, layer.head_size)
-        keys = rotated(layer.key, layer.kv_heads, layer.head_size)
+        queries, keys = rotary_kernel.queries_and_keys(layer) if fuse_rotations else (layer.query, layer.key)
         return _loop(op, layer, queries, keys, blocks_by_span[layer.span])
 
     marks.lower(op, "Attention", lower_layer)

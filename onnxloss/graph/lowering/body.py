@@ -7,6 +7,7 @@ Inputs, of which a body has those that it needs (runtime/batch.py gives their me
     one_text_a_row             bool [1], on a GPU; see graph/lowering/gpu_attention.py
     query_blocks               int64 [blocks, queries]; see graph/lowering/bounded_attention.py
     attention blocks           where it runs in blocks; see runtime/blocks.py
+    past state                 for generation; see graph/lowering/past_attention.py
     embeddings                 which stay on disk; see `EmbeddingTable`
 
 A model that is not causal takes its core's inputs, and those of each `TokenSet`.
@@ -32,6 +33,7 @@ from onnxloss.graph.lowering import (
     head,
     linear_attention,
     narrow,
+    past_attention,
     uneven_rows,
 )
 from onnxloss.graph.ops import END, INT64, Ops, describe, input_of, insert_after
@@ -97,6 +99,10 @@ def _lower_attention(body: _Body) -> Found:
         operators = {node.op_type for node in graph.all_nodes()}
         has_kernel = any("Attention" in operator for operator in operators)
         return {"has_own_softmax": "Softmax" in operators, "has_own_attention_kernel": has_kernel}
+    if body.lowering.with_past:
+        on_cpu = kind is AttentionLowering.BLOCKS
+        past, heads = past_attention.lower(body.op, fuse_rotations=on_cpu and not body.keeps_its_bits)
+        return {"past": past, "heads_on_past": heads}
     if kind is AttentionLowering.BLOCKS:
         return {"block_spans": block_attention.lower(body.op, fuse_rotations=not body.keeps_its_bits)}
     if kind is AttentionLowering.WHOLE_ROWS:

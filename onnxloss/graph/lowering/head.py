@@ -2,8 +2,8 @@
 
 It computes the logits one tile of the vocabulary at a time. For the loss, it keeps only each position's largest
 logit and log-sum, and each target's logit, and drops the tile. Ranks and entropy need the target's logit and the
-whole denominator first, so for those the tiles are kept for a second pass, and the runner passes a shorter slice.
-Memory depends on the slice, and never on the window.
+whole denominator first, so for those the tiles are kept for graph/lowering/second_pass.py, and the runner passes a
+shorter slice. Memory depends on the slice, and never on the window.
 
 Inputs:
     hidden          the body's output, [..., width]
@@ -12,26 +12,26 @@ Inputs:
     slice_indices   int64 [targets]: for each target, its index in `positions`
     target_ids      int64 [targets]
     kept_positions  int64 [1]: how many positions' logits to keep for the second pass: all, or 0 for the loss alone
+    inverse_temperature  float32: the logits are multiplied by it, for the outputs that are marked (T)
     top_k           int64 [1]: how many of the likeliest ids to list
+    candidate_ids   int64 [targets, each]: more ids to give the log-probabilities of
     token_sets      float32 [vocabulary, sets]: 1 where an id belongs to a set, and else 0
-    want_details    bool
-    want_alternatives  bool
-    want_log_probs  bool
+    want_...        bool: a switch for each `Extra`. Without it, that one's outputs are empty.
 
 Outputs:
     loss            float32 [targets]: -log p(target)
     greedy          bool [targets]: no id is likelier than the target
+    log_prob        float32 [targets]: log p(target) (T)
+    entropy         float32 [targets]: -sum(p * log p) at the target's position (T)
+    variance        float32 [targets]: that of log p there (T)
     rank            int64 [targets]: 1 + the number of likelier ids
-    entropy         float32 [targets]: -sum(p * log p) at the target's position
     argmax          int64 [targets]: the likeliest id there
     top_ids         int64 [targets, top_k]: the likeliest ids there, best first
-    top_log_probs   float32 [targets, top_k]
+    top_log_probs   float32 [targets, top_k] (T)
+    candidate_log_probs  float32 [targets, each] (T)
     set_log_probs   float32 [targets, sets]: the log of the summed probability of each set's ids there
     log_probs       float32 [positions, vocabulary]
     log_total       float32 [positions]: log(sum(exp(logits))), so that logits = log_probs + log_total
-
-`rank`, `entropy` and `argmax` are empty without `want_details`, the next three without `want_alternatives`, and
-the last two without `want_log_probs`.
 
 Somebody else's graph may give its logits in fp16, where many ids are equally likely. To count only the likelier ones
 would favour the target. So there the lower of two such ids comes first, as it does for `argmax`.
@@ -41,28 +41,14 @@ without `kept_positions` and the switches, and `hidden` must be a matrix.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxloss.graph import cleanup, tiled_softmax
 from onnxloss.graph.contract import Lowering, Reduction
-from onnxloss.graph.ops import BOOL, END, FLOAT, HALF, INT64, Ops, describe
+from onnxloss.graph.lowering import second_pass
+from onnxloss.graph.ops import BOOL, END, FLOAT, HALF, INT64, Ops
 from onnxloss.graph.projection import Copier, Projection, TiledMatrix
-
-# What each optional output is when it was not asked for.
-_NO_DETAILS: dict[str, np.ndarray] = {
-    "rank": np.zeros(0, np.int64),
-    "entropy": np.zeros(0, np.float32),
-    "argmax": np.zeros(0, np.int64),
-}
-_NO_ALTERNATIVES: dict[str, np.ndarray] = {
-    "top_ids": np.zeros((0, 0), np.int64),
-    "top_log_probs": np.zeros((0, 0), np.float32),
-    "set_log_probs": np.zeros((0, 0), np.float32),
-}
-_NO_LOG_PROBS = {"log_probs": np.zeros((0, 0), np.float32), "log_total": np.zeros(0, np.float32)}
 
 
 def build(
@@ -102,40 +88,15 @@ def build(
     denominator = tiled_softmax.combine(op, summaries)
     is_greedy = _add_loss(op, denominator, slice_indices, target_logits)
     if has_ties:
-        best_ids = _argmax(op, best_columns, tile_width, denominator)
+        best_ids = second_pass.argmax(op, best_columns, tile_width, denominator)
         is_greedy = op.Equal(op.Gather(best_ids, slice_indices), target_ids)
     op.output(is_greedy, "greedy", BOOL, ["targets"])
 
-    def details(branch: Ops) -> list[ir.Value]:
-        rank = _rank(branch, kept_tiles, slice_indices, target_logits, target_ids if has_ties else None, tile_width)
-        entropy = _entropy(branch, kept_tiles, denominator)
-        argmax = _argmax(branch, [branch.ArgMax(tile, axis=1) for tile in kept_tiles], tile_width, denominator)
-        return [rank, branch.Gather(entropy, slice_indices), branch.Gather(argmax, slice_indices)]
-
-    def log_probs(branch: Ops) -> list[ir.Value]:
-        log_total = branch.Reshape(branch.Add(denominator.largest_logit, denominator.log_sum), [-1])
-        logits = branch.Concat(*kept_tiles, axis=1)
-        if lowering.has_log_softmax:
-            return [branch.LogSoftmax(logits, axis=1), log_total]
-        return [branch.Sub(branch.Sub(logits, denominator.largest_logit), denominator.log_sum), log_total]
-
-    def alternatives(branch: Ops) -> list[ir.Value]:
-        top_k, token_sets = op.input("top_k", INT64, [1]), op.input("token_sets", FLOAT, ["vocabulary", "sets"])
-        every_id, _ = log_probs(branch)
-        top_log_probs, top_ids = branch.node("TopK", [every_id, top_k], {"axis": 1}, outputs=2)
-        set_log_probs = branch.Log(branch.MatMul(branch.Exp(every_id), token_sets))
-        return [branch.Gather(by_position, slice_indices) for by_position in (top_ids, top_log_probs, set_log_probs)]
-
-    if only is None:
-        _add_optional_outputs(op, "want_details", _NO_DETAILS, details)
-        _add_optional_outputs(op, "want_alternatives", _NO_ALTERNATIVES, alternatives)
-        _add_optional_outputs(op, "want_log_probs", _NO_LOG_PROBS, log_probs)
-    elif only is Reduction.DETAILS:
-        _add_outputs(op, _NO_DETAILS, details(op))
-    elif only is Reduction.ALTERNATIVES:
-        _add_outputs(op, _NO_DETAILS | _NO_ALTERNATIVES, details(op) + alternatives(op))
-    elif only is Reduction.LOG_PROBS:
-        _add_outputs(op, _NO_LOG_PROBS, log_probs(op))
+    tied_target_ids = target_ids if has_ties else None
+    first_pass = second_pass.FirstPass(
+        kept_tiles, tile_width, denominator, slice_indices, target_logits, tied_target_ids, lowering.has_log_softmax
+    )
+    second_pass.add_outputs(op, first_pass, only)
     return cleanup.finish(ir.Model(op.graph, ir_version=core.ir_version))
 
 
@@ -172,77 +133,3 @@ def _add_loss(
     loss = op.Add(below_largest, op.Gather(denominator.log_sum, slice_indices))
     op.output(op.Reshape(loss, [-1]), "loss", FLOAT, ["targets"])
     return op.Reshape(op.Not(op.Greater(below_largest, 0.0)), [-1])
-
-
-def _rank(
-    op: Ops,
-    tiles: Sequence[ir.Value],
-    slice_indices: ir.Value,
-    target_logits: ir.Value,
-    target_ids: ir.Value | None,
-    tile_width: int,
-) -> ir.Value:
-    """[targets]. `target_logits` is [targets, 1]. With `target_ids`, a lower id wins a tie."""
-    counts = []
-    for number, tile in enumerate(tiles):
-        logits = op.Gather(tile, slice_indices)
-        is_ahead = op.Greater(logits, target_logits)
-        if target_ids is not None:
-            ids = op.Add(op.arange(op.sizes(tile, 1)), number * tile_width)
-            is_lower = op.Less(op.cast(ids, FLOAT), op.cast(op.unsqueeze(target_ids, 1), FLOAT))
-            is_ahead = op.Or(is_ahead, op.And(is_lower, op.Not(op.Less(logits, target_logits))))
-        counts.append(op.reduce("ReduceSum", op.cast(is_ahead, FLOAT), axis=1, keepdims=True))
-    return op.Add(op.cast(_sum_over_tiles(op, counts), INT64), 1)
-
-
-def _entropy(op: Ops, tiles: Sequence[ir.Value], denominator: tiled_softmax.Denominator) -> ir.Value:
-    """[positions]. With z = logit - largest logit, log p is z - log_sum, and so
-
-    entropy = log_sum - sum(exp(z) * z) / exp(log_sum)
-    """
-    sums = []
-    for tile in tiles:
-        z = op.Sub(tile, denominator.largest_logit)
-        z = op.Max(z, tiled_softmax.LOWEST_FLOAT)  # or a logit of -inf would give 0 * -inf
-        sums.append(op.reduce("ReduceSum", op.Mul(op.Exp(z), z), axis=1, keepdims=True))
-    log_sum = op.Reshape(denominator.log_sum, [-1])
-    return op.Sub(log_sum, op.Div(_sum_over_tiles(op, sums), op.Exp(log_sum)))
-
-
-def _argmax(
-    op: Ops, best_columns: Sequence[ir.Value], tile_width: int, denominator: tiled_softmax.Denominator
-) -> ir.Value:
-    """[positions]: the best column of the best tile."""
-    best_tile = op.ArgMax(denominator.largest_by_tile, axis=1)  # [positions, 1]
-    best_column_by_tile = op.Concat(*best_columns, axis=1)
-    best_id = op.Add(op.Mul(best_tile, tile_width), op.take_along_rows(best_column_by_tile, best_tile))
-    return op.Reshape(best_id, [-1])
-
-
-def _sum_over_tiles(op: Ops, parts: Sequence[ir.Value]) -> ir.Value:
-    """From one [n, 1] for each tile to [n]."""
-    return op.reduce("ReduceSum", op.Concat(*parts, axis=1), axis=1)
-
-
-def _add_outputs(op: Ops, like: Mapping[str, np.ndarray], values: Sequence[ir.Value]) -> None:
-    for (name, array), value in zip(like.items(), values, strict=True):
-        op.output(value, name, ir.DataType.from_numpy(array.dtype), [None] * array.ndim)
-
-
-def _add_optional_outputs(
-    op: Ops, switch_name: str, empty: Mapping[str, np.ndarray], compute: Callable[[Ops], Sequence[ir.Value]]
-) -> None:
-    """Outputs that are computed only when the input `switch_name` is true, and are empty otherwise.
-
-    ONNX Runtime runs every node of a graph, whichever outputs are fetched, and a second graph would hold the
-    weights a second time. So the optional work stands inside an If.
-    """
-    wanted, unwanted = op.subgraph(f"{switch_name}/yes"), op.subgraph(f"{switch_name}/no")
-    types = {name: ir.DataType.from_numpy(array.dtype) for name, array in empty.items()}
-    for (name, dtype), value in zip(types.items(), compute(wanted), strict=True):
-        wanted.output(value, f"{name}/computed", dtype)
-        unwanted.output(unwanted.constant(empty[name]), f"{name}/empty", dtype)
-    switch = op.input(switch_name, BOOL, [])
-    results = op.node("If", [switch], {"then_branch": wanted.graph, "else_branch": unwanted.graph}, len(types))
-    for (name, dtype), value in zip(types.items(), results, strict=True):
-        op.graph.outputs.append(describe(value, name, dtype))

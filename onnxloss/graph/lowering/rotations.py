@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxloss.graph.attention import Attention
 from onnxloss.graph.ops import Ops, input_of
 
 _LAST_AXIS = ([3], [-1])  # of [batch, heads, sequence, size]
@@ -37,6 +38,15 @@ class Kernel:
         self._op, self._dtype = op, dtype
         self._tables: dict[ir.Value, ir.Value] = {}
         self._lines: dict[ir.Value, ir.Value] = {}
+
+    def queries_and_keys(self, layer: Attention) -> tuple[ir.Value, ir.Value]:
+        """Each from the kernel, if it has a rotation of this form."""
+
+        def rotated(x: ir.Value, heads: int) -> ir.Value:
+            rotation = find(x, layer.head_size)
+            return x if rotation is None else self.rotate(rotation, rotation.x, heads, layer.head_size, sequence_axis=2)
+
+        return rotated(layer.query, layer.heads), rotated(layer.key, layer.kv_heads)
 
     def rotate(self, rotation: Rotation, x: ir.Value, heads: int, size: int, sequence_axis: int) -> ir.Value:
         """`x` is `rotation.x`, as it is or as [batch, sequence, heads * size]. The result has the same shape."""

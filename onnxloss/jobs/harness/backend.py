@@ -2,17 +2,20 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxloss import notices, progress
-from onnxloss.errors import OnnxLossError, require
-from onnxloss.jobs.harness import arguments, generation, seq2seq
+from onnxloss.errors import OnnxLossError, check_count, require
+from onnxloss.jobs.harness import arguments, generation, seq2seq, stored_answers
 from onnxloss.jobs.load import load
 from onnxloss.notices import Notice, tell, warn
 from onnxloss.scoring.chat.conversations import BadConversationError
+from onnxloss.scoring.generation.loop import generate
+from onnxloss.scoring.generation.text import Text
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.perplexity.protocols import encode_as_lm_eval
@@ -22,12 +25,12 @@ from onnxloss.scoring.request import Request, count_targets
 from onnxloss.scoring.tasks.task import GENERATION
 from onnxloss.scoring.text import unread
 from onnxloss.scoring.text.tokens import Tokens
-from onnxloss.store import cache, chat_files
+from onnxloss.store import cache, chat_files, model_config
 
 require("eval", "The lm-eval backend", "lm_eval")
 
 import lm_eval.models  # noqa: E402, F401  (0.4.13 loses its own backends if one registers before this)
-from lm_eval.api.model import LM  # noqa: E402
+from lm_eval.api.model import LM, hash_args  # noqa: E402
 from lm_eval.api.registry import model_registry  # noqa: E402
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text  # noqa: E402
 
@@ -37,6 +40,7 @@ class OnnxLossLM(LM):
 
     Every request of a kind goes to the batcher at once, so the harness's batch size has no effect.
     `allow` takes the words of --allow. Commas divide the harness's model arguments, so put + between several.
+    `seed` is for sampling. By default it is drawn from NumPy, which the harness seeds.
     """
 
     def __init__(
@@ -53,6 +57,7 @@ class OnnxLossLM(LM):
         enable_thinking: bool | None = None,
         think_end_token: str | int | None = None,
         allow: notices.Words = None,
+        seed: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -75,8 +80,10 @@ class OnnxLossLM(LM):
             trained_on = seq2seq.default_max_length(self.model)
             max_length = min(trained_on, context_length or trained_on)
         self.max_length = protocols.LM_EVAL.windowing(context_length, window=max_length or context_length).window
-        self._show_progress = show_progress
+        check_count("seed", seed, least=0)
+        self._show_progress, self._seed = show_progress, seed
         self._add_bos_token, self._chosen_prefix_id = add_bos_token, prefix_token_id
+        self._stored: stored_answers.StoredAnswers | None = None
         self._thinks = bool(enable_thinking)
         self._think_end = int(str(think_end_token)) if str(think_end_token).isdigit() else think_end_token
         self._template_variables = dict(chat_template_args or {})
@@ -86,6 +93,17 @@ class OnnxLossLM(LM):
     def get_model_info(self) -> dict[str, Any]:
         """The harness puts this under `config` in its results, once all requests are answered."""
         return {"notices": [vars(notice) for notice in self.notices]}
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """The harness calls this as it opens the cache of --use-cache."""
+        super().set_cache_hook(cache_hook)
+        if cache_hook.dbdict is not None:
+            settings = (self.max_length, self._add_bos_token, self._chosen_prefix_id, self._think_end)
+            self._stored = stored_answers.StoredAnswers(
+                cache_hook.dbdict, self.model, (*settings, sorted(self._allowed))
+            )
+            with self._gathering():
+                notices.repeat(self._stored.notices)
 
     @property
     def prefix_token_id(self) -> int:
@@ -141,7 +159,7 @@ class OnnxLossLM(LM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         with self._gathering():
-            return self._remember("generate_until", requests, self._generate_all(requests, disable_tqdm))
+            return self._generate_all(requests, disable_tqdm)
 
     @contextlib.contextmanager
     def _gathering(self) -> Iterator[None]:
@@ -193,13 +211,33 @@ class OnnxLossLM(LM):
 
     def _generate_all(self, requests: list[Any], disable_tqdm: bool) -> list[str]:
         self._task.refuse({GENERATION: True}, "Choose tasks that score text, or use `hf`")
-        texts = []
+        of_the_model = model_config.generation_settings([self.model.folder])
+        seed = int(np.random.randint(2**31)) if self._seed is None else self._seed  # the harness seeds NumPy
+        draws: Counter[str] = Counter()  # a prompt that is repeated gets other random numbers each time
+        texts, all_stops = [], []
+        for prompt, given in (instance.args[:2] for instance in requests):
+            of_the_task = normalize_gen_kwargs(given)
+            settings = of_the_model | of_the_task
+            decoding, stops = (
+                generation.decoding(settings, of_the_task),
+                generation.stopping(self.model.tokenizer, settings),
+            )
+            ids = self._prompt_ids(prompt, settings["max_gen_toks"])
+            length = min(settings.get("max_length") or len(ids) + settings["max_gen_toks"], self.max_length)
+            own_seed = seed if settings.get("seed") is None or not decoding.temperature else settings["seed"]
+            draws[prompt] += 1
+            entropy = (own_seed, int(cache.digest(prompt), 16), draws[prompt])
+            texts.append(Text(ids, length - len(ids), decoding, stops, entropy))
+            all_stops.append(stops.texts)
+            if decoding.temperature and self._stored is not None:
+                self._stored.forget_next_time(hash_args("generate_until", (prompt, given)))
+        results = [""] * len(requests)
         with self._bar("Generating", len(requests), disable_tqdm) as advance:
-            for instance in requests:
-                prompt, settings = instance.args[:2]
-                texts.append(self._generate(prompt, normalize_gen_kwargs(settings)))
+            for index in generate(self.model.engine, texts):
+                results[index] = self._answer_in(texts[index].new_ids, all_stops[index])
+                self._remember("generate_until", [requests[index]], [results[index]])
                 advance(1)
-        return texts
+        return results
 
     def _encode(self, text: str) -> Tokens:
         """Once `add_bos_token` is given, transformers forgets whatever else a causal model's tokenizer adds."""
@@ -231,16 +269,8 @@ class OnnxLossLM(LM):
             )
         return context_ids, tokens
 
-    def _generate(self, prompt: str, settings: dict[str, Any]) -> str:
-        tokenizer, eos_id = self.model.tokenizer, self.model.manifest.model.eos_token_id
-        decoding = generation.decoding(self.model, settings)
-        stop_texts = [stop for stop in settings["until"] if stop]
-        if eos_id is not None:
-            stop_texts.append(tokenizer.decode([eos_id]))
-        prompt_ids = self._prompt_ids(prompt, settings["max_gen_toks"])
-        total_length = min(settings.get("max_length", len(prompt_ids) + settings["max_gen_toks"]), self.max_length)
-        count = total_length - len(prompt_ids)
-        generated = generation.generate(self.model, prompt_ids, count, decoding, stop_texts)
+    def _answer_in(self, generated: list[int], stop_texts: list[str]) -> str:
+        tokenizer = self.model.tokenizer
         if not isinstance(self._think_end, int):
             text = tokenizer.decode(generated, skip_special_tokens=True)
             return postprocess_generated_text(text, stop_texts, self._think_end)
@@ -269,8 +299,12 @@ class OnnxLossLM(LM):
 
     def _remember(self, kind: str, requests: list[Any], results: list[Any]) -> list[Any]:
         """Put the results into the harness's cache, if it keeps one."""
+        if self._stored is not None:
+            self._stored.add_notices(notices.so_far())
         for instance, result in zip(requests, results, strict=True):
             self.cache_hook.add_partial(kind, instance.args, result)
+        if self._stored is not None:
+            self._stored.commit()
         return results
 
 

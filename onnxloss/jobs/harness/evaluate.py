@@ -13,12 +13,15 @@ from typing import Any
 
 from onnxloss import notices, patching, progress
 from onnxloss.errors import OnnxLossError, first_line, require
+from onnxloss.jobs.harness import result_files
 from onnxloss.jobs.load import load_model
 from onnxloss.options.jobs import EvalJob
 from onnxloss.options.models import LoadOptions
+from onnxloss.store import staging
 
 _REPORTED_KEYS = ("results", "groups", "versions", "n-shot", "n-samples", "higher_is_better")
 _GROUP_KEY = re.compile(rb"""(^|[{,]\s*)["']?group["']?\s*:""", re.MULTILINE)  # in YAML, or in JSON
+_OTHER_NAMES_FOR_MAX_GEN_TOKS = ("max_new_tokens", "max_tokens", "max_completion_tokens")
 _SEED_KEYWORDS = ("random_seed", "numpy_random_seed", "torch_random_seed", "fewshot_random_seed")
 
 
@@ -32,6 +35,10 @@ class Evaluation:
 def run(model: Any, job: EvalJob) -> Evaluation:
     require("eval", "`onnxloss eval`", "lm_eval")
     template_variables, seeds = _template_variables(job), _seeds(job)
+    gen_kwargs = _gen_kwargs(job)
+    output = None if job.output_path is None else result_files.Output(job.output_path, str(model))
+    if job.use_cache is not None:
+        staging.ensure_writable(Path(f"{job.use_cache}_rank0.db"))
     loaded = load_model(model, job.part(LoadOptions))
     with progress.bar("Loading lm-eval", None):
         import lm_eval.evaluator
@@ -51,11 +58,15 @@ def run(model: Any, job: EvalJob) -> Evaluation:
         try:
             results = lm_eval.simple_evaluate(
                 OnnxLossLM(loaded, chat_template_args=template_variables),
+                model_args={"pretrained": str(model)},
+                gen_kwargs=gen_kwargs,
+                use_cache=job.use_cache,
+                evaluation_tracker=output and output.tracker,
                 tasks=tasks,
                 task_manager=manager,
                 num_fewshot=job.num_fewshot,
                 limit=job.limit,
-                log_samples=False,
+                log_samples=job.log_samples,
                 apply_chat_template=job.apply_chat_template,
                 system_instruction=job.system_instruction,
                 fewshot_as_multiturn=job.apply_chat_template and not job.no_fewshot_as_multiturn,
@@ -73,6 +84,10 @@ def run(model: Any, job: EvalJob) -> Evaluation:
             notices.tell(
                 "fixed-fewshot", f"--num-fewshot has no effect on {task}, whose definition fixes it at {shots}."
             )
+    if gen_kwargs:
+        _warn_if_unused(gen_kwargs, results["configs"])
+    if output is not None:
+        output.write(results)
     reported = {key: results[key] for key in _REPORTED_KEYS if key in results}
     as_json = json.dumps(reported, default=utils.handle_non_serializable)
     return Evaluation(json.loads(as_json), utils.make_table(results), notices.so_far())
@@ -84,6 +99,38 @@ def _template_variables(job: EvalJob) -> dict[str, Any]:
     except (ValueError, AttributeError):
         example = "'{\"enable_thinking\": false}'"
         raise OnnxLossError(f"--chat-template-args takes a JSON object, such as {example}.") from None
+
+
+def _gen_kwargs(job: EvalJob) -> dict[str, Any] | None:
+    """Each item is a JSON object, or KEY=VALUE with commas between several."""
+    if not job.gen_kwargs:
+        return None
+    from lm_eval._cli.utils import key_val_to_dict
+
+    settings: dict[str, Any] = {}
+    for item in job.gen_kwargs:
+        try:
+            settings |= json.loads(item) if item.lstrip().startswith("{") else key_val_to_dict(item)
+        except ValueError:
+            raise OnnxLossError(
+                f"--gen-kwargs takes KEY=VALUE, such as max_gen_toks=64, or a JSON object, and not {item!r}."
+            ) from None
+    # The harness takes a task's own max_gen_toks before any other name for it.
+    for name in _OTHER_NAMES_FOR_MAX_GEN_TOKS:
+        if name in settings:
+            settings.setdefault("max_gen_toks", settings.pop(name))
+    return settings
+
+
+def _warn_if_unused(gen_kwargs: dict[str, Any], configs: dict[str, Any]) -> None:
+    generating = {name: own for name, own in configs.items() if own["output_type"] == "generate_until"}
+    if not generating:
+        notices.warn("--gen-kwargs has no effect, since none of these tasks generates text.")
+    for name, config in generating.items():
+        if gen_kwargs.get("temperature") and config["generation_kwargs"].get("do_sample") is False:
+            notices.tell(
+                "greedy-task", f"The temperature has no effect on {name}, which is greedy. Add do_sample=true."
+            )
 
 
 def _seeds(job: EvalJob) -> dict[str, int | None]:

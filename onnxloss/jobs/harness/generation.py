@@ -1,62 +1,89 @@
-"""Greedy generation for lm-eval, which stops as its `hf` backend does. Each new token runs the whole text again."""
+"""What a task's generation_kwargs mean, as lm-eval's `hf` backend takes them."""
 
 import json
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
-import numpy as np
-
-from onnxloss.errors import OnnxLossError
+from onnxloss.errors import OnnxLossError, check_count
 from onnxloss.notices import refuse_unless_allowed
-from onnxloss.runtime import question
-from onnxloss.scoring.model import Model
-from onnxloss.scoring.request import Request
-from onnxloss.store import model_config
-from onnxloss.store.model_config import GREEDY_DEFAULTS
+from onnxloss.scoring.generation.decoding import Decoding
+from onnxloss.scoring.text.tokenizer import Tokenizer
+from onnxloss.store.model_config import GREEDY_DEFAULTS, SAMPLING_DEFAULTS
+
+_APPLIED = (
+    *("until", "max_gen_toks", "max_length", "eos_token_id", "repetition_penalty"),
+    *("do_sample", "temperature", "top_k", "top_p", "seed"),
+)
+# None of these changes a text of one beam.
+_HARMLESS = ("use_cache", "cache_implementation", "pad_token_id", "early_stopping", "length_penalty")
+_OTHER_DEFAULTS = {"num_return_sequences": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_TOKENS_AROUND_A_STOP = 4  # those of a character that is cut in two
 
 
 @dataclass(frozen=True)
-class Decoding:
-    stop_ids: list[int]
-    repetition_penalty: float
+class Stopping:
+    tokenizer: Tokenizer
+    ids: list[int]
+    texts: list[str]
+
+    def __call__(self, new_ids: list[int]) -> bool:
+        """Only a stop that the last id completes is new, and each id that helps to spell it has a byte of it."""
+        reach = max((len(text.encode(errors="replace")) for text in self.texts), default=0) + _TOKENS_AROUND_A_STOP
+        return new_ids[-1] in self.ids or (self._spell_a_stop(new_ids[-reach:]) and self._spell_a_stop(new_ids))
+
+    def _spell_a_stop(self, ids: list[int]) -> bool:
+        text = self.tokenizer.decode(ids)
+        return any(stop in text for stop in self.texts)
 
 
-def decoding(model: Model, task_settings: dict[str, Any]) -> Decoding:
-    """Refuses whatever else the task or the model asks for."""
-    if task_settings["do_sample"]:
-        raise OnnxLossError("The onnxloss backend generates greedily. Set do_sample=False, or use `hf`.")
-    settings = model_config.generation_settings([model.folder]) | task_settings
-    for name, default in GREEDY_DEFAULTS.items():
-        if name in ("eos_token_id", "repetition_penalty") or settings.get(name) in (None, default):
+def stopping(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> Stopping:
+    ids, eos_id = settings.get("eos_token_id"), tokenizer.facts.eos_token_id
+    until = [stop for stop in settings["until"] if stop is not None]
+    if not all(isinstance(stop, str) for stop in until):
+        raise OnnxLossError(f'until must be a text or a list of texts, such as ["Question:"], and not {until!r}.')
+    texts = until + ([] if eos_id is None else [tokenizer.decode([eos_id])])
+    return Stopping(tokenizer, [ids] if isinstance(ids, int) else list(ids or ()), list(filter(None, texts)))
+
+
+def decoding(settings: Mapping[str, Any], of_the_task: Mapping[str, Any]) -> Decoding:
+    """`settings` are the model's, with those of the task over them. Refuses whatever else they ask for."""
+    samples = settings["do_sample"]
+    if not isinstance(samples, bool):
+        raise OnnxLossError(f"do_sample must be true or false, and not {samples!r}.")
+    _refuse_the_rest(settings, of_the_task, samples)
+    penalty = _number(settings, "repetition_penalty", default=1)
+    if not samples:
+        return Decoding(penalty)
+    if not settings.get("temperature"):
+        raise OnnxLossError("do_sample needs a temperature above 0. Add one, as in --gen-kwargs temperature=0.7.")
+    top_k = settings.get("top_k", SAMPLING_DEFAULTS["top_k"])
+    check_count("top_k", top_k, least=0)
+    check_count("seed", settings.get("seed"), least=0)
+    return Decoding(penalty, _number(settings, "temperature", 1), top_k or 0, _number(settings, "top_p", 1, most=1))
+
+
+def _number(settings: Mapping[str, Any], name: str, default: float, most: float = math.inf) -> float:
+    value = default if settings.get(name) is None else settings[name]
+    if not isinstance(value, Real) or not 0 < float(value) <= most or math.isinf(value):
+        limit = "" if math.isinf(most) else f" and at most {most}"
+        raise OnnxLossError(f"{name} must be a number above 0{limit}, and not {value!r}.")
+    return float(value)
+
+
+def _refuse_the_rest(settings: Mapping[str, Any], of_the_task: Mapping[str, Any], samples: bool) -> None:
+    defaults = GREEDY_DEFAULTS | SAMPLING_DEFAULTS | _OTHER_DEFAULTS
+    for name, value in settings.items():
+        has_no_effect = name in _HARMLESS or (name in SAMPLING_DEFAULTS and not samples)
+        if name in _APPLIED or has_no_effect or value in (None, defaults.get(name)):
             continue
-        source = "the task" if name in task_settings else "the model's generation config"
+        source = "the task" if name in of_the_task else "the model's generation config"
         refuse_unless_allowed(
             "generation-settings",
-            f"The onnxloss backend generates greedily, and cannot apply {name}={settings[name]} from {source}, "
-            "so its texts may differ from those of `hf`.",
-            f"Set {name} to {json.dumps(default)} in the task's generation_kwargs, or use `hf`.",
+            f"The onnxloss backend cannot apply {name}={value} from {source}, so its texts may not be the ones that "
+            "were asked for.",
+            f"Set {name} to {json.dumps(defaults.get(name))} in --gen-kwargs or the task's generation_kwargs, or use "
+            "`hf`.",
         )
-    ids = settings.get("eos_token_id")
-    stop_ids = [ids] if isinstance(ids, int) else list(ids or ())
-    return Decoding(stop_ids, settings.get("repetition_penalty") or 1)
-
-
-def generate(model: Model, prompt_ids: list[int], count: int, how: Decoding, stop_texts: list[str]) -> list[int]:
-    """Up to `count` ids. The one that stops the text is among them."""
-    generated: list[int] = []
-    while len(generated) < count:
-        generated.append(_likeliest_next_id(model, prompt_ids + generated, how.repetition_penalty))
-        text = model.tokenizer.decode(generated)
-        if generated[-1] in how.stop_ids or any(stop in text for stop in stop_texts):
-            break
-    return generated
-
-
-def _likeliest_next_id(model: Model, ids: list[int], penalty: float) -> int:
-    """As in transformers, the penalty divides an earlier id's logit, or multiplies it if it is negative."""
-    any_target = np.array([0])
-    request = Request(np.array(ids), positions=np.array([len(ids) - 1]), targets=any_target)
-    (answer,) = model.engine.answer([request], question.LOG_PROBS)
-    logits = answer["log_probs"][0].astype(np.float64) + answer["log_total"][0]
-    logits[ids] = np.where(logits[ids] > 0, logits[ids] / penalty, logits[ids] * penalty)
-    return int(logits.argmax())

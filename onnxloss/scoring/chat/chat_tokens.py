@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation
-from onnxloss.scoring.perplexity.windows import Windowing, sliding
+from onnxloss.scoring.perplexity.windows import Windowing, covering, sliding
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.scoring.text.tokens import Tokens
@@ -24,10 +24,9 @@ class ChatTokens:
 
     def requests(self, windowing: Windowing, repeated_bos_id: int | None) -> Iterator[Request]:
         """The windows of the `sliding` protocol, with only the targets that count."""
-        for window in sliding(self.tokens.ids, windowing.window, windowing.stride, repeated_bos_id):
-            is_target = self.is_target[window.start + window.positions + 1]
-            if is_target.any():
-                yield Request(window.ids, window.positions[is_target], window.targets[is_target], start=window.start)
+        ids, targets = self.tokens.ids, np.flatnonzero(self.is_target[1:]) + 1
+        whole = Request(ids, (targets - 1).astype(np.int32), ids[targets])
+        return covering(whole, sliding(ids, windowing.window, windowing.stride, repeated_bos_id))
 
 
 def render(tokenizer: Tokenizer, conversation: Conversation, turns: str) -> "Rendered":

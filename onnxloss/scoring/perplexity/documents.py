@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from onnxloss.scoring.chat.conversations import Document
+from onnxloss.scoring.text.token_ids import TokenIds
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,8 @@ class Pair:
     target: str
 
 
-AnyDocument = Document | Pair
+AnyDocument = Document | Pair | TokenIds
 
 
-def as_document(context: str | None, document: Document) -> AnyDocument:
+def as_document(context: str | None, document: Document | TokenIds) -> AnyDocument:
     return document if context is None or not isinstance(document, str) else Pair(context, document)

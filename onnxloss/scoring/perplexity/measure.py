@@ -52,7 +52,7 @@ class Perplexity:
         return [
             (task.figure_name("Perplexity"), f"{self.perplexity:.4f}{stderr}"),
             ("Loss", f"{self.loss:.4f} over {self.tokens:,} tokens"),
-            (task.figure_name("Bits per byte"), f"{self.bits_per_byte:.5f}"),
+            (task.figure_name("Bits per byte"), f"{self.bits_per_byte:.5f}" if self.bytes else "no text"),
             (task.figure_name("Word perplexity"), by_word),
             ("Protocol", task.method.format_map(vars(self))),
             *([("Chat turns", self.turns)] if self.turns else []),

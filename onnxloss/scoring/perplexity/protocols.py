@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxloss.errors import OnnxLossError, check_choice, check_count
+from onnxloss.errors import BadRowError, OnnxLossError, check_choice, check_count
 from onnxloss.notices import tell
 from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import Conversation
@@ -21,11 +21,12 @@ from onnxloss.scoring.perplexity.totals import DOCUMENT, TOKEN, WINDOW
 from onnxloss.scoring.perplexity.windows import Windowing, disjoint, rolling, sliding
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.text import row_notices
+from onnxloss.scoring.text.token_ids import TokenIds
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.scoring.text.tokens import Tokens, join
 
 _RUN_CLM_DOCUMENTS = 1000  # the batch size of `datasets.map`, which run_clm.py concatenates within
-_LONGEST_CHAT_WINDOW = 2**17  # for a model that sets no lower limit
+_WHOLE_CONTEXT = 2**17  # for a model that sets no lower limit
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class WindowedText:
     conversation: Conversation | None = None  # that `text` is the rendering of
     source: str | None = None  # that `text` is the target of
     notices: Sequence[row_notices.RowNotice] = ()
+    is_decoded: bool = False  # the row held ids, and `text` is what they spell
 
     @property
     def is_target(self) -> np.ndarray:
@@ -98,6 +100,8 @@ class Protocol:
             raise OnnxLossError(f"A stride of {stride:,} would skip text. Use the window, {window:,}, or less.")
         if not self.takes_stride and stride not in (None, window):
             raise OnnxLossError(f"The {self.name} protocol has no stride. Leave it out, or use --protocol sliding.")
+        if bos is not None and self is OF_IDS:
+            raise OnnxLossError("With --ids nothing is added to a row, or left out. Leave out --bos and --no-bos.")
         if bos is not None and not self.takes_bos:
             decider = "chat template" if self.turns else f"{self.name} protocol"
             raise OnnxLossError(f"The {decider} decides about BOS itself. Leave out --bos and --no-bos.")
@@ -182,6 +186,18 @@ def _chat(
         yield WindowedText(chat.text, chat.tokens, requests, conversation=conversation, notices=notices)
 
 
+def _ids(documents: Iterable[TokenIds], tokenizer: Tokenizer, windowing: Windowing) -> Iterator[WindowedText]:
+    for index, padded in enumerate(documents):
+        try:
+            padded.check(tokenizer.facts)
+        except BadRowError as error:  # it comes from Python, since a reader names a file's bad rows by their lines
+            raise OnnxLossError(f"At index {index}, {error}.") from None
+        row = padded.without_padding()
+        requests = row.requests(windowing, tokenizer.added_bos_id)
+        notices = row_notices.counted(row_notices.CUT_CONTEXT, requests[-1].start if requests and row.has_prompt else 0)
+        yield WindowedText(*row.spelt(tokenizer), requests, notices=notices, is_decoded=True)
+
+
 SLIDING = Protocol("sliding", _sliding, takes_stride=True, takes_bos=True, takes_detokenizing=True)
 HF = Protocol("hf", _hf, WeightedWindowMean, takes_stride=True)
 GPTQ = Protocol("gptq", _gptq, scores_all_text=False)
@@ -207,6 +223,8 @@ EVALUATE = Protocol(
 RUN_CLM = Protocol(
     "run-clm", _run_clm, stderr_units=(WINDOW, TOKEN), scores_all_text=False, wikitext_form=WikiTextForm.ENTRIES
 )
+# `sliding` over rows of ids. Those are seldom longer than a model takes, and should get the loss that PyTorch gives.
+OF_IDS = Protocol(SLIDING.name, _ids, default_window=_WHOLE_CONTEXT, takes_stride=True, shortest_text="two ids")
 
 _BY_NAME = {protocol.name: protocol for protocol in (SLIDING, HF, GPTQ, LLAMA_CPP, LM_EVAL, EVALUATE, RUN_CLM)}
 
@@ -216,18 +234,19 @@ def for_chat(turns: str) -> Protocol:
     return Protocol(
         SLIDING.name,
         functools.partial(_chat, turns=turns),
-        default_window=_LONGEST_CHAT_WINDOW,
+        default_window=_WHOLE_CONTEXT,
         takes_stride=True,
         scores_all_text=False,
         turns=turns,
     )
 
 
-def by_name(name: str, turns: str | None = None) -> Protocol:
-    """With `turns`, the documents are conversations."""
+def by_name(name: str, turns: str | None = None, ids: bool = False) -> Protocol:
+    """With `turns`, the documents are conversations, and with `ids` rows of ids."""
     check_choice("protocol", name, _BY_NAME)
-    if turns is None:
+    if turns is None and not ids:
         return _BY_NAME[name]
     if name != SLIDING.name:
-        raise OnnxLossError(f"The {name} protocol is defined for plain text. With --chat, leave out --protocol.")
-    return for_chat(turns)
+        flag = "--ids" if ids else "--chat"
+        raise OnnxLossError(f"The {name} protocol is defined for plain text. With {flag}, leave out --protocol.")
+    return OF_IDS if turns is None else for_chat(turns)

@@ -20,6 +20,11 @@ def exp(value: float) -> float:
     return math.inf if value > _LARGEST_EXPONENT else math.exp(value)
 
 
+def bits_per_byte(nats: float, byte_count: int) -> float:
+    """NaN where the tokens stand for no text, as ids do without a tokenizer."""
+    return nats / math.log(2) / byte_count if byte_count else math.nan
+
+
 class _Clusters:
     """Sums over groups of values, each with a total S and a size n. They give the error of the mean m of all N:
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,13 +16,14 @@ from onnxloss.scoring.chat.conversations import NO_TURNS
 from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.perplexity.documents import AnyDocument
 from onnxloss.scoring.perplexity.protocols import WindowedText
-from onnxloss.scoring.perplexity.totals import exp
+from onnxloss.scoring.perplexity.totals import bits_per_byte, exp
 from onnxloss.scoring.perplexity.windows import Windowing
 from onnxloss.scoring.request import Request, count_targets, in_groups
 from onnxloss.scoring.text import scored_text
 from onnxloss.scoring.text.detokenize import detokenize_wikitext
 from onnxloss.scoring.text.row_notices import RowCounts
 from onnxloss.scoring.text.scored_text import Size
+from onnxloss.scoring.text.token_ids import NO_LABELS
 from onnxloss.scoring.text.tokenizer import Tokenizer
 
 _LOOK_AHEAD_TOKENS = 2**21  # tokenised before the start, so that most progress bars know their end
@@ -40,12 +40,12 @@ class Method(PerplexityOptions):
 
     @classmethod
     def of(cls, options: ProtocolOptions, has_sources: bool) -> "Method":
-        protocol = protocols.by_name(options.protocol, options.chat_turns)
+        protocol = protocols.by_name(options.protocol, options.chat_turns, options.ids)
         return options.part(cls, protocol=protocol, has_sources=has_sources)
 
     def __post_init__(self) -> None:
-        if self.wikitext and self.protocol.turns:
-            raise OnnxLossError("--wikitext works on plain text. Leave it out, or leave out --chat.")
+        if self.wikitext and (self.protocol.turns or self.ids):
+            raise OnnxLossError("--wikitext works on plain text. Leave it out, or leave out --chat and --ids.")
         if self.wikitext and not self.protocol.takes_detokenizing:
             raise OnnxLossError("--wikitext works on whole documents. Use --protocol lm-eval or sliding.")
 
@@ -78,7 +78,7 @@ class WindowedCorpus:
             raise self._nothing_to_score()
 
     def bits_per_byte(self, nll: float) -> float:
-        return (nll + self.unread_nats) / math.log(2) / max(self.size.bytes, 1)
+        return bits_per_byte(nll + self.unread_nats, self.size.bytes)
 
     def word_perplexity(self, nll: float) -> float | None:
         return exp((nll + self.unread_nats) / self.size.words) if self.size.words else None
@@ -132,6 +132,8 @@ class WindowedCorpus:
         protocol = self._options.protocol
         if protocol.turns:
             return OnnxLossError(f"Nothing to score: {NO_TURNS}")
+        if self._options.ids:
+            return OnnxLossError(f"Nothing to score: {NO_LABELS}")
         if protocol.scores_all_text:
             needed, fix = protocol.shortest_text, "Give more text"
         else:

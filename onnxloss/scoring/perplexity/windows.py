@@ -1,7 +1,7 @@
 """Cut a text that is longer than the model's context length into requests."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +42,21 @@ def rolling(ids: np.ndarray, first: int, window: int) -> Iterator[Request]:
         start = max(stop - window - 1, 0)
         request = Request.next_tokens(ids[start:stop], first=first_target - start, start=start)
         yield dataclasses.replace(request, ids=request.ids[:-1])
+
+
+def covering(whole: Request, windows: Iterable[Request]) -> Iterator[Request]:
+    """From windows that score each next id of `whole`, ones that score just its targets."""
+    for window in windows:
+        first, last = window.start + window.positions[[0, -1]]
+        own = slice(*np.searchsorted(whole.positions, [first, last + 1]))
+        if own.start < own.stop:
+            yield Request(window.ids, whole.positions[own] - window.start, whole.targets[own], start=window.start)
+
+
+def sliding_over(whole: Request, windowing: Windowing, bos_id: int | None) -> list[Request]:
+    """If `whole` begins with `bos_id`, so does each later window."""
+    repeated_id = bos_id if whole.ids[:1].tolist() == [bos_id] else None
+    return list(covering(whole, sliding(whole.ids, windowing.window, windowing.stride, repeated_id)))
 
 
 def disjoint(ids: np.ndarray, window: int, first: int = 1, bos_id: int | None = None) -> Iterator[Request]:

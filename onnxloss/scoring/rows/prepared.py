@@ -13,11 +13,12 @@ from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.request import Request, count_targets
 from onnxloss.scoring.text import row_notices, scored_text, unread
 from onnxloss.scoring.text.row_notices import RowNotice
+from onnxloss.scoring.text.token_ids import TokenIds
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.scoring.text.tokens import Tokens
 from onnxloss.scoring.text.unread import Unread
 
-ContextAndText = tuple[str | None, Document]  # the context is None for a text that stands alone, or a conversation
+ContextAndText = tuple[str | None, Document | TokenIds]  # only plain text has a context here
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class PreparedText:
     other_notices: list[RowNotice]  # besides those that `unread` and `cut_tokens` stand for
     cut_tokens: int = 0  # of its context, the most that one of its windows lacks
     after_the_end: Request | None = None  # for the word boundary
+    alone: Sequence[Request] = ()  # for ifd: the same targets without their prompt
+    has_markers: bool = False  # it spells the special tokens of a chat template, which are no text
 
     @classmethod
     def of(

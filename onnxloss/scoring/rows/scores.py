@@ -13,6 +13,7 @@ from onnxloss.notices import Notice
 from onnxloss.options.scoring import ScoreOptions
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.perplexity.totals import exp
+from onnxloss.scoring.rows import arrays, measures
 from onnxloss.scoring.rows.answers import AnsweredText
 from onnxloss.scoring.text.row_notices import RowNotice, charge
 from onnxloss.scoring.text.scored_text import WORD
@@ -65,6 +66,13 @@ class Score:
     per_word: list[WordScore] | None = None
     task: str = CAUSAL  # for "masked", `nll` is minus the pseudo-log-likelihood, and `perplexity` a pseudo one
     notices: list[Notice] = field(default_factory=list, compare=False)  # the row's own, then those of the call
+    arrays: dict[str, np.ndarray] | None = field(default=None, compare=False)  # see scoring/rows/arrays.py
+    # See scoring/rows/measures.py.
+    min_k: float | None = None
+    min_k_pp: float | None = None
+    fast_detect: float | None = None
+    ifd: float | None = None
+    bits_per_byte: float | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +138,8 @@ def to_score(tokenizer: Tokenizer, text: AnsweredText, options: ScoreOptions, of
         per_word=list(word_scores(tokenizer, text, options)) if options.lists_words else None,
         task=tokenizer.facts.task,
         notices=[*text.notices, *of_the_call],
+        arrays=arrays.of(text, options) if options.arrays else None,
+        **measures.of(tokenizer, text, options),  # type: ignore[arg-type]
     )
 
 

@@ -19,14 +19,19 @@ from onnxloss.scoring.request import Request
 from onnxloss.scoring.rows import prepared
 from onnxloss.scoring.rows.prepared import ContextAndText, PreparedText
 from onnxloss.scoring.tensors import Tensors
-from onnxloss.scoring.text.tokenizer import Tokenizer
+from onnxloss.scoring.text.token_ids import TokenIds
+from onnxloss.scoring.text.tokenizer import NoTokenizer, Tokenizer
 from onnxloss.store.manifest import TOKENIZER_FILE, Manifest, ModelFacts
 
 # What only some tasks take, besides flags.
 CHAT = "A conversation (--chat)"
 SOURCES = "A perplexity with --context-field"
 GENERATION = "A task that generates text"
+IFD = "The measure ifd"
 SHARED_PREFIXES = "shared prefixes"  # the name of a case
+
+OpenTokenizer = Callable[[], Tokenizer]
+TensorsAndRequests = tuple[Tensors, list[Request]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,8 @@ class Case:
 
 
 def _one_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
-    return Tokenizer(folder / TOKENIZER_FILE, manifest.model)
+    path = folder / TOKENIZER_FILE
+    return (Tokenizer if path.exists() or TOKENIZER_FILE in manifest.files else NoTokenizer)(path, manifest.model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +62,10 @@ class Task:
     request_type: type[Request] = Request  # of those that its protocol makes
     tensors_type: type[Tensors]
     read_tensors: Callable[[Mapping[str, Any], ModelFacts], Tensors]
+    # For `Model.logprobs`, where a row may be longer than the model takes: a batch's tensors, and their requests.
+    read_in_windows: (
+        Callable[[Mapping[str, Any], Manifest, WindowOptions, OpenTokenizer], TensorsAndRequests] | None
+    ) = None
     plan: Callable[[Sequence[Any], Layout], Iterator[PlannedBatch]]
 
     # Writing and checking its graph.
@@ -92,6 +102,8 @@ class Task:
     ) -> list[PreparedText]:
         has_chat = any(isinstance(text, Conversation) for _, text in items)
         self.refuse_for_score(options, has_chat, all(context is not None for context, _ in items))
+        if not options.ids:
+            tokenizer.ensure_reads_text()
         return self.prepare_texts(tokenizer, items, options)
 
     def prepare_choices(
@@ -104,11 +116,23 @@ class Task:
             choices, (context, first) = [next(remaining) for _ in items], items[0]
             if isinstance(first, Conversation) and first.prompt_length:
                 choices = prepared.replies_cut_alike(tokenizer, choices, options)
-            texts += choices if context is None else prepared.cut_alike(choices)
+            has_context = first.context is not None if isinstance(first, TokenIds) else context is not None
+            texts += prepared.cut_alike(choices) if has_context else choices
         return texts
+
+    def read_for_arrays(
+        self, batch: Mapping[str, Any], manifest: Manifest, options: WindowOptions, tokenizer: OpenTokenizer
+    ) -> TensorsAndRequests:
+        if self.read_in_windows is not None:
+            return self.read_in_windows(batch, manifest, options, tokenizer)
+        if (options.window, options.stride) != (None, None):
+            raise OnnxLossError(f"The rows of {self.title} are not cut into windows here. Leave out window and stride.")
+        tensors = self.read_tensors(batch, manifest.model)
+        return tensors, tensors.requests(manifest)
 
     def refuse_for_score(self, options: ScoreOptions, chat: bool, has_contexts: bool) -> None:
         self.refuse({CHAT: chat, "--bos": options.bos, "--word-boundary": options.word_boundary})
+        self.refuse({IFD: "ifd" in options.measures})
         self._refuse_windows(options, has_contexts)
 
     def fit(self, method: Method) -> Method:
@@ -120,6 +144,7 @@ class Task:
         return dataclasses.replace(method, protocol=self.protocol(method))
 
     def _refuse_windows(self, options: WindowOptions, has_contexts: bool) -> None:
+        self.refuse({"--ids": options.ids}, "Give it text, or pass its ids and labels to Model.logprobs")
         self.refuse({"--masking": options.masking, "--stride": options.stride})
         if self.needs_contexts and not has_contexts:
             raise OnnxLossError(

@@ -15,7 +15,7 @@ from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.scoring.text import sections
 from onnxloss.scoring.text.tokens import Tokens
 from onnxloss.store import chat_files, model_config
-from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE, ModelFacts, damaged
+from onnxloss.store.manifest import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, ModelFacts, damaged
 
 if TYPE_CHECKING:
     from onnxloss.scoring.chat.template import ChatTemplate
@@ -44,15 +44,7 @@ class Tokenizer:
     """
 
     def __init__(self, path: Path, facts: ModelFacts) -> None:
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except FileNotFoundError:
-            advice = facts.why_no_tokenizer or "Put the model's own there, or export with --tokenizer."
-            raise OnnxLossError(
-                f"{path.parent} has no {path.name}, so it scores token ids with `.loss`, but no text. {advice}"
-            ) from None
-        except Exception as error:  # tokenizers raises plain Exception
-            raise damaged(path, first_line(error)) from error
+        self._backend = self._read(path, facts)
         switch_off_training_settings(self._backend)
         config = model_config.read_json(path.with_name(TOKENIZER_CONFIG_FILE))
         self._backend.encode_special_tokens = bool(config.get("split_special_tokens"))  # tokenizer.json cannot hold it
@@ -61,6 +53,17 @@ class Tokenizer:
         self._texts: dict[int, str] = {}
         self.ids_before, self.ids_after = _added_ids(self._backend)
         self._for_sources: Tokenizer | None = None
+
+    def _read(self, path: Path, facts: ModelFacts) -> tokenizers.Tokenizer:
+        try:
+            return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except FileNotFoundError:
+            raise _lacks(path, facts) from None
+        except Exception as error:  # tokenizers raises plain Exception
+            raise damaged(path, first_line(error)) from error
+
+    def ensure_reads_text(self) -> None:
+        """`NoTokenizer` refuses."""
 
     @property
     def for_sources(self) -> "Tokenizer":
@@ -121,6 +124,7 @@ class Tokenizer:
     def chat_template(self) -> "ChatTemplate":
         from onnxloss.scoring.chat.template import ChatTemplate
 
+        self.ensure_reads_text()
         return ChatTemplate(self._folder)
 
     @functools.cached_property
@@ -141,6 +145,8 @@ class Tokenizer:
 
     def shares_vocabulary(self, other: "Tokenizer") -> bool:
         """Special tokens that only one of them has, such as the pad token of a fine-tune, make no difference."""
+        if isinstance(self, NoTokenizer) or isinstance(other, NoTokenizer):  # nothing says that their ids differ
+            return True
         mine, theirs = self._backend.get_vocab(), other._backend.get_vocab()
         differing = {token for token, _ in mine.items() ^ theirs.items()}
         in_only_one = mine.keys() ^ theirs.keys()
@@ -155,6 +161,7 @@ class Tokenizer:
 
     def split(self, text: str, with_words: bool = False) -> Tokens:
         """The text's own tokens, with none added."""
+        self.ensure_reads_text()
         return sections.encode(self._backend, text, with_words)
 
     def between_added(self, tokens: Tokens, text_length: int) -> Tokens:
@@ -201,8 +208,14 @@ class Tokenizer:
 
     def spellings(self, ids: np.ndarray) -> list[str]:
         """`spell` for ids without their text: what each adds when they are decoded."""
-        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
-        return [stream.step(self._backend, token_id) or "" for token_id in ids.tolist()]
+        spellings, stream = [], tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        for token_id in ids.tolist():
+            try:
+                spellings.append(stream.step(self._backend, token_id) or "")
+            except Exception:  # a stray byte has spoilt characters that were spelt already
+                spellings.append("\ufffd")
+                stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        return spellings
 
     def bytes_of_cut_character(self, ids: np.ndarray) -> int:
         """How many bytes at the start of `ids` finish a character that an earlier token began."""
@@ -232,6 +245,24 @@ class Tokenizer:
 
     def _special_tokens(self) -> set[str]:
         return {token.content for token in self._backend.get_added_tokens_decoder().values() if token.special}
+
+
+class NoTokenizer(Tokenizer):
+    """For a folder without one. It serves rows of ids, which then spell nothing."""
+
+    def _read(self, path: Path, facts: ModelFacts) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer(tokenizers.models.BPE())
+
+    def text_of(self, token_id: int) -> str:
+        return ""
+
+    def ensure_reads_text(self) -> None:
+        raise _lacks(self._folder / TOKENIZER_FILE, self.facts)
+
+
+def _lacks(path: Path, facts: ModelFacts) -> OnnxLossError:
+    advice = facts.why_no_tokenizer or "Put the model's own there, or export with --tokenizer."
+    return OnnxLossError(f"{path.parent} has no {path.name}, so it scores token ids, but no text. {advice}")
 
 
 def _added_ids(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:

@@ -56,6 +56,7 @@ def test_loss_rank_entropy_and_argmax(wide, provider):
     for found in (plain, details):
         np.testing.assert_allclose(found["loss"], truth.losses(model, ids), atol=2e-5)
     np.testing.assert_allclose(details["entropy"], torch.distributions.Categorical(logits=logits).entropy(), atol=1e-4)
+    np.testing.assert_allclose(details["variance"], truth.entropy_and_variance(logits.log_softmax(-1))[1], atol=1e-4)
     assert details["argmax"].tolist() == logits.argmax(-1).tolist()
     # Among 70,001 logits, a few lie within rounding of the target's.
     assert (1 + (logits > own_logits + 1e-5).sum(-1).numpy() <= details["rank"]).all()
@@ -117,6 +118,8 @@ def test_a_tile_of_banned_ids(tmp_path, monkeypatch):
     predictions = torch.distributions.Categorical(logits=model(torch.tensor(ids[:-1])))
     np.testing.assert_allclose(found["loss"], -predictions.log_prob(torch.tensor(ids[1:])), atol=1e-5)
     np.testing.assert_allclose(found["entropy"], predictions.entropy(), atol=1e-5)
+    possible = predictions.logits[:, predictions.probs[0] > 0].double().log_softmax(-1)
+    np.testing.assert_allclose(found["variance"], truth.entropy_and_variance(possible)[1], atol=1e-5)
 
 
 def test_every_reduction_runs_in_the_same_two_sessions(gpt2, monkeypatch):
@@ -133,7 +136,7 @@ def test_a_devices_top_k_never_meets_minus_infinity(tmp_path, monkeypatch):
     model, ids = Banning().requires_grad_(False), np.array([1, 6000, 1999, 5000, 3])
     monkeypatch.setattr(cases._CaseMaker, "random_ids", lambda self, length: np.arange(length))
     scorer = engine(onnxloss.export(model, tmp_path / "out", context=200), CUDA)
-    question = Question(Reduction.ALTERNATIVES, 4010, np.ones((7000, 1), np.float32))  # ten more than it can predict
+    question = Question(Reduction.EVERYTHING, 4010, np.ones((7000, 1), np.float32))  # ten more than it can predict
     (found,) = scorer.answer([Request.next_tokens(ids)], question)
     expected = model(torch.tensor(ids[:-1])).log_softmax(-1).topk(4010).values
     np.testing.assert_allclose(found["top_log_probs"], expected, atol=1e-5)

@@ -8,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 
 import onnxloss
@@ -19,7 +20,7 @@ TEXTS = [("the cat sat on the mat",), ("<s>the dog",)]
 
 
 def ask(backend, kind, arguments):
-    return getattr(backend, kind)([Instance(kind, {}, each, 0) for each in arguments], disable_tqdm=True)
+    return getattr(backend, kind)([Instance(kind, {}, each, 0) for each in arguments])
 
 
 def assert_same_scores(ours, theirs, tolerance=1e-3):
@@ -149,3 +150,32 @@ def test_a_window_as_long_as_longropes_switch(longrope):
     assert longrope.model.perplexity(text, protocol="lm-eval", window=16).nll == pytest.approx(-expected, abs=1e-3)
     ((expected, _),) = ask(theirs, "loglikelihood", [(text[:12], text[:5])])
     assert longrope.model.loglikelihood([(text[:12], text[:5])])[0].logprob == pytest.approx(expected, abs=1e-3)
+
+
+def test_sampling_follows_its_seed_and_not_its_batch(gpt2, tmp_path):
+    settings = {"until": [], "max_gen_toks": 8, "temperature": 1.0}
+    requests = [("the cat", settings), ("the cat", settings), ("a dog", settings)]
+    first = ask(OnnxLossLM(gpt2.model, seed=1), "generate_until", requests)
+    assert len(set(first)) == 3
+    assert ask(OnnxLossLM(gpt2.model, seed=1), "generate_until", requests[2:]) == first[2:]
+    for seed in (2, 1):  # the cache gives back neither the other seed's texts, nor one text for both repeats
+        found = ask(CachingLM(OnnxLossLM(gpt2.model, seed=seed), str(tmp_path / "a.db")), "generate_until", requests)
+        assert (found == first) == (seed == 1)
+    likeliest = [("the cat", settings | {"top_k": 1})]
+    greedy = ask(HFLM(gpt2.source, device="cpu"), "generate_until", [("the cat", settings | {"temperature": 0.0})])
+    assert ask(OnnxLossLM(gpt2.model), "generate_until", likeliest) == greedy
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"temperature": 1, "min_p": 0.1}, "cannot apply min_p=0.1"),
+        ({"stop": ["a"]}, "cannot apply stop="),
+        ({"do_sample": True}, "needs a temperature"),
+        ({"temperature": 1, "top_p": 2}, "top_p must be"),
+    ],
+    ids=str,
+)
+def test_other_settings_are_refused_by_name(gpt2, settings, message):
+    with pytest.raises(onnxloss.OnnxLossError, match=message):
+        ask(OnnxLossLM(gpt2.model), "generate_until", [("the cat", {"max_gen_toks": 3, **settings})])

@@ -9,6 +9,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
 import onnxloss.lm_eval
+from onnxloss.jobs.harness import backend
 from onnxloss.scoring.text.detokenize import detokenize_wikitext
 from support import corpora, tiny
 
@@ -51,11 +52,11 @@ def tasks(tmp_path_factory):
     return folder
 
 
-def evaluate(tasks, backend, pretrained, names=TASKS, **options):
+def evaluate(tasks, name, pretrained, names=TASKS, **options):
     manager = TaskManager(include_path=str(tasks), include_defaults=False)
     arguments = {"pretrained": str(pretrained)}
     return lm_eval.simple_evaluate(
-        backend, arguments, list(names), task_manager=manager, device="cpu", bootstrap_iters=0, **options
+        name, arguments, list(names), task_manager=manager, device="cpu", bootstrap_iters=0, **options
     )
 
 
@@ -137,3 +138,40 @@ def test_wikitext_spacing_is_undone_as_the_harness_does():
         " = = A = = \n \n It 's ( a ) \" b \" [ c ] { d } ' e ' , 1 @,@ 000 @.@ 5 ° N ; x @-@ y : cats ' z ? N . ! \n "
     )
     assert detokenize_wikitext(text) == wikitext_detokenizer({"page": text}) != text
+
+
+def files_of(folder):
+    (results,), (samples,) = folder.glob("*/results_*.json"), folder.glob("*/samples_write_*.jsonl")
+    return json.loads(results.read_text()), [json.loads(line) for line in samples.read_text().splitlines()]
+
+
+def test_the_results_and_the_samples_are_written(mistral, tasks, cli, tmp_path):
+    settings = {"max_gen_toks": 9, "until": ["a,", "x"], "repetition_penalty": 1.2}
+    theirs = evaluate(tasks, "hf", mistral.source, ["write"], gen_kwargs=settings)
+    typed = ("--gen_kwargs", 'max_new_tokens=9,until=["a,","x"]', "repetition_penalty=1.2")
+    cli("eval", mistral.folder, "-t", tasks / "write.yaml", *typed, "--output_path", tmp_path, "--log_samples")
+    results, samples = files_of(tmp_path)
+    assert [sample["filtered_resps"][0] for sample in samples] == responses(theirs, "write")
+    assert results["results"]["write"]["exact_match,none"] == theirs["results"]["write"]["exact_match,none"]
+    assert "cut-context" in [notice["kind"] for notice in results["config"]["notices"]]
+
+
+def test_an_interrupted_run_keeps_its_generations(gpt2, mistral, tasks, cli, tmp_path, monkeypatch):
+    generate, asked = backend.generate, []
+
+    def interrupted(engine, texts):
+        asked.append(len(texts))
+        for count, index in enumerate(generate(engine, texts)):
+            if count == 6 and len(asked) == 1:
+                raise onnxloss.OnnxLossError("Interrupted")
+            yield index
+
+    monkeypatch.setattr(backend, "generate", interrupted)
+    flags = ("-t", tasks / "write.yaml", "--use-cache", tmp_path / "answers", "-o", tmp_path, "--log-samples")
+    cli("eval", gpt2.folder, *flags, status=2)
+    cli("eval", gpt2.folder, *flags)
+    assert asked == [len(DOCUMENTS), len(DOCUMENTS) - 6]
+    expected = responses(evaluate(tasks, "hf", gpt2.source, ["write"]), "write")
+    assert [sample["filtered_resps"][0] for sample in files_of(tmp_path)[1]] == expected
+    assert "loses its beginning" in cli("eval", gpt2.folder, *flags[:4]).err
+    assert "holds the answers of another model" in cli("eval", mistral.folder, *flags, status=2).err

@@ -107,7 +107,7 @@ def test_the_likeliest_ids(provider, gpt2):
     model, loaded = gpt2.torch, onnxloss.load(gpt2.folder, provider)
     ids = np.arange(3, 40)
     (found,) = loaded.engine.answer(
-        [Request.next_tokens(ids)], Question(Reduction.ALTERNATIVES, 20, np.ones((tiny.VOCABULARY, 1), np.float32))
+        [Request.next_tokens(ids)], Question(Reduction.EVERYTHING, 20, np.ones((tiny.VOCABULARY, 1), np.float32))
     )
     expected = truth.logits(model, ids)[:-1].log_softmax(-1).topk(20)
     np.testing.assert_allclose(found["top_log_probs"], expected.values, atol=1e-4)

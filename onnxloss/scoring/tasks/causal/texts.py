@@ -1,10 +1,11 @@
-"""A causal model's requests for a text, a continuation or a conversation."""
+"""A causal model's requests for a text, a continuation, a conversation or a row of ids."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
+from onnxloss.errors import OnnxLossError
 from onnxloss.notices import warn
 from onnxloss.options.reading import ASSISTANT
 from onnxloss.options.scoring import ScoreOptions, WindowOptions
@@ -12,10 +13,12 @@ from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import Conversation
 from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.perplexity.windows import Windowing, rolling
-from onnxloss.scoring.request import count_targets
+from onnxloss.scoring.request import Request, count_targets
 from onnxloss.scoring.rows import word_boundary
 from onnxloss.scoring.rows.prepared import ContextAndText, PreparedText
+from onnxloss.scoring.tasks.causal import ids
 from onnxloss.scoring.text import continuations, row_notices, unread
+from onnxloss.scoring.text.token_ids import TokenIds
 from onnxloss.scoring.text.tokenizer import Tokenizer
 
 _NO_LIMIT = 2**62
@@ -25,8 +28,10 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
     context_length = tokenizer.facts.context_length
     windowing = protocols.SLIDING.windowing(context_length, options.window, options.stride, options.bos or None)
     prepared = []
-    for context, text in items:
-        if isinstance(text, Conversation):
+    for index, (context, text) in enumerate(items):
+        if isinstance(text, TokenIds):
+            prepared.append(ids.prepare(tokenizer, text, index, options))
+        elif isinstance(text, Conversation):
             prepared.append(_conversation(tokenizer, text, options))
         elif context is None:
             prepared.append(_with_word_boundary(_text_alone(tokenizer, text, windowing), options, windowing.window))
@@ -34,12 +39,31 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
             window = options.window or context_length or _NO_LIMIT
             continuation = _continuation(tokenizer, context, text, window, options)
             prepared.append(_with_word_boundary(continuation, options, window))
+    if "ifd" in options.measures:
+        window = options.window or context_length or _NO_LIMIT
+        return [dataclasses.replace(text, alone=_without_prompt(tokenizer, text, window)) for text in prepared]
     return prepared
 
 
-def refuse_bad_conversation(tokenizer: Tokenizer, options: WindowOptions, item: ContextAndText) -> None:
+def refuse_bad_row(tokenizer: Tokenizer, options: WindowOptions, item: ContextAndText) -> None:
     if isinstance(document := item[1], Conversation):
         chat_tokens.render(tokenizer, document, options.counted_turns)
+    elif isinstance(document, TokenIds):
+        ids.refuse_bad_row(document, tokenizer, options)
+
+
+def _without_prompt(tokenizer: Tokenizer, text: PreparedText, window: int) -> list[Request]:
+    """The same targets again. Each stretch of them, such as a turn, follows only the tokenizer's opening ids."""
+    if (tokenizer.facts.bos_token_id, tokenizer.facts.eos_token_id, tokenizer.added_bos_id) == (None, None, None):
+        raise OnnxLossError(
+            "ifd scores a reply after BOS or EOS alone, and this model names neither. Name a bos_token in "
+            "tokenizer_config.json, and export again."
+        )
+    opening = np.array(tokenizer.opening_ids, np.int32)
+    requests: list[Request] = []
+    for start, stop in np.flatnonzero(np.diff(text.is_target, prepend=False, append=False)).reshape(-1, 2):
+        requests += rolling(np.concatenate([opening, text.tokens.ids[start:stop]]), len(opening), window)
+    return requests
 
 
 def _text_alone(tokenizer: Tokenizer, text: str, windowing: Windowing) -> PreparedText:
@@ -81,4 +105,5 @@ def _conversation(tokenizer: Tokenizer, conversation: Conversation, options: Sco
     (chat,) = protocol.make_requests([conversation], tokenizer, windowing)
     notices = row_notices.flag(row_notices.NO_TURN, not chat.requests)
     cut_tokens = chat.requests[-1].start if chat.requests else 0
-    return PreparedText.of(tokenizer, chat.text, chat.tokens, chat.requests, chat.is_target, notices, cut_tokens)
+    text = PreparedText.of(tokenizer, chat.text, chat.tokens, chat.requests, chat.is_target, notices, cut_tokens)
+    return dataclasses.replace(text, has_markers=True)

@@ -1,0 +1,1 @@
+"""Generate texts for evaluation, many at a time. Start with loop.py."""
