@@ -15,7 +15,7 @@ OPENVINO = build/openvino
 ONLY_QUICK = $(if $(QUICK),and quick)
 SLOW = slow and not (train or large)
 comma = ,
-# The tests read its chat templates, and never import it.
+# The tests read its chat templates, and compare with its DPO trainer.
 TEMPLATES = --quiet --no-compile --no-deps trl==1.20.0
 # Mesa's software driver runs WebGPU's shaders on the CPU. To use a real GPU, pass SOFTWARE_GPU= to make.
 SOFTWARE_GPU = $(VULKAN)/.ready

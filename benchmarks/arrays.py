@@ -1,4 +1,4 @@
-"""What each token's likeliest ids cost in time and on disk. Writes the docs' table. benchmarks/memory.py has the memory."""
+"""What each token's likeliest ids cost in time and on disk. Writes the docs' tables."""
 
 import tempfile
 from pathlib import Path

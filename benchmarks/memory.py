@@ -24,6 +24,7 @@ import sys, onnxloss
 base, other, text = onnxloss.load(sys.argv[1]), onnxloss.load(sys.argv[2]), open(sys.argv[3]).read()
 base.perplexity(text), base.score(text, rank=True), other.score(text, rank=True), onnxloss.compare(base, other, text)
 """
+LOGPROBS = "import sys, onnxloss; onnxloss.load(sys.argv[1]).logprobs(list(range(4096)), top_k=100)"
 PYTORCH = """
 import sys, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
@@ -87,6 +88,15 @@ def commands():
     yield "Wide", "`score --rank --entropy`", [*ONNXLOSS, "score", wide, text, *ranks], 800
     words = ["--unit", "file", "--rows", "word", "--top-k", 10, "--word-boundary"]
     yield "Wide", "`score --rows word --top-k 10 --word-boundary`", [*ONNXLOSS, "score", wide, text, *words], 800
+    (rows := WORK / "ids.jsonl").write_text(f"{list(range(VOCABULARY - 4096, VOCABULARY))}\n" * 10)
+    arrays = ["--ids", "--arrays", "--top-k", 100, "-o", WORK / "arrays.parquet", "--overwrite"]
+    yield (
+        "Wide",
+        "`score --ids --arrays --top-k 100`, ten rows, to Parquet",
+        [*ONNXLOSS, "score", wide, rows, *arrays],
+        800,
+    )
+    yield "Wide", "`.logprobs(top_k=100)`", [sys.executable, "-c", LOGPROBS, wide], 800
     yield "Wide", "`compare` with itself", [*ONNXLOSS, "compare", wide, wide, text], 800
     for window in (8192, 16_384, 32_768, 65_536):
         command = [*ONNXLOSS, "perplexity", wide, write_text(tokenizer, window), "--window", window]

@@ -1,6 +1,6 @@
 """Real chat templates, generated conversations, and what transformers makes of the two.
 
-The templates are read from the files of the installed trl, which is never imported. One that is called NAME_training
+The templates are read from the files of the installed trl. One that is called NAME_training
 has `{% generation %}` marks.
 """
 

@@ -51,6 +51,16 @@ def test_workers_score_replies_to_a_conversation(chat, tmp_path):
     assert row["choice_nll"] == pytest.approx(expected, abs=1e-3)
 
 
+def test_workers_give_arrays_and_measures_of_ids(gpt2, tmp_path):
+    ids = [9, 8, 7, 6, 5]
+    corpus = corpora.write_rows(tmp_path / "in.jsonl", [{"input_ids": ids, "labels": [-100, -100, *ids[2:]]}])
+    flags = ["--ids", "--arrays", "--measure", "ifd", "--ray", "local"]
+    row = json.loads(subprocess.check_output([sys.executable, "-m", "onnxloss", "score", gpt2.folder, corpus, *flags]))
+    losses = truth.losses(gpt2.torch, ids)[1:]
+    assert row["logprob"] == pytest.approx([0, 0, *-losses], abs=1e-4)
+    assert row["ifd"] == pytest.approx(losses.sum() / truth.losses(gpt2.torch, [1, *ids[2:]]).sum(), abs=1e-4)
+
+
 def test_the_callable_in_a_users_own_pipeline(gpt2, python):
     code = """
 import json, ray
