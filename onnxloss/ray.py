@@ -13,7 +13,7 @@ from onnxloss.jobs.load import load
 from onnxloss.options.group import given
 from onnxloss.options.reading import ReadOptions
 from onnxloss.options.scoring import TOTALS, ScoreOptions
-from onnxloss.scoring.text import token_ids
+from onnxloss.scoring.text import id_fields
 from onnxloss.scoring.text.row_notices import RowNotice
 from onnxloss.store.manifest import CAUSAL
 
@@ -53,7 +53,7 @@ class Scorer:
         items = list(batch[self._field])
         if self._options.ids:  # with the row's labels and masks
             rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
-            items = [token_ids.read(row.get, self._field, self._context_field) for row in rows]
+            items = [id_fields.Row.of(row).read(self._field, self._context_field) for row in rows]
             contexts = None
         scores = self._model.score(items, contexts=contexts, **given(self._options))
         figures = {}

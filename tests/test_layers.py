@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 ORDER = [
     {"version", "errors", "progress", "columns", "grouping", "patching", "strict_json", "row_answer"},
-    {"notices"},
+    {"notices", "kernels"},
     {"options"},
     {"store"},
     {"graph"},

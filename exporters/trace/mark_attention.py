@@ -52,7 +52,7 @@ class AttentionMarker:
         **keywords: Any,
     ) -> tuple[torch.Tensor, None]:
         """`softcap` and `s_aux`, the sinks, are as in graph/attention.py, which also gives the shapes."""
-        span = next((span for mask, span in self._masks if mask is attention_mask), None)
+        span = next((span for mask, span in self._masks if _is_whole_of(attention_mask, mask)), None)
         if span is None:
             raise OnnxLossError("its mask is not a causal, sliding or chunked one from transformers")
         other_tensors = [name for name, x in keywords.items() if torch.is_tensor(x) and name != "position_ids"]
@@ -72,6 +72,11 @@ class AttentionMarker:
         inputs = [query, key, value] if s_aux is None else [query, key, value, s_aux]
         result = marked_node("Attention", inputs, attributes, (batch_size, length, heads, value.shape[3]))
         return result, None  # no attention weights
+
+
+def _is_whole_of(given: torch.Tensor | None, mask: torch.Tensor) -> bool:
+    """Gemma 4 gives its layers with shared keys a slice of the mask, which has all its rows."""
+    return given is mask or (given is not None and given._base is mask and given.shape == mask.shape)
 
 
 def _matching_span(mask_function: Callable, size: int) -> Span | None:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxloss.graph import matching
 from onnxloss.graph.contract import HIDDEN_KEY, Span
 from onnxloss.graph.ops import BATCH_SEQUENCE, INT32, INT64, Ops, input_of
 
@@ -202,6 +203,11 @@ def scan_blocks(op: Ops, block: Ops, query_blocks: ir.Value, width: ir.Value) ->
     by_block = op.Scan(query_blocks, body=block.graph, num_scan_inputs=1)  # [blocks, batch, queries, size]
     joined = op.Reshape(op.Transpose(by_block, perm=[1, 0, 2, 3]), op.join([0, -1], op.sizes(by_block, 3)))
     return op.Slice(joined, [0], width, [1])
+
+
+def swap_heads_and_sequence(op: Ops, x: ir.Value) -> ir.Value:
+    """Most models have just done the same, and then that is left out."""
+    return matching.before_transpose(x, SWAP_HEADS_AND_SEQUENCE) or op.Transpose(x, perm=SWAP_HEADS_AND_SEQUENCE)
 
 
 def merge_heads(op: Ops, x: ir.Value) -> ir.Value:

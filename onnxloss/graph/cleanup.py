@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxloss.graph import marks
-from onnxloss.graph.ops import CONTRIB
+from onnxloss.graph.ops import CONTRIB, KERNELS
 
 
 def finish(model: ir.Model) -> ir.Model:
@@ -16,7 +16,7 @@ def finish(model: ir.Model) -> ir.Model:
     common.RemoveUnusedNodesPass()(model)
     common.NameFixPass()(model)
     domains_in_use = {node.domain for node in model.graph.all_nodes()}
-    for domain in (CONTRIB, marks.DOMAIN):
+    for domain in (CONTRIB, KERNELS, marks.DOMAIN):
         if domain in domains_in_use:
             model.opset_imports.setdefault(domain, 1)
         elif not model.functions:

@@ -99,6 +99,7 @@ class Lowering:
     logic_in_floats: bool = False  # see graph/lowering/logic_in_floats.py
     uneven_rows: bool = False  # see graph/lowering/uneven_rows.py
     linear_attention: bool = False  # see graph/lowering/linear_attention.py
+    own_kernels: bool = False  # see graph/lowering/kernels
     with_past: bool = False  # see graph/lowering/past_attention.py
 
 
@@ -157,6 +158,7 @@ class BodySignature:
     has_own_softmax: bool = False  # its attention is not marked, and may hold scores [rows, heads, width, width]
     has_own_attention_kernel: bool = False  # somebody else's, which may hold such scores too
     bounded_heads: int = 0  # if it takes QUERY_BLOCKS, the most heads that a layer has
+    own_kernels: bool = False  # it or its head has some
     past: list[PastTensor] = field(default_factory=list)
     heads_on_past: int = 0  # the most heads whose scores for a row's past it holds at once
     has_causal_kernel: bool = False  # a row of one text takes another kernel than a packed one does

@@ -18,6 +18,7 @@ INT64 = ir.DataType.INT64
 BOOL = ir.DataType.BOOL
 END = 2**62  # the stop of a slice that runs to the end
 CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
+KERNELS = "onnxloss.kernels"  # that of ours; see onnxloss/kernels
 BATCH_SEQUENCE = ["batch", "sequence"]
 
 Shape = Sequence[int | str | None]
@@ -115,6 +116,12 @@ class Ops:
 
     def contrib(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.node(op_type, inputs, attributes, domain=CONTRIB)[0]
+
+    def kernel(self, name: str, *inputs: Any, outputs: Sequence[ir.DataType] = (FLOAT,)) -> Sequence[ir.Value]:
+        values = self.node(name, inputs, outputs=len(outputs), domain=KERNELS)
+        for value, dtype in zip(values, outputs, strict=True):
+            value.type = ir.TensorType(dtype)
+        return values
 
     def constant(self, value: Any) -> ir.Value:
         array = np.asarray(value)

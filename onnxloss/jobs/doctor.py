@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxloss.errors import OnnxLossError, install_command
 from onnxloss.options.models import RunOptions
-from onnxloss.runtime import installation
+from onnxloss.runtime import installation, kernel_library
 from onnxloss.runtime.backends import cuda_driver, others
 from onnxloss.runtime.backends.cuda import CUDA, CudaUnusableError
 from onnxloss.store import cache
@@ -43,6 +43,7 @@ def diagnose() -> Findings:
     except OnnxLossError as error:
         problems.append(str(error))
     else:
+        features["Own CPU kernels"] = kernel_library.describe()
         obstacle = cuda_driver.obstacle() or _try_cuda()
         features["CUDA"] = "ready" if obstacle is None else f"no: {obstacle}"
         if obstacle is not None and cuda_driver.CUDA_NAME in providers:

@@ -81,8 +81,8 @@ class FileOptions(Group):
     unit: Annotated[
         str | None,
         _reading(
-            "In a plain text file, whether each line is a document, or the whole file. Default: line for `score`, "
-            "and file otherwise.",
+            "In a plain text file, whether each line is a document, or the whole file. Default: line for `score` "
+            "and for ids, and file otherwise.",
             "line|file",
         ),
     ] = None
@@ -182,7 +182,7 @@ class ReadOptions(RowOptions):
     @property
     def text_unit(self) -> str:
         """What one record is in a text file."""
-        return self.unit or ("line" if self.for_score else "file")
+        return self.unit or ("line" if self.for_score or self.ids else "file")
 
     def warn_if_unused(self, reason: str) -> None:
         """For a command that reads no file with these options."""

@@ -63,6 +63,12 @@ def processor() -> list[str]:
     return list(np.show_config(mode="dicts")["SIMD Extensions"].get("found", []))
 
 
+@functools.cache
+def every_feature() -> frozenset[str]:
+    """With those that this build of NumPy takes for granted."""
+    return frozenset([*np.show_config(mode="dicts")["SIMD Extensions"].get("baseline", []), *processor()])
+
+
 def has_avx512() -> bool:
     found = processor()
     return "AVX512F" in found or "X86_V4" in found  # NumPy's names before and since 2.4

@@ -20,7 +20,7 @@ import numpy as np
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, QUERY_BLOCKS, BodySignature, Reduction
 from onnxloss.options.models import MappedWeights, RunOptions
-from onnxloss.runtime import backends, blocks, heads, installation, lowered
+from onnxloss.runtime import backends, blocks, heads, installation, kernel_library, lowered
 from onnxloss.runtime.backends.backend import Backend
 from onnxloss.runtime.batch import AnyBatch, Batch
 from onnxloss.runtime.embedding_reader import EmbeddingReader
@@ -89,6 +89,12 @@ class Runner:
     @property
     def signature(self) -> BodySignature:
         return self._lowered.signature
+
+    @property
+    def kernels(self) -> str | None:
+        """The instruction set of our own, if it runs any."""
+        library = kernel_library.find() if self.signature.own_kernels else None
+        return None if library is None else library.instruction_set
 
     def use_less_memory(self) -> bool:
         """After memory has run out. Returns whether even a batch of one text will now take less.

@@ -9,7 +9,7 @@ from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import BadConversationError, Conversation, Document
 from onnxloss.scoring.perplexity import documents
 from onnxloss.scoring.rows.prepared import ContextAndText
-from onnxloss.scoring.text import token_ids
+from onnxloss.scoring.text import id_fields
 from onnxloss.scoring.text.token_ids import TokenIds
 
 
@@ -95,12 +95,12 @@ def _after_context(context: Any, text: Any, index: int, options: ContentOptions)
 def _rows_of_ids(given: Any) -> Iterator[Any]:
     if hasattr(type(given), "columns"):
         refuse_table(given, advice='Pass its rows, as table.to_dict("records")')
-    return token_ids.rows_of(given)
+    return id_fields.rows_of(given)
 
 
 def _token_ids(row: Any, context: Any, index: int) -> TokenIds:
     try:
-        return token_ids.of_python(row, context)
+        return id_fields.of_python(row, context)
     except BadRowError as error:
         raise OnnxLossError(f"At index {index}, {error}.") from None
 

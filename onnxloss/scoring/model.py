@@ -92,6 +92,11 @@ class Model:
         return self.manifest.capabilities.path
 
     @property
+    def kernels(self) -> str | None:
+        """The instruction set of our own kernels, such as "avx2". None where it has only ONNX Runtime's."""
+        return self.engine.runner.kernels
+
+    @property
     def task(self) -> str:
         """One of "causal", "masked" and "seq2seq"."""
         return self.manifest.model.task

@@ -8,6 +8,7 @@ import transformers
 import onnxloss
 from onnxloss.errors import OutOfMemoryError
 from onnxloss.options.models import RunOptions
+from onnxloss.runtime.backends.cpu import CPU
 from onnxloss.runtime.backends.cuda import CUDA
 from onnxloss.runtime.backends.others import OTHER
 from onnxloss.runtime.past import Past
@@ -115,8 +116,8 @@ def test_the_weights_are_held_once(gpt2):
     assert (runner.is_open, runner.with_past().is_open) == (True, False)
 
 
-@pytest.mark.parametrize("backend", [CUDA, OTHER], ids=lambda backend: backend.name)
-def test_a_devices_graphs(mistral, backend, fed):
+@pytest.mark.parametrize("backend", [CPU, CUDA, OTHER], ids=lambda backend: backend.name)
+def test_the_graphs_in_standard_operators(mistral, backend, fed):
     assert_same_texts(mistral, Engine(Runner(mistral.folder, mistral.model.manifest, RunOptions(), backend)))
     assert len(fed) > max(COUNTS)
 

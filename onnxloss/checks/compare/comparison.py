@@ -55,6 +55,7 @@ class Comparison:
     other_bytes: int = 0
     base_bits_per_weight: float | None = None  # None if its folder does not say how many weights it has
     other_bits_per_weight: float | None = None
+    kernels: str | None = None  # as on the other `Model`
     base_name: str = "base"
     other_name: str = "other"
     turns: str | None = None  # those that counted, if the documents were conversations
@@ -220,6 +221,7 @@ def comparison_of(
         window=windowing.window,
         stride=windowing.stride,
         provider=other_model.engine.runner.options.provider,
+        kernels=other_model.kernels,
         notices=notices,
         turns=protocol.turns,
         task=other_model.task,

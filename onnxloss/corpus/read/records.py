@@ -17,7 +17,7 @@ from onnxloss.options.reading import IDS_FIELD, MESSAGES_FIELD, TEXT_FIELD, Read
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import Conversation
 from onnxloss.scoring.rows.prepared import ContextAndText
-from onnxloss.scoring.text import token_ids
+from onnxloss.scoring.text import id_fields
 from onnxloss.scoring.text.token_ids import TokenIds
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -60,7 +60,7 @@ def could_be_one(value: Any, options: ReadOptions) -> bool:
         return False
     scored = fields.find(value, _main_field_name(value, options))
     if options.ids:
-        return len(options.choice_fields) == 1 or (isinstance(scored, list | str) and token_ids.is_one_row(scored))
+        return len(options.choice_fields) == 1 or (isinstance(scored, list | str) and id_fields.is_one_row(scored))
     holds_choices = len(options.choice_fields) == 1 and isinstance(scored, list)
     return isinstance(scored, str) or conversations.looks_like_messages(scored) or holds_choices
 
@@ -70,20 +70,16 @@ def _rows_of_ids(row: Fields, options: ReadOptions) -> list[TokenIds]:
         value = row.numbers(name) if isinstance(row, ArrowRow) and name in row else fields.find(row, name)
         return None if value is fields.MISSING else value
 
-    flag = "--choices" if options.choice_fields else "--field"
+    flag, context = "--choices" if options.choice_fields else "--field", options.context_field
     names = list(options.choice_fields) or [options.text_field]
-    for name, own_flag in (*((name, flag) for name in names), (options.context_field, "--context-field")):
-        if name is not None and name not in row:
-            _find(row, name, own_flag)
+    for name, own_flag in (*((name, flag) for name in names), (context, "--context-field")):
+        if name is not None and find(name) is None and fields.find(row, name) is fields.MISSING:
+            raise _no_such_field(row, name, own_flag)
+    of_ids = id_fields.Row(row, find)
     if len(options.choice_fields) != 1:
-        return [token_ids.read(find, name, options.context_field, alone=len(names) == 1) for name in names]
-    listed = dict(_choices(row, options))
-    return [
-        token_ids.read(
-            lambda own: listed[own] if own in listed else find(own), name, options.context_field, alone=False
-        )
-        for name in listed
-    ]
+        return [of_ids.read(name, context, is_a_choice=len(names) > 1) for name in names]
+    (name,), count = names, len(_choices(row, options))
+    return [of_ids.item(name, index).read(name, context, is_a_choice=True) for index in range(count)]
 
 
 def _main_field_name(row: Fields, options: ReadOptions) -> str:
@@ -137,13 +133,17 @@ def _find(row: Fields, name: str, flag: str) -> Any:
     value = fields.find(row, name)
     is_several_fields = isinstance(value, dict) and not conversations.looks_like_messages([value])
     if value is fields.MISSING or is_several_fields:
-        problem = f"the field {name!r} is not text" if is_several_fields else f"there is no field {name!r}"
-        present = ", ".join(map(repr, itertools.islice(fields.names_for_find(row), 100)))[:300] or "none"
-        has_messages = flag == "--field" and any(map(conversations.looks_like_messages, row.values()))
-        chat_advice = ", or pass --chat" if has_messages and name != MESSAGES_FIELD else ""
-        ids_advice = ", or pass --ids" if flag == "--field" and name == TEXT_FIELD and IDS_FIELD in row else ""
-        raise BadRowError(f"{problem}. The fields are: {present}. Pick one with {flag}{chat_advice}{ids_advice}")
+        raise _no_such_field(row, name, flag, is_several_fields)
     return value
+
+
+def _no_such_field(row: Fields, name: str, flag: str, is_several_fields: bool = False) -> BadRowError:
+    problem = f"the field {name!r} is not text" if is_several_fields else f"there is no field {name!r}"
+    present = ", ".join(map(repr, itertools.islice(fields.names_for_find(row), 100)))[:300] or "none"
+    has_messages = flag == "--field" and any(map(conversations.looks_like_messages, row.values()))
+    chat_advice = ", or pass --chat" if has_messages and name != MESSAGES_FIELD else ""
+    ids_advice = ", or pass --ids" if flag == "--field" and name == TEXT_FIELD and IDS_FIELD in row else ""
+    return BadRowError(f"{problem}. The fields are: {present}. Pick one with {flag}{chat_advice}{ids_advice}")
 
 
 def _not_null(name: str, value: Any) -> Any:

@@ -36,6 +36,7 @@ from onnxloss.graph.lowering import (
     past_attention,
     uneven_rows,
 )
+from onnxloss.graph.lowering.kernels import biased_attention, int8, tree_attention
 from onnxloss.graph.ops import END, INT64, Ops, describe, input_of, insert_after
 from onnxloss.graph.precision.fp16 import halves, stay_in_fp16
 from onnxloss.graph.precision.int8 import products
@@ -55,20 +56,39 @@ class _Body:
     manifest: Manifest
     lowering: Lowering
     in_fp16: bool
-    # Some shortcuts change a sum's last bit, and int8's rounding would carry that into the scores of stored folders.
-    # Somebody else's graph keeps its maker's arithmetic.
     keeps_its_bits: bool
+
+    @property
+    def takes_own_kernels(self) -> bool:
+        return self.lowering.own_kernels and not self.keeps_its_bits
 
 
 def build(core: ir.Model, projection: Projection, manifest: Manifest, lowering: Lowering) -> BodySignature:
     """Turn `core` into the body, in place."""
-    keeps_its_bits = manifest.source.attached or products.divides_by_scales_apart(core.graph)
     in_fp16 = precision.of(manifest).multiplies_fp16
-    body = _Body(core, Ops(core.graph), projection, manifest, lowering, in_fp16, keeps_its_bits)
+    body = _Body(core, Ops(core.graph), projection, manifest, lowering, in_fp16, keeps_its_bits(core, manifest))
     signature = BodySignature()
     for run_pass in _PASSES:
         signature = dataclasses.replace(signature, **run_pass(body) or {})  # type: ignore[arg-type]
     return signature
+
+
+def keeps_its_bits(core: ir.Model, manifest: Manifest) -> bool:
+    """Some shortcuts change a sum's last bit, and an older int8 folder's rounding would carry that into its scores.
+
+    Somebody else's graph keeps its maker's arithmetic.
+    """
+    return manifest.source.attached or products.divides_by_scales_apart(core.graph)
+
+
+def _fuse_unmarked_attention(body: _Body) -> None:
+    if body.takes_own_kernels:
+        biased_attention.fuse(body.op)
+
+
+def _fuse_int8(body: _Body) -> None:
+    if body.takes_own_kernels and precision.of(body.manifest).multiplies_int8:
+        int8.fuse(body.op)
 
 
 def _cut_off_the_head(body: _Body) -> None:
@@ -99,6 +119,8 @@ def _lower_attention(body: _Body) -> Found:
         operators = {node.op_type for node in graph.all_nodes()}
         has_kernel = any("Attention" in operator for operator in operators)
         return {"has_own_softmax": "Softmax" in operators, "has_own_attention_kernel": has_kernel}
+    if body.takes_own_kernels:
+        return {"past": tree_attention.lower(body.op, body.lowering.with_past)}
     if body.lowering.with_past:
         on_cpu = kind is AttentionLowering.BLOCKS
         past, heads = past_attention.lower(body.op, fuse_rotations=on_cpu and not body.keeps_its_bits)
@@ -178,9 +200,11 @@ def _tidy(body: _Body) -> None:
 _PASSES = (
     _cut_off_the_head,
     _skip_unscored_positions,  # while attention is still a marked node
+    _fuse_unmarked_attention,
     _select_token_sets,
     _lower_attention,
     _fuse_recurrences,
+    _fuse_int8,  # while norms and activations are still marked nodes
     _lower_other_marks,
     _stay_in_fp16,  # once every node is one that ONNX Runtime has
     _measure_products,  # before any is split

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxloss.graph import attention, marks
+from onnxloss.graph import attention, marks, matching
 from onnxloss.graph.attention import Attention, Trees
 from onnxloss.graph.contract import ONE_TEXT_A_ROW, WIDTH_MULTIPLE
 from onnxloss.graph.lowering import rotations
@@ -117,10 +117,8 @@ def masks_lose_the_kernel(graph: ir.Graph) -> bool:
 
 def _merged(op: Ops, x: ir.Value, dtype: ir.DataType) -> ir.Value:
     """[batch, heads, sequence, size] to [batch, sequence, heads * size]. Most models have just done the opposite."""
-    node = x.producer()
-    order = node.attributes.get_ints("perm", ()) if node is not None and node.op_type == "Transpose" else ()
-    if node is not None and list(order) == attention.SWAP_HEADS_AND_SEQUENCE:
-        return op.cast(op.Reshape(node.inputs[0], [0, 0, -1]), dtype)
+    if (unswapped := matching.before_transpose(x, attention.SWAP_HEADS_AND_SEQUENCE)) is not None:
+        return op.cast(op.Reshape(unswapped, [0, 0, -1]), dtype)
     return attention.merge_heads(op, op.cast(x, dtype))
 
 

@@ -46,7 +46,8 @@ import onnx_ir as ir
 
 from onnxloss.graph import cleanup, tiled_softmax
 from onnxloss.graph.contract import Lowering, Reduction
-from onnxloss.graph.lowering import second_pass
+from onnxloss.graph.lowering import second_pass, tile_reductions
+from onnxloss.graph.lowering.kernels import head_reductions
 from onnxloss.graph.ops import BOOL, END, FLOAT, HALF, INT64, Ops
 from onnxloss.graph.projection import Copier, Projection, TiledMatrix
 
@@ -75,11 +76,15 @@ def build(
         return op.unsqueeze(op.Add(op.Mul(slice_indices, width), columns), 1)
 
     has_ties = projection.hidden_type == HALF and not isinstance(projection, TiledMatrix)
-    summaries, candidates, kept_tiles, best_columns = [], [], [], []
+    summaries: list[ir.Value] = []
+    candidates, kept_tiles, best_columns = [], [], []
     for start in range(0, vocab_size, tile_width):
         stop = min(start + tile_width, vocab_size)
         tile = projection.tile(copier, start, stop)
-        summaries.append(tiled_softmax.summarise_tile(op, tile, has_log_softmax=lowering.has_log_softmax))
+        if lowering.own_kernels:
+            summaries += op.kernel("Summarise", tile)
+        else:
+            summaries.append(tiled_softmax.summarise_tile(op, tile, has_log_softmax=lowering.has_log_softmax))
         best_columns.append(op.ArgMax(tile, axis=1))  # dropped again unless there are ties
         # Every tile offers the logit in the target's column. The target's own tile is chosen below.
         candidates.append(op.Gather(op.Reshape(tile, [-1]), target_offsets(stop - start)))
@@ -88,15 +93,16 @@ def build(
     denominator = tiled_softmax.combine(op, summaries)
     is_greedy = _add_loss(op, denominator, slice_indices, target_logits)
     if has_ties:
-        best_ids = second_pass.argmax(op, best_columns, tile_width, denominator)
+        best_ids = tile_reductions.argmax(op, best_columns, tile_width, denominator)
         is_greedy = op.Equal(op.Gather(best_ids, slice_indices), target_ids)
     op.output(is_greedy, "greedy", BOOL, ["targets"])
 
     tied_target_ids = target_ids if has_ties else None
-    first_pass = second_pass.FirstPass(
-        kept_tiles, tile_width, denominator, slice_indices, target_logits, tied_target_ids, lowering.has_log_softmax
+    first_pass = tile_reductions.FirstPass(
+        kept_tiles, tile_width, denominator, slice_indices, target_logits, tied_target_ids
     )
-    second_pass.add_outputs(op, first_pass, only)
+    reductions = (head_reductions.InKernels if lowering.own_kernels else tile_reductions.Reductions)(first_pass)
+    second_pass.add_outputs(op, reductions, lowering, only)
     return cleanup.finish(ir.Model(op.graph, ir_version=core.ir_version))
 
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxloss.graph.attention import Attention
-from onnxloss.graph.ops import Ops, input_of
+from onnxloss.graph.matching import attribute_of, inputs_of, single_number
+from onnxloss.graph.ops import Ops
 
 _LAST_AXIS = ([3], [-1])  # of [batch, heads, sequence, size]
 
@@ -23,8 +24,8 @@ class Rotation:
 
 
 def find(rotated: ir.Value, size: int) -> Rotation | None:
-    terms = _inputs(rotated, "Add")
-    straight, swapped = (_inputs(term, "Mul") for term in terms) if terms else ([], [])
+    terms = inputs_of(rotated, "Add")
+    straight, swapped = (inputs_of(term, "Mul") for term in terms) if terms else ([], [])
     if not straight or not swapped or not _is_half_turn(swapped[0], straight[0], size):
         return None
     cosines, sines = _table(straight[1], "Cos", size), _table(swapped[1], "Sin", size)
@@ -64,10 +65,10 @@ class Kernel:
 
 
 def _is_half_turn(value: ir.Value, x: ir.Value, size: int) -> bool:
-    halves = _inputs(value, "Concat")
-    if len(halves) != 2 or [_attribute(value, "axis")] not in _LAST_AXIS:
+    halves = inputs_of(value, "Concat")
+    if len(halves) != 2 or [attribute_of(value, "axis")] not in _LAST_AXIS:
         return False
-    negated = _inputs(halves[0], "Neg")
+    negated = inputs_of(halves[0], "Neg")
     middle = size // 2
     return (
         bool(negated)
@@ -78,10 +79,10 @@ def _is_half_turn(value: ir.Value, x: ir.Value, size: int) -> bool:
 
 def _range_of(value: ir.Value, x: ir.Value, size: int) -> tuple[int, int] | None:
     """The start and the stop, if `value` is a plain slice of the last axis of `x`."""
-    inputs = _inputs(value, "Slice")
+    inputs = inputs_of(value, "Slice")
     if len(inputs) < 4 or inputs[0] is not x:
         return None
-    starts, stops, axes, *steps = map(_constant, inputs[1:])
+    starts, stops, axes, *steps = map(single_number, inputs[1:])
     if starts is None or stops is None or axes not in _LAST_AXIS or steps not in ([], [[1]]):
         return None
     return starts[0], min(stops[0], size)
@@ -89,34 +90,16 @@ def _range_of(value: ir.Value, x: ir.Value, size: int) -> tuple[int, int] | None
 
 def _table(value: ir.Value, function: str, size: int) -> ir.Value | None:
     """Match Unsqueeze(table, 1), where table = function(concat(angles, angles)), perhaps times a number."""
-    inputs = _inputs(value, "Unsqueeze")
-    if not inputs or _constant(inputs[1]) != [1]:
+    inputs = inputs_of(value, "Unsqueeze")
+    if not inputs or single_number(inputs[1]) != [1]:
         return None
     table = unscaled = inputs[0]
     if table.shape is None or len(table.shape) != 3 or table.shape[2] != size:
         return None
-    factors = _inputs(table, "Mul")
-    if factors and len(_constant(factors[1]) or ()) == 1:
+    factors = inputs_of(table, "Mul")
+    if factors and len(single_number(factors[1]) or ()) == 1:
         unscaled = factors[0]
-    arguments = _inputs(unscaled, function)
-    halves = _inputs(arguments[0], "Concat") if arguments else []
-    has_equal_halves = len(halves) == 2 and halves[0] is halves[1] and _attribute(arguments[0], "axis") in (2, -1)
+    arguments = inputs_of(unscaled, function)
+    halves = inputs_of(arguments[0], "Concat") if arguments else []
+    has_equal_halves = len(halves) == 2 and halves[0] is halves[1] and attribute_of(arguments[0], "axis") in (2, -1)
     return table if has_equal_halves else None
-
-
-def _inputs(value: ir.Value, op_type: str) -> list[ir.Value]:
-    """Those of the node that gives `value`. Empty if that is of another type."""
-    node = value.producer()
-    if node is None or node.op_type != op_type or None in node.inputs:
-        return []
-    return [input_of(node, index) for index in range(len(node.inputs))]
-
-
-def _attribute(value: ir.Value, name: str) -> int | None:
-    node = value.producer()
-    return None if node is None else node.attributes.get_int(name)
-
-
-def _constant(value: ir.Value) -> list[int] | None:
-    data = ir.convenience.get_const_tensor(value)
-    return None if data is None or data.size > 1 else data.numpy().reshape(-1).tolist()

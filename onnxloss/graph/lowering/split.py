@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxloss.graph import cleanup, foreign, precision, projection
 from onnxloss.graph.contract import BodySignature, Halves, Lowering, Reduction
 from onnxloss.graph.lowering import body, finite_top_k, head, logic_in_floats
+from onnxloss.graph.lowering.kernels import int8
 from onnxloss.graph.ops import HALF, Ops
 from onnxloss.graph.precision import just_in_time
 from onnxloss.graph.precision.fp16 import simulation, wide
@@ -33,8 +34,14 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
         pkgutil.resolve_name(to_standard_operators)(core.graph)
         cleanup.finish(core)
     found = projection.find(core.graph, manifest.source.attached)
+    if lowering.own_kernels and not manifest.source.attached and body.keeps_its_bits(core, manifest):
+        lowering = dataclasses.replace(lowering, own_kernels=False)
     reductions = list(Reduction) if lowering.standard_operators else [None]
     heads = {(only or Reduction.LOSS).name: head.build(core, found, vocab_size, lowering, only) for only in reductions}
+    if lowering.own_kernels and precision.of(manifest).multiplies_int8 and not manifest.source.attached:
+        for model in heads.values():
+            int8.fuse(Ops(model.graph))
+            cleanup.finish(model)
     shares_head_weight = _has_shared_matrix(heads[Reduction.LOSS.name], core)
     signature = body.build(core, found, manifest, lowering)
     if not manifest.source.attached:  # which keeps its maker's arithmetic
@@ -51,7 +58,12 @@ def split(core: ir.Model, manifest: Manifest, lowering: Lowering) -> Split:
         for model in (core, *heads.values()):
             logic_in_floats.convert(model)
     has_fp16_logits = isinstance(found, projection.TiledMatrix) and found.hidden_type == HALF
-    signature = dataclasses.replace(signature, shares_head_weight=shares_head_weight, has_fp16_logits=has_fp16_logits)
+    signature = dataclasses.replace(
+        signature,
+        shares_head_weight=shares_head_weight,
+        own_kernels=lowering.own_kernels,
+        has_fp16_logits=has_fp16_logits,
+    )
     return Split(core, heads, signature)
 
 

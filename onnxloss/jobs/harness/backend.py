@@ -71,6 +71,7 @@ class OnnxLossLM(LM):
             )
         self._allowed = notices.as_words(allow.split("+") if isinstance(allow, str) else allow)
         with notices.gathering(self._allowed):
+            self._allowed = notices.allowed()  # with those of the job that this is a part of
             self.model = _load(pretrained, device, options)
             self.notices: list[Notice] = notices.so_far()  # and those of all requests since
         self._task = self.model.engine.task
@@ -214,30 +215,36 @@ class OnnxLossLM(LM):
         of_the_model = model_config.generation_settings([self.model.folder])
         seed = int(np.random.randint(2**31)) if self._seed is None else self._seed  # the harness seeds NumPy
         draws: Counter[str] = Counter()  # a prompt that is repeated gets other random numbers each time
-        texts, all_stops = [], []
+        planned = []
         for prompt, given in (instance.args[:2] for instance in requests):
-            of_the_task = normalize_gen_kwargs(given)
-            settings = of_the_model | of_the_task
-            decoding, stops = (
-                generation.decoding(settings, of_the_task),
-                generation.stopping(self.model.tokenizer, settings),
-            )
-            ids = self._prompt_ids(prompt, settings["max_gen_toks"])
-            length = min(settings.get("max_length") or len(ids) + settings["max_gen_toks"], self.max_length)
-            own_seed = seed if settings.get("seed") is None or not decoding.temperature else settings["seed"]
             draws[prompt] += 1
-            entropy = (own_seed, int(cache.digest(prompt), 16), draws[prompt])
-            texts.append(Text(ids, length - len(ids), decoding, stops, entropy))
-            all_stops.append(stops.texts)
-            if decoding.temperature and self._stored is not None:
-                self._stored.forget_next_time(hash_args("generate_until", (prompt, given)))
+            planned.append(self._plan_text(prompt, given, of_the_model, seed, draws[prompt]))
         results = [""] * len(requests)
         with self._bar("Generating", len(requests), disable_tqdm) as advance:
-            for index in generate(self.model.engine, texts):
-                results[index] = self._answer_in(texts[index].new_ids, all_stops[index])
+            for index in generate(self.model.engine, [text for text, _ in planned]):
+                text, stop_texts = planned[index]
+                results[index] = self._answer_in(text.new_ids, stop_texts)
                 self._remember("generate_until", [requests[index]], [results[index]])
                 advance(1)
         return results
+
+    def _plan_text(
+        self, prompt: str, given: dict[str, Any], of_the_model: dict[str, Any], seed: int, repeat: int
+    ) -> tuple[Text, list[str]]:
+        """Also returns the texts that stop it."""
+        of_the_task = normalize_gen_kwargs(given)
+        settings = of_the_model | of_the_task
+        decoding, stops = (
+            generation.decoding(settings, of_the_task),
+            generation.stopping(self.model.tokenizer, settings),
+        )
+        ids = self._prompt_ids(prompt, settings["max_gen_toks"])
+        count = generation.most_new_tokens(settings, len(ids), self.max_length)
+        if decoding.temperature:
+            seed = seed if settings.get("seed") is None else settings["seed"]
+            if self._stored is not None:
+                self._stored.forget_next_time(hash_args("generate_until", (prompt, given)))
+        return Text(ids, count, decoding, stops, (seed, int(cache.digest(prompt), 16), repeat)), stops.texts
 
     def _encode(self, text: str) -> Tokens:
         """Once `add_bos_token` is given, transformers forgets whatever else a causal model's tokenizer adds."""

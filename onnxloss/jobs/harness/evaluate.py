@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import sqlite3
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -74,6 +75,8 @@ def run(model: Any, job: EvalJob) -> Evaluation:
             )
         except OnnxLossError:
             raise
+        except sqlite3.DatabaseError as error:
+            raise OnnxLossError(f"The cache of --use-cache cannot be used ({error}). Give another path.") from error
         except Exception as error:  # a task file, or the data that it names
             raise OnnxLossError(
                 f"lm-eval could not run the tasks ({type(error).__name__}: {first_line(error)}). "

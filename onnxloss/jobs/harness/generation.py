@@ -45,7 +45,21 @@ def stopping(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> Stopping:
     if not all(isinstance(stop, str) for stop in until):
         raise OnnxLossError(f'until must be a text or a list of texts, such as ["Question:"], and not {until!r}.')
     texts = until + ([] if eos_id is None else [tokenizer.decode([eos_id])])
-    return Stopping(tokenizer, [ids] if isinstance(ids, int) else list(ids or ()), list(filter(None, texts)))
+    listed = [] if ids is None else ids if isinstance(ids, list | tuple) else [ids]
+    if not all(isinstance(own, Real) for own in listed):
+        raise OnnxLossError(f"eos_token_id must be an id or a list of ids, and not {ids!r}.")
+    return Stopping(tokenizer, list(listed), list(filter(None, texts)))
+
+
+def most_new_tokens(settings: Mapping[str, Any], prompt_length: int, context_length: int) -> int:
+    check_count("max_gen_toks", settings["max_gen_toks"])
+    check_count("max_length", length := settings.get("max_length"))
+    if length is not None and length <= prompt_length:
+        raise OnnxLossError(
+            f"max_length is {length:,}, and counts the prompt, which has {prompt_length:,} tokens. Raise it, or set "
+            "it to null and use max_gen_toks."
+        )
+    return settings["max_gen_toks"] if length is None else min(length, context_length) - prompt_length
 
 
 def decoding(settings: Mapping[str, Any], of_the_task: Mapping[str, Any]) -> Decoding:

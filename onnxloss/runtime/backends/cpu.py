@@ -7,7 +7,7 @@ from onnxloss.errors import MachineError, OnnxLossError, first_line
 from onnxloss.graph import precision
 from onnxloss.graph.contract import AttentionLowering, Lowering
 from onnxloss.options.models import RunOptions
-from onnxloss.runtime import installation
+from onnxloss.runtime import installation, kernel_library
 from onnxloss.runtime.backends import denormals, placement
 from onnxloss.runtime.backends.backend import Backend
 from onnxloss.store.manifest import Manifest
@@ -21,7 +21,9 @@ class Cpu(Backend):
         if options.provider_options:
             raise OnnxLossError("The CPU takes no --provider-option. Name its --provider, or leave it out.")
         return self.with_lowering(
-            uneven_rows=installation.has_avx512(), linear_attention=installation.has_linear_attention()
+            uneven_rows=installation.has_avx512(),
+            linear_attention=installation.has_linear_attention(),
+            own_kernels=kernel_library.find() is not None,
         )
 
     def ensure_usable(self) -> None:
@@ -44,6 +46,8 @@ class Cpu(Backend):
     def open(self, graph: bytes | str, settings: Any, options: RunOptions, is_head: bool) -> Any:
         if denormals.CAN_FLUSH:
             settings.add_session_config_entry("session.set_denormal_as_zero", "1")
+        if (library := kernel_library.find()) is not None:
+            settings.register_custom_ops_library(str(library.path))
         return installation.runtime().InferenceSession(
             graph, settings, providers=[placement.CPU_NAME], enable_fallback=0
         )

@@ -102,21 +102,20 @@ class Cache:
 
     def _admit(self) -> None:
         """As many as fit. Afterwards the past of each lacks only its last token."""
+        # If only a finished text is here, the first new one takes over its row, with the beginning that they share.
+        finished, self.texts = (None, self.texts) if self.unfinished or not self.texts else (self.texts[0], [])
         first_new = len(self.texts)
-        lender = None if self.unfinished or not self.texts else self.texts.pop()  # the first new text takes its row
-        first_new -= lender is not None
-        while self._waiting and len(self.texts) < self.most_texts:
-            candidates = [*self.texts, self._waiting[0]]
-            length = max(len(text.ids) + min(text.most_left, _ROOM_TO_GROW) for text in candidates)
-            if self.texts and not self._fits(len(candidates), length):
-                break
+        while self._waiting and self._has_room_for(self._waiting[0]):
             self.texts.append(self._waiting.popleft())
-        if len(self.texts) == first_new:
-            return
-        if lender is not None:
-            self._past.lengths[0] = shared_length(np.array(lender.ids[:-1]), np.array(self.texts[0].ids[:-1]))
-        self._past.resize(len(self.texts), rounded_up(self._longest))
-        self._read_prompts(first_new)
+        if finished is not None:
+            self._past.lengths[0] = shared_length(np.array(finished.ids[:-1]), np.array(self.texts[0].ids[:-1]))
+        if len(self.texts) > first_new:
+            self._past.resize(len(self.texts), rounded_up(self._longest))
+            self._read_prompts(first_new)
+
+    def _has_room_for(self, new: Text) -> bool:
+        length = max(len(text.ids) + min(text.most_left, _ROOM_TO_GROW) for text in (*self.texts, new))
+        return not self.texts or (len(self.texts) < self.most_texts and self._fits(len(self.texts) + 1, length))
 
     def _read_prompts(self, first_new: int) -> None:
         past, to_hold = self._past, [np.array(text.ids[:-1], np.int64) for text in self.texts]

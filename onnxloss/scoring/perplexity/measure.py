@@ -43,12 +43,14 @@ class Perplexity:
     masking: str | None = None
     stderr_unit: str | None = None  # what `perplexity_stderr` takes as independent: "document", "window" or "token"
     notices: list[Notice] = field(default_factory=list)
+    kernels: str | None = None  # the instruction set of our own, if they ran
 
     def table(self) -> list[tuple[str, str]]:
         """The figures as people read them: a name and a value on each line."""
         task = tasks.named(self.task)
         stderr = "" if self.perplexity_stderr is None else f" ± {self.perplexity_stderr:.4f}"
         by_word = "no words" if self.word_perplexity is None else f"{self.word_perplexity:.6g}"
+        kernels = "" if self.kernels is None else ", own kernels"
         return [
             (task.figure_name("Perplexity"), f"{self.perplexity:.4f}{stderr}"),
             ("Loss", f"{self.loss:.4f} over {self.tokens:,} tokens"),
@@ -56,7 +58,7 @@ class Perplexity:
             (task.figure_name("Word perplexity"), by_word),
             ("Protocol", task.method.format_map(vars(self))),
             *([("Chat turns", self.turns)] if self.turns else []),
-            ("Run", f"{self.provider}, {self.precision}, {self.path}; {self.seconds:.1f} s"),
+            ("Run", f"{self.provider}, {self.precision}, {self.path}{kernels}; {self.seconds:.1f} s"),
         ]
 
 
@@ -105,4 +107,5 @@ def measure_perplexity(
         masking=options.protocol.masking,
         stderr_unit=aggregate.stderr_unit,
         notices=notices.so_far(),
+        kernels=engine.runner.kernels,
     )

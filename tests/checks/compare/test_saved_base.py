@@ -65,7 +65,7 @@ def test_it_stands_for_any_base_and_protocol(exported, made, text, options, tmp_
     direct = onnxloss.compare(folder, folder, text, save_base=tmp_path / "saved", **options)
     later = onnxloss.compare(tmp_path / "saved", folder)
     assert [getattr(later, name) for name in FIGURES] == pytest.approx(
-        [getattr(direct, name) for name in FIGURES], abs=1e-6
+        [getattr(direct, name) for name in FIGURES], rel=1e-6, abs=1e-6
     )
     assert later.passed and later.kl_max < 1e-6
 

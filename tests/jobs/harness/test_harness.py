@@ -162,7 +162,7 @@ def test_sampling_follows_its_seed_and_not_its_batch(gpt2, tmp_path):
         found = ask(CachingLM(OnnxLossLM(gpt2.model, seed=seed), str(tmp_path / "a.db")), "generate_until", requests)
         assert (found == first) == (seed == 1)
     likeliest = [("the cat", settings | {"top_k": 1})]
-    greedy = ask(HFLM(gpt2.source, device="cpu"), "generate_until", [("the cat", settings | {"temperature": 0.0})])
+    greedy = ask(HFLM(str(gpt2.source), device="cpu"), "generate_until", [("the cat", settings | {"temperature": 0.0})])
     assert ask(OnnxLossLM(gpt2.model), "generate_until", likeliest) == greedy
 
 
@@ -171,6 +171,7 @@ def test_sampling_follows_its_seed_and_not_its_batch(gpt2, tmp_path):
     [
         ({"temperature": 1, "min_p": 0.1}, "cannot apply min_p=0.1"),
         ({"stop": ["a"]}, "cannot apply stop="),
+        ({"max_length": 2}, "counts the prompt"),
         ({"do_sample": True}, "needs a temperature"),
         ({"temperature": 1, "top_p": 2}, "top_p must be"),
     ],

@@ -174,4 +174,5 @@ def test_an_interrupted_run_keeps_its_generations(gpt2, mistral, tasks, cli, tmp
     expected = responses(evaluate(tasks, "hf", gpt2.source, ["write"]), "write")
     assert [sample["filtered_resps"][0] for sample in files_of(tmp_path)[1]] == expected
     assert "loses its beginning" in cli("eval", gpt2.folder, *flags[:4]).err
-    assert "holds the answers of another model" in cli("eval", mistral.folder, *flags, status=2).err
+    for other in ([mistral.folder], [gpt2.folder, "--allow", "generation-settings"]):
+        assert "holds the answers of another model" in cli("eval", *other, *flags, status=2).err

@@ -70,6 +70,67 @@ def test_labels_masks_and_contexts_say_what_counts(gpt2, tmp_path):
     assert gpt2.model.choose([pair["both"]], contexts=[ids[:5]], ids=True)[0].choice_nll == wanted
 
 
+PROMPT, REPLY = ROWS[3][:5], ROWS[0][:8]
+PADDED, IS_REAL, IN_REPLY = [2, *PROMPT, *REPLY, 2], [0, *[1] * 13, 0], [*[0] * 6, *[1] * 8, 0]
+LABELS = np.where(IN_REPLY, PADDED, -100).tolist()
+
+
+@pytest.mark.parametrize(
+    ("row", "keywords"),
+    [
+        (
+            {"input_ids_a": PADDED, "attention_mask_a": IS_REAL, "labels_a": LABELS},
+            {"choices": "input_ids_a,input_ids_a"},
+        ),
+        (
+            {"input_ids": [PADDED] * 2, "attention_mask": [IS_REAL] * 2, "labels": [LABELS] * 2},
+            {"choices": "input_ids"},
+        ),
+        (
+            {"a_ids": PADDED, "a_attention_mask": IS_REAL, "a_labels": LABELS, "b_ids": PADDED, "b_mask": IS_REAL},
+            {"field": "a_ids"},
+        ),
+        (
+            {
+                "prompt_ids": [2, *PROMPT],
+                "prompt_mask": IS_REAL[:6],
+                "completion_ids": [*REPLY, 2],
+                "completion_mask": IS_REAL[6:],
+            },
+            {"field": "completion_ids", "context_field": "prompt_ids"},
+        ),
+        (
+            {"input_ids": [2, 2, 2, *PROMPT], "attention_mask": [0, 0, *IS_REAL[:6]], "answer": REPLY},
+            {"field": "answer", "context_field": "input_ids"},
+        ),
+        (
+            {
+                "input_ids": PADDED,
+                "attention_mask": str(list(map(bool, IS_REAL))),
+                "completion_mask": IN_REPLY,
+                "labels": 1,
+            },
+            {},
+        ),
+    ],
+)
+def test_each_field_finds_its_own_masks(gpt2, row, keywords):
+    (found,) = onnxloss.score(gpt2.model, [row], ids=True, **keywords).results
+    wanted = truth.losses(gpt2.torch, PROMPT + REPLY)[4:].sum()
+    np.testing.assert_allclose(found.get("choice_nll") or found["nll"], wanted, atol=1e-4)
+
+
+def test_only_what_comes_before_a_target_is_a_prompt(gpt2):
+    padded = {"input_ids": [*REPLY, 2], "labels": [*REPLY, -100]}
+    assert onnxloss.score(gpt2.model, [padded], ids=True, window=4, max_perplexity=1e9).written == 1
+    for rows, contexts in (([padded], None), ([REPLY], [[]])):
+        with pytest.raises(OnnxLossError, match="ifd needs a prompt"):
+            gpt2.model.score(rows, contexts=contexts, ids=True, measure="ifd")
+    (score,) = gpt2.model.score([{"input_ids": [9, *REPLY], "labels": [-100, *REPLY]}], ids=True, measure="ifd")
+    with_it, without = (truth.losses(gpt2.torch, [first, *REPLY]).sum() for first in (9, 1))
+    assert score.ifd == pytest.approx(with_it / without, abs=1e-5)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
 def test_the_ids_of_a_long_text_get_its_windows_bytes_and_words(name, request, tmp_path, cli):
     made = request.getfixturevalue(name)
@@ -109,6 +170,8 @@ def test_a_folder_without_a_tokenizer(gpt2, tmp_path, cli):
         ({"input_ids": "[5 6 ... 7]"}, "not a list of whole numbers"),
         ({"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}, "several texts"),
         ({"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}, "several texts"),
+        ({"input_ids": [5, 6, 7, 8, 9], "labels": [6, 7, 8, 9, -100]}, "not shifted, or none"),
+        ({"input_ids": [5, 6, 7], "loss_mask": [0, 1, 1]}, "'loss_mask' may say which ids"),
         ({"text": "a"}, "no field 'input_ids'"),
     ],
     ids=str,

@@ -21,7 +21,7 @@ from onnxloss.store.manifest import Manifest
 def refuse_bad_row(row: TokenIds, tokenizer: Tokenizer, options: WindowOptions) -> None:
     row.check(tokenizer.facts)
     wants_ifd = isinstance(options, ScoreOptions) and "ifd" in options.measures
-    if wants_ifd and row.context is None and row.is_target.any() and not row.has_prompt:
+    if wants_ifd and row.is_target.any() and not row.opens_with_a_prompt:
         raise BadRowError(
             "ifd needs a prompt. Give its tokens the label -100, or name their field with --context-field"
         )
