@@ -11,6 +11,8 @@ VULKAN ?= .venv-vulkan
 JOBS ?= 2
 STANDIN = build/standin
 OPENVINO = build/openvino
+HEADERS = build/headers
+KERNELS = build/kernels.ready
 # With QUICK=1, test-docs and test-install run the part that CI does.
 ONLY_QUICK = $(if $(QUICK),and quick)
 SLOW = slow and not (train or large)
@@ -31,7 +33,7 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 # $(call environment,FOLDER,PACKAGES)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
-.PHONY: demo test test-slow standin openvino lint test-train test-cuda test-cuda-here test-webgpu test-lowest test-makers \
+.PHONY: demo test test-slow kernels headers standin openvino lint test-train test-cuda test-cuda-here test-webgpu test-lowest test-makers \
 	test-install test-docs test-tokenizers test-large test-8b test-deploy lint-workflow \
 	bench bench-more bench-memory bench-int8 bench-precisions bench-quantised bench-train bench-dry-run architectures architectures-webgpu reproduce
 
@@ -40,14 +42,15 @@ demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss perplexity gpt2-onnx --text "$(SENTENCE)"
 	$(VENV)/bin/onnxloss check gpt2-onnx
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(KERNELS)
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev $(KERNELS)
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal -m "$(SLOW)"
 
 # mypy finds packages by their folders, so it gets the tree as it is installed.
 lint: $(VENV)/.dev
+	$(VENV)/bin/clang-format --dry-run --Werror onnxloss/kernels/*.[ch] tests/kernels/*.c
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed && cp -Rp onnxloss build/typed && cp -Rp exporters build/typed/onnxloss
@@ -129,6 +132,8 @@ bench: $(VENV)/.bench $(OPTIMUM)/.ready
 
 bench-more: $(VENV)/.bench
 	$(BENCH).speed HuggingFaceTB/SmolLM2-360M long
+	$(BENCH).speed heads-of-128 long
+	$(BENCH).kernels
 	$(BENCH).wide
 	$(BENCH).generation
 	$(BENCH).arrays
@@ -163,6 +168,17 @@ architectures-webgpu: $(VENV)/.dev $(SOFTWARE_GPU)
 
 reproduce: $(VENV)/.dev
 	$(BENCH).reproduce
+
+kernels: $(KERNELS)
+
+# An install builds them too. This is for after their sources have changed.
+$(KERNELS): $(wildcard onnxloss/kernels/*.[ch]) | $(VENV)/.dev
+	$(VENV)/bin/python -m onnxloss.kernels.build && mkdir -p build && touch $@
+
+headers: $(HEADERS)/.ready
+
+$(HEADERS)/.ready:
+	micromamba create --yes --quiet --no-deps --prefix $(abspath $(HEADERS)) --override-channels -c conda-forge onnxruntime-cpp && touch $@
 
 standin: $(STANDIN)/.ready
 

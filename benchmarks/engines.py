@@ -58,7 +58,7 @@ def ctranslate2(name, precision):
 
 
 def openvino(name, precision):
-    """On the stock export. It is told to compute in float32, since it takes bf16 by itself where the CPU has that."""
+    """On the stock export. It takes bf16 by itself where the CPU has that, which only the race in int8 allows."""
     import nncf
     import openvino
 
@@ -68,8 +68,9 @@ def openvino(name, precision):
         nncf.set_log_level(logging.ERROR)
         with contextlib.redirect_stdout(None):
             model = nncf.compress_weights(model)
-    for at_once in sorted({1, CORES}):
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": at_once, "INFERENCE_NUM_THREADS": CORES}
+    has_bf16 = precision == "int8" and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    for hint, at_once in itertools.product(["f32", "bf16"][: 1 + has_bf16], sorted({1, CORES})):
+        settings = {"INFERENCE_PRECISION_HINT": hint, "NUM_STREAMS": at_once, "INFERENCE_NUM_THREADS": CORES}
         queue = openvino.AsyncInferQueue(core.compile_model(model, "CPU", settings), at_once)
 
         def score(texts, batch_size, queue=queue):
@@ -80,7 +81,7 @@ def openvino(name, precision):
             queue.wait_all()
             return sum(sums)
 
-        yield f"{at_once} at once", score
+        yield f"{at_once} at once" + (", bf16" if hint == "bf16" else ""), score
 
 
 def llama_cpp(name, precision):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 WORK = Path("build/bench")
+HEADS_OF_128 = "heads-of-128"
 
 
 def stock_file(name):
@@ -127,3 +128,21 @@ def minicons(name):
 
 if __name__ == "__main__":
     export_stock(*sys.argv[1:])
+
+
+def source(name):
+    """HEADS_OF_128 is a random Llama with four layers of width 1,536, and SmolLM2's tokenizer. It is made once."""
+    import torch
+    import transformers
+
+    if name != HEADS_OF_128:
+        return name
+    if not (WORK / name / "config.json").exists():
+        sizes = {"hidden_size": 1536, "intermediate_size": 4352, "num_hidden_layers": 4, "vocab_size": 49152}
+        config = transformers.LlamaConfig(
+            **sizes, num_attention_heads=12, num_key_value_heads=4, tie_word_embeddings=True
+        )
+        torch.manual_seed(0)
+        transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M").save_pretrained(WORK / name)
+        transformers.LlamaForCausalLM(config).save_pretrained(WORK / name)
+    return str(WORK / name)

@@ -1,8 +1,11 @@
 """onnxloss beside its peers, in one run. Each job writes its section of the docs.
 
 python -m benchmarks.speed MODEL JOB...    with the jobs: long, pairs, paragraphs, choices
+
+PEERS=A,B races only those.
 """
 
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -20,6 +23,10 @@ ENGINES = {"CTranslate2": engines.ctranslate2, "OpenVINO": engines.openvino, "ll
 PEERS = {**ENGINES, "PyTorch": engines.pytorch, "Stock export": engines.stock_export}  # the last two in fp32 only
 
 
+def is_chosen(peer):
+    return peer in os.environ.get("PEERS", peer).split(",")
+
+
 def ours(model, run, precision="fp32"):
     model.score(["The weights load here."])
     return Contestant(OURS, "defaults", run, precision)
@@ -30,6 +37,7 @@ def other_contestants(name, texts, sample, batch_sizes, precision="fp32"):
     return [
         contest.at_its_best(title, peer(name, precision), texts, sample, batch_sizes, precision)
         for title, peer in (PEERS if precision == "fp32" else ENGINES).items()
+        if is_chosen(title)
     ]
 
 
@@ -107,7 +115,7 @@ def main(name, *chosen):
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     for job in chosen:
-        publish(f"{job} {Path(name).name}", JOBS[job](name))
+        publish(f"{job} {Path(name).name}", JOBS[job](peers.source(name)))
 
 
 if __name__ == "__main__":

@@ -55,8 +55,10 @@ def main():
     if data.folder() is None:
         print(f"benchmarks.wide: {data.MISSING}")
         return
-    peers.stock_file(MODEL)
-    contestants = [Contestant(title, own, functools.partial(in_new_process, title)) for title, own in SETTINGS.items()]
+    chosen = {title: own for title, own in SETTINGS.items() if title == OURS or speed.is_chosen(title)}
+    if chosen.keys() & {"OpenVINO", "Stock export"}:
+        peers.stock_file(MODEL)
+    contestants = [Contestant(title, own, functools.partial(in_new_process, title)) for title, own in chosen.items()]
     table = contest.run(contestants, WINDOW - 1, take_turn=lambda run: run())
     publish("wide", table)
 

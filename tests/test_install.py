@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from onnxloss.runtime import kernel_library
 from support import corpora, truth
 from support.lowest import lowest
 
@@ -64,8 +65,20 @@ def test_scoring_needs_only_the_runtime_extra(origin, gpt2, tmp_path):
 
     onnxloss = install(tmp_path, f"onnxloss[runtime] @ {origin}")
     assert_scores(onnxloss, gpt2.folder, gpt2)
-    assert "torch" not in json.loads(onnxloss("doctor", "--json").stdout)["versions"]
+    findings = json.loads(onnxloss("doctor", "--json").stdout)
+    assert "torch" not in findings["versions"]
+    assert findings["features"]["Own CPU kernels"] in kernel_library.instruction_sets()
     assert 'pip install ".[cpu]"' in onnxloss("export", gpt2.source).stderr
+
+
+def test_it_installs_without_a_compiler_and_builds_the_kernels_later(gpt2, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    onnxloss = install(tmp_path, f"onnxloss[runtime] @ git+file://localhost{ROOT}")
+    assert_scores(onnxloss, gpt2.folder, gpt2)
+    assert "no-such-compiler did not start" in onnxloss("doctor").stdout
+    monkeypatch.delenv("CC")
+    subprocess.run([tmp_path / "env" / "bin" / "python", "-m", "onnxloss.kernels.build"], cwd=tmp_path, check=True)
+    assert "own kernels" in onnxloss("perplexity", gpt2.folder, "--text", TEXT).stdout
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"], indirect=True)

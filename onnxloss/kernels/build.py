@@ -62,14 +62,15 @@ def compile_to(output: Path, entry: Path, compiler: Sequence[str], machine: str,
         linked = Path(scratch, output.name)  # some linkers leave other files beside it
         plain_sources: list[str | Path] = [f"-I{SOURCES}", entry, SOURCES / "instruction_sets.c"]
         _run(*compiler, *_FLAGS, *linking, *plain_sources, *objects, "-o", linked, "-lm")
-        Path(shutil.copy(linked, f"{output}.new")).replace(output)
+        Path(shutil.copy(linked, f"{output}.{os.getpid()}")).replace(output)
 
 
 def build_in(folder: Path) -> str | None:
     """Leaves the library there, or else the file that says why not. Returns that reason."""
     folder.mkdir(parents=True, exist_ok=True)
     for earlier in folder.glob("library-*"):
-        earlier.unlink()
+        if not earlier.name.startswith(library_name()):  # another install may be writing that one
+            earlier.unlink(missing_ok=True)
     try:
         compile_to(
             folder / library_name(), SOURCES / "onnx_runtime.c", find_compiler(), platform.machine(), ["-shared"]

@@ -15,18 +15,9 @@
 // Tiling. A task takes TOKENS tokens. Round holds one token at a time in the first cache, and multiplies by H with
 // butterflies. Unround takes four tokens at a time, so that each vector of exact weights is loaded once for all four.
 
-#include "vectors.h"
+#include "activations.h"
 
-enum { TOKENS = 32, TOGETHER = 4, LARGEST_BLOCK = 32 };
-typedef enum {
-    NOTHING,
-    LAYER_NORM,
-    RMS_NORM,
-    GELU,
-    GELU_BY_TANH,
-    SILU,
-    STEP_COUNT
-} Step;  // as in graph/lowering/kernels/int8.py
+enum { TOGETHER = 4, LARGEST_BLOCK = 32 };
 
 typedef struct {
     int64_t tokens, width, step, block, spiky_count;
@@ -37,20 +28,6 @@ typedef struct {
     float *scales, *exact;
     bool lacks_memory;
 } Rounding;
-
-INLINE floats sigmoid(floats x) {
-    floats falling = exponential(-magnitude(x));
-    return where(x < 0, falling, all(1)) / (1 + falling);
-}
-
-// The normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erf. It is within 1e-7.
-INLINE floats normal_share(floats x) {
-    floats t = 1 / (1 + 0.3275911f * 0.70710678f * magnitude(x));
-    floats series =
-        t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    floats tail = 0.5f * series * exponential(-0.5f * x * x);
-    return where(x < 0, tail, 1 - tail);
-}
 
 INLINE void balance(const Step step, const Rounding *work, int64_t token, floats *row) {
     const int64_t width = work->width;
@@ -74,10 +51,7 @@ INLINE void balance(const Step step, const Rounding *work, int64_t token, floats
         __builtin_prefetch(x + i + width);
         floats y = load(x + i, width - i, 0);
         if (step == LAYER_NORM || step == RMS_NORM) y = (y - mean) * inverse_size;
-        if (step == GELU) y *= normal_share(y);
-        if (step == GELU_BY_TANH)
-            y *= sigmoid(y * (1.595769122f + 1.595769122f * 0.044715f * y * y));  // 2 * sqrt(2 / pi)
-        if (step == SILU) y *= sigmoid(y);
+        y = activated(step, y);
         if (gated) y *= load(gated + i, width - i, 0);
         y *= load(factor + i, width - i, 0);  // so the lanes past the end are 0
         row[i / LANES] = shift ? y + load(shift + i, width - i, 0) : y;
@@ -136,12 +110,8 @@ static void round_token(const Rounding *work, int64_t token, floats *row) {
     work->scales[token] = scale = scale < 1e-20f ? 1e-20f : scale;
     float factor = of_hadamard / scale;
     uint8_t *values = work->values + token * width;
-    for (int64_t i = 0; i < width; i += LANES) {
-        bytes rounded = __builtin_convertvector((ints)(row[i / LANES] * factor + (ROUNDER + 128)), bytes);
-        if (width - i >= LANES) memcpy(values + i, &rounded, LANES);
-        else
-            for (int lane = 0; lane < width - i; lane++) values[i + lane] = rounded[lane];
-    }
+    for (int64_t i = 0; i < width; i += LANES)
+        store_lowest_bytes(values + i, width - i, (ints)(row[i / LANES] * factor + (ROUNDER + 128)));
 }
 
 static void round_task(void *shared, size_t number) {

@@ -34,7 +34,7 @@ typedef struct {
     const char *(*run)(Call *call);  // returns an error, or NULL
 } Kernel;
 
-enum { KERNEL_COUNT = 9 };
+enum { KERNEL_COUNT = 10 };
 
 // kernels.c is compiled once for each instruction set.
 extern const Kernel kernels_avx512[KERNEL_COUNT], kernels_avx2[KERNEL_COUNT], kernels_neon[KERNEL_COUNT];

@@ -19,6 +19,7 @@
 #define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4), FOUR_LANES(f, x, 8), FOUR_LANES(f, x, 12)
 #define LARGER _mm512_max_ps
 #define ANY_ABOVE(a, b) _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ)
+#define LOWEST_BYTES(x) _mm512_cvtepi32_epi8((__m512i)(x))
 #elif defined(__AVX2__)
 #include <immintrin.h>
 #define LANES 8
@@ -26,6 +27,9 @@
 #define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4)
 #define LARGER _mm256_max_ps
 #define ANY_ABOVE(a, b) _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ))
+#define LOWEST_BYTES(x) \
+    _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8((__m256i)(x), _mm256_set1_epi32(0x0c080400)), \
+                                _mm256_set1_epi64x(4LL << 32))
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #define LANES 4
@@ -33,13 +37,13 @@
 #define EACH_LANE(f, x) FOUR_LANES(f, x, 0)
 #define LARGER vmaxq_f32
 #define ANY_ABOVE(a, b) vmaxvq_u32(vcgtq_f32(a, b))
+#define LOWEST_BYTES(x) vqtbl1q_u8((uint8x16_t)(x), (uint8x16_t)vdupq_n_u32(0x0c080400))
 #else
 #error "The kernels need AVX2, AVX-512 or NEON."
 #endif
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));  // a comparison gives -1 where it holds, and else 0
-typedef uint8_t bytes __attribute__((vector_size(LANES)));
 
 // The lanes of a are numbered first, then those of b.
 #if defined(__clang__)
@@ -78,6 +82,13 @@ INLINE void store(float *to, int64_t left, floats x) {
     }
     floats partly = x;
     memcpy(to, &partly, left * sizeof(float));
+}
+
+INLINE void store_lowest_bytes(uint8_t *to, int64_t left, ints x) {
+    __auto_type in_front = LOWEST_BYTES(x);
+    if (__builtin_expect(left >= LANES, 1)) memcpy(to, &in_front, LANES);
+    else
+        for (int lane = 0; lane < left; lane++) to[lane] = (uint8_t)x[lane];
 }
 
 #define PARTNER(lane, distance) (((lane) ^ (distance)) % LANES)

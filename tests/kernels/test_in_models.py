@@ -21,9 +21,9 @@ from onnxloss.scoring.request import Request
 from support import tiny, truth
 
 MODELS = {
-    "gpt2": ({}, {"TreeAttention"}),
-    "mistral": ({"add_bos": True}, {"TreeAttention"}),
-    "bert": ({"task": "masked"}, {"BiasedAttention"}),
+    "gpt2": ({}, {"TreeAttention", "Activate"}),
+    "mistral": ({"add_bos": True}, {"TreeAttention", "Activate"}),
+    "bert": ({"task": "masked"}, {"BiasedAttention", "Activate"}),
     "t5": ({"task": "seq2seq"}, {"BiasedAttention"}),
 }
 

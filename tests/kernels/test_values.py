@@ -103,6 +103,19 @@ STEPS = [
 
 @many
 @given(seeds)
+def test_activate(run, seed):
+    random = np.random.default_rng(seed)
+    tokens, width, step = random.choice([0, 1, 37]), random.choice([1, 16, 53]), random.integers(3, len(STEPS))
+    x = normal(random, tokens, width, spread=random.choice([0.01, 2, 100]))
+    bias, gated = (own if random.random() < 0.5 else None for own in (normal(random, width), normal(random, *x.shape)))
+    expected = STEPS[step](torch.tensor(x.astype(float) + (0 if bias is None else bias))).numpy()
+    np.testing.assert_allclose(
+        run("Activate", x, [step], bias, gated)[0], expected * (1 if gated is None else gated), 1e-6, 2e-6
+    )
+
+
+@many
+@given(seeds)
 def test_round(run, seed):
     random = np.random.default_rng(seed)
     tokens, block, step = random.choice([0, 1, 5, 37]), 2 ** random.integers(6), random.integers(len(STEPS))
@@ -180,6 +193,7 @@ def good_calls():
     return {
         "TreeAttention": [*factors, ends, depths + 7, np.int64([3, 0]), normal(random, 4), *past],
         "BiasedAttention": [*factors, normal(random, 2, 1, 5, 5), normal(random, 1, 4, 1, 5)],
+        "Activate": [x, np.int64([3]), row, x],
         "Round": [x, row, np.int64([1, 8]), np.float32([1e-5]), x, row, np.int64([0, 7])],
         "Unround": [x.astype(np.int32), column[:, 0], row, row, column, row[None]],
         "Summarise": [x],
@@ -221,7 +235,7 @@ def test_a_bad_input_is_an_error_and_never_a_crash(run, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "index"), [("TreeAttention", 1), ("BiasedAttention", 0), ("Round", 0), ("Summarise", 0)]
+    ("name", "index"), [("TreeAttention", 1), ("BiasedAttention", 0), ("Activate", 0), ("Round", 0), ("Summarise", 0)]
 )
 def test_a_nan_is_never_lost(run, name, index):
     """That is how damaged weights show."""

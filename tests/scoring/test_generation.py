@@ -1,5 +1,7 @@
 """Generation against transformers' `generate`, one prompt at a time."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -140,3 +142,12 @@ def test_sampling_draws_from_transformers_distribution(top_k, top_p):
     np.testing.assert_allclose(probabilities, wanted[ids], atol=1e-12)
     draws = np.bincount([decoding.next_id(logits, earlier, random) for _ in range(2000)], minlength=300)
     np.testing.assert_allclose(draws / 2000, wanted, atol=0.04)
+
+
+@pytest.mark.slow
+def test_keys_that_layers_share_are_cached_once(tmp_path):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    model = tiny.model("gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds)
+    made = SimpleNamespace(torch=model, model=onnxloss.load(onnxloss.export(model, tmp_path / "out")))
+    assert_same_texts(made)
+    assert len(made.model.engine.runner.with_past().signature.past) == 2 * 2

@@ -8,6 +8,7 @@ import pytest
 LISTED = {
     "ONNXLOSS_DATA is not set": "The public data sets are not in the repository. A quick form of each such test runs.",
     "needs an older transformers": "One environment has one version. `make test-lowest` runs it.",
+    "has no AVX-512": "CI cannot choose its processor. The same source is tested for AVX2 and NEON.",
     "the plugin takes only Intel's CPUs": "CI cannot choose its processor. OpenVINO's own wheel runs the same tests.",
 }
 

@@ -36,7 +36,7 @@ from onnxloss.graph.lowering import (
     past_attention,
     uneven_rows,
 )
-from onnxloss.graph.lowering.kernels import biased_attention, int8, tree_attention
+from onnxloss.graph.lowering.kernels import activations, biased_attention, int8, tree_attention
 from onnxloss.graph.ops import END, INT64, Ops, describe, input_of, insert_after
 from onnxloss.graph.precision.fp16 import halves, stay_in_fp16
 from onnxloss.graph.precision.int8 import products
@@ -89,6 +89,11 @@ def _fuse_unmarked_attention(body: _Body) -> None:
 def _fuse_int8(body: _Body) -> None:
     if body.takes_own_kernels and precision.of(body.manifest).multiplies_int8:
         int8.fuse(body.op)
+
+
+def _fuse_activations(body: _Body) -> None:
+    if body.takes_own_kernels:
+        activations.fuse(body.op, body.core)
 
 
 def _cut_off_the_head(body: _Body) -> None:
@@ -205,6 +210,7 @@ _PASSES = (
     _lower_attention,
     _fuse_recurrences,
     _fuse_int8,  # while norms and activations are still marked nodes
+    _fuse_activations,
     _lower_other_marks,
     _stay_in_fp16,  # once every node is one that ONNX Runtime has
     _measure_products,  # before any is split

@@ -5,20 +5,15 @@ This reads back what graph/precision/int8/activations.py and products.py write.
 
 import dataclasses
 from dataclasses import dataclass
-from enum import IntEnum
 
 import onnx_ir as ir
 
 from onnxloss.graph import marks, matching
+from onnxloss.graph.lowering.kernels import activations
+from onnxloss.graph.lowering.kernels.activations import Step
 from onnxloss.graph.matching import attribute_of, inputs_of
 from onnxloss.graph.ops import FLOAT, Ops, input_of, producer, replace
 from onnxloss.graph.precision.int8.activations import ZERO_POINT
-
-
-class _Step(IntEnum):
-    """As in kernels/int8.h."""
-
-    NOTHING, LAYER_NORM, RMS_NORM, GELU, GELU_BY_TANH, SILU = range(6)
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,7 @@ class _Balanced:
     x: ir.Value
     factor: ir.Value
     shift: ir.Value | None
-    step: _Step = _Step.NOTHING
+    step: Step = Step.NOTHING
     epsilon: float = 0.0
     gated: ir.Value | None = None
 
@@ -67,26 +62,15 @@ def _find_balance(balanced: ir.Value) -> _Balanced:
     x, factor, *bias = (value for value in node.inputs if value is not None)
     if node.op_type == "Mul":
         return _Balanced(x, factor, shift)
-    step = _Step.RMS_NORM if node.domain == marks.DOMAIN else _Step.LAYER_NORM
+    step = Step.RMS_NORM if node.domain == marks.DOMAIN else Step.LAYER_NORM
     return _Balanced(x, factor, bias[0] if bias else shift, step, float(attribute_of(scaled, "epsilon", 1e-5)))
 
 
 def _with_activation(found: _Balanced) -> _Balanced:
     """Take in the activation before it, and what that gates, if nothing else reads them."""
-    if found.step is not _Step.NOTHING or len(matching.readers(found.x)) > 1:
-        return found
-    ways: list[tuple[ir.Value, ir.Value | None]] = [(found.x, None)]
-    factors = inputs_of(found.x, "Mul")
-    if factors and factors[0].shape is not None and factors[0].shape == factors[1].shape:
-        ways += [(factors[0], factors[1]), (factors[1], factors[0])]
-    for activated, gated in ways:
-        if inputs := inputs_of(activated, "Gelu"):
-            is_by_tanh = attribute_of(activated, "tanh") or attribute_of(activated, "approximate") == "tanh"
-            step = _Step.GELU_BY_TANH if is_by_tanh else _Step.GELU
-            return dataclasses.replace(found, x=inputs[0], step=step, gated=gated)
-        if (inputs := inputs_of(activated, "Mul")) and inputs_of(inputs[1], "Sigmoid") == [inputs[0]]:
-            return dataclasses.replace(found, x=inputs[0], step=_Step.SILU, gated=gated)
-    return found
+    is_alone = found.step is Step.NOTHING and len(matching.readers(found.x)) == 1
+    activated = activations.find(found.x) if is_alone else None
+    return found if activated is None else dataclasses.replace(found, **vars(activated))
 
 
 def _unround(op: Ops, product: ir.Node, values: ir.Value, scales: ir.Value, exact: ir.Value) -> None:
