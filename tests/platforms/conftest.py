@@ -1,9 +1,11 @@
 """pytest and PyTorch run on this machine. onnxloss runs in another system's Python, which set_up.py installs."""
 
+import functools
 import json
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from onnxloss.exporters.load import parameters
+from onnxloss.kernels import build
 from onnxloss.store.manifest import read_manifest
 from platforms import set_up
 
@@ -39,11 +42,19 @@ class System:
 
 @pytest.fixture(scope="session")
 def installed(tmp_path_factory):
-    """This tree, as it would be installed."""
-    folder = tmp_path_factory.mktemp("installed")
-    shutil.copytree(set_up.ROOT / "onnxloss", folder / "onnxloss")
-    shutil.copytree(set_up.ROOT / "exporters", folder / "onnxloss" / "exporters")
-    return folder
+    """This tree as it would be installed on a system, with kernels from the compiler that pip takes on Windows."""
+
+    @functools.cache
+    def install(target):
+        folder, (machine, system, _) = tmp_path_factory.mktemp("installed"), target.split("-")
+        shutil.copytree(set_up.ROOT / "onnxloss", folder / "onnxloss", ignore=shutil.ignore_patterns("library-*"))
+        shutil.copytree(set_up.ROOT / "exporters", folder / "onnxloss" / "exporters")
+        library = folder / "onnxloss" / "kernels" / build.library_name("win32" if system == "windows" else system)
+        compiler = [sys.executable, "-m", "ziglang", "cc", "-target", target]
+        build.compile_to(library, build.SOURCES / "onnx_runtime.c", compiler, machine, ["-shared"])
+        return folder
+
+    return install
 
 
 @pytest.fixture
@@ -51,7 +62,7 @@ def windows(installed, tmp_path):
     """Its working folder and its cache have spaces and other scripts in their paths."""
     home, folder = set_up.ROOT / "build" / "windows", tmp_path / "Мои файлы 港"
     folder.mkdir()
-    paths = (installed, home / "wheels", Path(__file__).with_name("stricter"))
+    paths = (installed("x86_64-windows-gnu"), home / "wheels", Path(__file__).with_name("stricter"))
     variables = {"PYTHONPATH": ";".join(f"Z:{path}" for path in paths), "ONNXLOSS_CACHE": f"Z:{tmp_path}/кэш é"}
     return System(["wine", home / "python" / "python.exe"], set_up.wine_variables(home) | variables, folder)
 
@@ -60,7 +71,7 @@ def windows(installed, tmp_path):
 def arm(installed, tmp_path, processor):
     home = set_up.ROOT / "build" / "arm"
     program = ["qemu-aarch64-static", "-cpu", processor, "-L", home / set_up.SYSROOT, home / "python/bin/python"]
-    return System(program, {"PYTHONPATH": f"{installed}:{home / 'wheels'}"}, tmp_path)
+    return System(program, {"PYTHONPATH": f"{installed('aarch64-linux-gnu')}:{home / 'wheels'}"}, tmp_path)
 
 
 @pytest.fixture(scope="session")

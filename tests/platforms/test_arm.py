@@ -73,3 +73,9 @@ def test_fp16_on_a_processor_that_has_instructions_for_it(arm, exported):
     (row,) = arm.onnxloss("score", made.folder, "--text", TEXT, "--per-token").rows()
     expected = truth.losses(made.torch, made.words(TEXT).input_ids)
     assert [token["loss"] for token in row["per_token"][1:]] == pytest.approx(expected, abs=0.02)
+
+
+def test_our_kernels_run(arm, stored):
+    found = arm.onnxloss("perplexity", stored.fp32, "--text", TEXT, "--json", "--threads", 2).json()
+    losses = truth.losses(stored.torch, tiny.tokenizer(add_bos=True)(TEXT).input_ids)
+    assert found["kernels"] in ["neon"] and found["loss"] == pytest.approx(losses.mean(), abs=1e-5)

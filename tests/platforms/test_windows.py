@@ -276,3 +276,9 @@ sys.exit(process.wait())
 @pytest.mark.parametrize("command", [["perplexity"], ["score"], ["score", "--keep-fraction", 1]], ids=str)
 def test_a_closed_pipe_ends_it_quietly(windows, stored, command):
     assert "Error" not in windows.python("-c", HEAD, *command, stored.fp32, "--text", TEXT, status=141).err
+
+
+def test_our_kernels_run(windows, stored):
+    found = windows.onnxloss("perplexity", stored.fp32, "--text", TEXT, "--json", "--threads", 2).json()
+    losses = truth.losses(stored.torch, tiny.tokenizer(add_bos=True)(TEXT).input_ids)
+    assert found["kernels"] in ["avx512", "avx2"] and found["loss"] == pytest.approx(losses.mean(), abs=1e-5)
