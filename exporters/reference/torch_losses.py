@@ -47,9 +47,10 @@ class Rounding(torch.overrides.TorchFunctionMode):
 
     def _add_noise(self, result: torch.Tensor) -> torch.Tensor:
         """In place, result[..., i, j] *= 1 + a[i] * b[j] * 2**-23, which costs far less than noise for each entry."""
-        row_noise, column_noise = (torch.randn(size, generator=self._random) for size in result.shape[-2:])
+        rows = torch.atleast_2d(result)  # a view
+        row_noise, column_noise = (torch.randn(size, generator=self._random) for size in rows.shape[-2:])
         column_noise *= choices.LAST_PLACE
-        parts = result.split(_POSITIONS_AT_A_TIME, dim=-2)
+        parts = rows.split(_POSITIONS_AT_A_TIME, dim=-2)
         for part, own_row_noise in zip(parts, row_noise.split(_POSITIONS_AT_A_TIME), strict=True):
             part.addcmul_(part, torch.outer(own_row_noise, column_noise))
         return result

@@ -40,10 +40,10 @@ def diagnose() -> Findings:
     providers, problems, features = [], [], {}
     try:
         providers = installation.runtime().get_available_providers()
+        features["Own CPU kernels"] = kernel_library.describe()
     except OnnxLossError as error:
         problems.append(str(error))
     else:
-        features["Own CPU kernels"] = kernel_library.describe()
         obstacle = cuda_driver.obstacle() or _try_cuda()
         features["CUDA"] = "ready" if obstacle is None else f"no: {obstacle}"
         if obstacle is not None and cuda_driver.CUDA_NAME in providers:

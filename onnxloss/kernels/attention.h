@@ -61,20 +61,16 @@ typedef struct {
 INLINE void multiply_rows(const int rows, const int vectors, floats *out, const floats *keep, const float *a,
                           int64_t row_stride, int64_t inner_stride, const floats *b, int64_t inner) {
     floats sums[ROWS][WIDE];
-    UNROLL
-    for (int r = 0; r < rows; r++) UNROLL
-    for (int v = 0; v < vectors; v++) sums[r][v] = all(0);
+    UNROLLED (r, rows)
+        UNROLLED (v, vectors) sums[r][v] = all(0);
     for (int64_t i = 0; i < inner; i++, a += inner_stride, b += WIDE) {
-        UNROLL
-        for (int r = 0; r < rows; r++) {
+        UNROLLED (r, rows) {
             floats factor = all(a[r * row_stride]);
-            UNROLL
-            for (int v = 0; v < vectors; v++) sums[r][v] += factor * b[v];
+            UNROLLED (v, vectors) sums[r][v] += factor * b[v];
         }
     }
-    UNROLL
-    for (int r = 0; r < rows; r++) UNROLL
-    for (int v = 0; v < vectors; v++) out[r * WIDE + v] = keep ? out[r * WIDE + v] * keep[v] + sums[r][v] : sums[r][v];
+    UNROLLED (r, rows)
+        UNROLLED (v, vectors) out[r * WIDE + v] = keep ? out[r * WIDE + v] * keep[v] + sums[r][v] : sums[r][v];
 }
 
 INLINE void multiply(int64_t rows, const int vectors, floats *out, const floats *keep, const float *a,
@@ -92,12 +88,9 @@ static void add_transposed(floats *out, const float *const *rows, int lanes, int
     for (int v = 0; v * LANES < lanes; v++)
         for (int64_t i = 0; i < count; i += LANES) {
             floats square[LANES];
-            UNROLL
-            for (int lane = 0; lane < LANES; lane++)
-                square[lane] = load(rows[v * LANES + lane] + start + i, count - i, 0);
+            UNROLLED (lane, LANES) square[lane] = load(rows[v * LANES + lane] + start + i, count - i, 0);
             transpose(square);
-            UNROLL
-            for (int j = 0; j < LANES; j++)
+            UNROLLED (j, LANES)
                 if (i + j < count) out[(i + j) * WIDE + v] += factor * square[j];
         }
 }
@@ -134,29 +127,26 @@ INLINE void attend(const int vectors, const Attention *work, Strip *strip, const
     multiply(count, vectors, scores, NULL, keys->keys + start * keys->key_stride, keys->key_stride, 1, strip->queries,
              work->head_size);
     if (work->softcap != 0)
-        for (int64_t k = 0; k < count; k++) UNROLL
-    for (int v = 0; v < vectors; v++)
-        scores[k * WIDE + v] = work->softcap * hyperbolic_tangent(scores[k * WIDE + v] * (1 / work->softcap));
+        for (int64_t k = 0; k < count; k++)
+            UNROLLED (v, vectors)
+                scores[k * WIDE + v] = work->softcap * hyperbolic_tangent(scores[k * WIDE + v] * (1 / work->softcap));
     for (int b = 0; b < work->bias_count; b++)
         add_transposed(scores, strip->bias_rows[b], strip->lanes, start, count, 1);
 
-    UNROLL
-    for (int v = 0; v < vectors; v++) largest[v] = strip->largest[v];
+    UNROLLED (v, vectors) largest[v] = strip->largest[v];
     for (int64_t k = 0; k < count; k++) {
         floats *own = scores + k * WIDE;
         int32_t key = (int32_t)(start + k);
-        if (!is_seen_by_all(keys, key, &strip->reach)) UNROLL
-        for (int v = 0; v < vectors; v++) {
-            ints sees = strip->earliest[v] <= (int32_t)depth_of(keys, key);
-            if (keys->ends) sees &= (strip->column[v] >= key) & (strip->column[v] < (int32_t)keys->ends[key]);
-            own[v] = where(sees, own[v], all(-INFINITY));
-        }
-        UNROLL
-        for (int v = 0; v < vectors; v++) largest[v] = larger(largest[v], own[v]);
+        if (!is_seen_by_all(keys, key, &strip->reach))
+            UNROLLED (v, vectors) {
+                ints sees = strip->earliest[v] <= (int32_t)depth_of(keys, key);
+                if (keys->ends) sees &= (strip->column[v] >= key) & (strip->column[v] < (int32_t)keys->ends[key]);
+                own[v] = where(sees, own[v], all(-INFINITY));
+            }
+        UNROLLED (v, vectors) largest[v] = larger(largest[v], own[v]);
     }
 
-    UNROLL
-    for (int v = 0; v < vectors; v++) total[v] = all(0);
+    UNROLLED (v, vectors) total[v] = all(0);
     for (int64_t k = 0; k < count; k++) {
         // The softmax reads no memory, so this is the time to fetch these values, and the next step's keys.
         int64_t next = least_of(start + k + STEP, keys->count - 1);
@@ -164,12 +154,9 @@ INLINE void attend(const int vectors, const Attention *work, Strip *strip, const
             __builtin_prefetch(keys->values + (start + k) * keys->value_stride + i, 0, 2);
         for (int64_t i = 0; i < work->head_size; i += 16)
             __builtin_prefetch(keys->keys + next * keys->key_stride + i, 0, 2);
-        UNROLL
-        for (int v = 0; v < vectors; v++)
-            total[v] += scores[k * WIDE + v] = exponential(scores[k * WIDE + v] - largest[v]);
+        UNROLLED (v, vectors) total[v] += scores[k * WIDE + v] = exponential(scores[k * WIDE + v] - largest[v]);
     }
-    UNROLL
-    for (int v = 0; v < vectors; v++) {
+    UNROLLED (v, vectors) {
         keep[v] = exponential(strip->largest[v] - largest[v]);
         strip->total[v] = strip->total[v] * keep[v] + total[v];
         strip->largest[v] = largest[v];
@@ -244,12 +231,10 @@ static void end_strip(const Attention *work, const Strip *strip) {
         floats inverse = where(strip->total[v] == 0, all(0), 1 / strip->total[v]);
         for (int64_t i = 0; i < work->value_size; i += LANES) {
             floats square[LANES];
-            UNROLL
-            for (int j = 0; j < LANES; j++)
+            UNROLLED (j, LANES)
                 square[j] = i + j < work->value_size ? strip->sums[(i + j) * WIDE + v] * inverse : all(0);
             transpose(square);
-            UNROLL
-            for (int lane = 0; lane < LANES; lane++)
+            UNROLLED (lane, LANES)
                 if (v * LANES + lane < strip->lanes)
                     store(work->result + strip->place[v * LANES + lane] * work->value_size + i, work->value_size - i,
                           square[lane]);

@@ -34,7 +34,7 @@ class BuildError(Exception):
 def library_name(system: str = sys.platform) -> str:
     """It holds a digest of the sources, so a library that was built from others is never found."""
     digest = hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"), key=lambda path: path.name))
+        b"".join(path.read_bytes() for path in sorted(SOURCES.glob("[!.]*.[ch]"), key=lambda path: path.name))
     )
     return f"library-{digest.hexdigest()[:12]}{'.dll' if system == 'win32' else '.so'}"
 

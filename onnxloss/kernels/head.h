@@ -68,14 +68,12 @@ static void summarise_row(const Reduction *work, int64_t position) {
     const float *logits = row_of(work->tiles, position);
     const int64_t width = work->vocabulary;
     floats by_lane[WIDE], sum = all(0);
-    UNROLL
-    for (int v = 0; v < WIDE; v++) by_lane[v] = all(-INFINITY);
+    UNROLLED (v, WIDE) by_lane[v] = all(-INFINITY);
     int64_t i = 0;
-    for (; i + WIDE * LANES <= width; i += WIDE * LANES) UNROLL
-    for (int v = 0; v < WIDE; v++) by_lane[v] = larger(by_lane[v], load(logits + i + v * LANES, LANES, 0));
+    for (; i + WIDE * LANES <= width; i += WIDE * LANES)
+        UNROLLED (v, WIDE) by_lane[v] = larger(by_lane[v], load(logits + i + v * LANES, LANES, 0));
     for (; i < width; i += LANES) by_lane[0] = larger(by_lane[0], load(logits + i, width - i, -INFINITY));
-    UNROLL
-    for (int v = 1; v < WIDE; v++) by_lane[0] = larger(by_lane[0], by_lane[v]);
+    UNROLLED (v, WIDE) by_lane[0] = larger(by_lane[0], by_lane[v]);
     float largest = largest_lane(by_lane[0]), finite_largest = largest < -FLT_MAX ? 0 : largest;
     for (i = 0; i < width; i += LANES) {
         __builtin_prefetch(logits + i + width);

@@ -68,22 +68,20 @@ INLINE float rotate(const int64_t block, floats *row, int64_t vectors) {
     floats largest = all(0), not_a_number = all(0);
     for (floats *own = row; own < row + vectors; own += together) {
         floats x[LARGEST_BLOCK / LANES];
-        UNROLL
-        for (int v = 0; v < together; v++) {
+        UNROLLED (v, together) {
             x[v] = own[v];
             BUTTERFLY(x[v], 1) BUTTERFLY(x[v], 2) BUTTERFLY(x[v], 4) BUTTERFLY(x[v], 8)
         }
-        UNROLL
-        for (int distance = 1; distance < together; distance *= 2) UNROLL
-        for (int v = 0; v < together; v++) {
-            if (v & distance) continue;
-            floats first = x[v], second = x[v + distance];
-            x[v] = first + second;
-            x[v + distance] = first - second;
-        }
+        UNROLLED (level, __builtin_ctz(together))
+            UNROLLED (v, together) {
+                const int distance = 1 << level;
+                if (v & distance) continue;
+                floats first = x[v], second = x[v + distance];
+                x[v] = first + second;
+                x[v + distance] = first - second;
+            }
         floats of_block = all(0);
-        UNROLL
-        for (int v = 0; v < together; v++) of_block = larger(of_block, magnitude(own[v] = x[v]));
+        UNROLLED (v, together) of_block = larger(of_block, magnitude(own[v] = x[v]));
         largest = larger(largest, of_block);
         not_a_number += x[0] * 0;  // every number of a block has a part in its first
     }
@@ -175,18 +173,15 @@ INLINE void unround_tokens(const int count, const Unrounding work, int64_t first
         const int64_t left = work.columns - i;
         floats result[TOGETHER], column_scales = load(work.column_scales + i, left, 0);
         floats offsets = work.offsets ? load(work.offsets + i, left, 0) : all(0);
-        UNROLL
-        for (int t = 0; t < count; t++) {
+        UNROLLED (t, count) {
             ints sums = (ints)load(work.sums + (first + t) * work.columns + i, left, 0);
             result[t] = __builtin_convertvector(sums, floats) * work.scales[first + t] * column_scales + offsets;
         }
         for (int64_t e = 0; e < work.exact_count; e++) {
             floats weights = load(work.exact_weights + e * work.columns + i, left, 0);
-            UNROLL
-            for (int t = 0; t < count; t++) result[t] += work.exact[(first + t) * work.exact_count + e] * weights;
+            UNROLLED (t, count) result[t] += work.exact[(first + t) * work.exact_count + e] * weights;
         }
-        UNROLL
-        for (int t = 0; t < count; t++) store(work.result + (first + t) * work.columns + i, left, result[t]);
+        UNROLLED (t, count) store(work.result + (first + t) * work.columns + i, left, result[t]);
     }
 }
 

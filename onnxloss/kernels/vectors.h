@@ -54,7 +54,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));  // a comparison g
 
 // With a constant for an argument, such a function's loops are unrolled, and its arrays are registers.
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 INLINE floats all(float x) { return x - (floats){0}; }
 INLINE floats larger(floats a, floats b) { return LARGER(a, b); }  // a NaN in b stays
@@ -111,16 +111,13 @@ INLINE float largest_lane(floats x) {
 #define ZIPPED(lane, first) ((first) + (lane) / 2 + (lane) % 2 * LANES)
 
 INLINE void transpose(floats square[LANES]) {
-    UNROLL
-    for (int round = 1; round < LANES; round *= 2) {
+    UNROLLED (round, __builtin_ctz(LANES)) {
         floats zipped[LANES];
-        UNROLL
-        for (int i = 0; i < LANES / 2; i++) {
+        UNROLLED (i, LANES / 2) {
             zipped[2 * i] = SHUFFLE(square[i], square[i + LANES / 2], ZIPPED, 0);
             zipped[2 * i + 1] = SHUFFLE(square[i], square[i + LANES / 2], ZIPPED, LANES / 2);
         }
-        UNROLL
-        for (int i = 0; i < LANES; i++) square[i] = zipped[i];
+        UNROLLED (i, LANES) square[i] = zipped[i];
     }
 }
 

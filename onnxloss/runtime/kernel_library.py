@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxloss.errors import check_choice, first_line
+from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.kernels import build
 from onnxloss.runtime import installation
 
@@ -49,16 +49,19 @@ def instruction_sets() -> list[str]:
 def _load() -> Library | str:
     """Or why there is none."""
     asked, usable = os.environ.get(VARIABLE, "").lower(), instruction_sets()
-    if asked:
-        check_choice(f"{VARIABLE} for this processor,", asked, [_OFF, *usable])
+    if asked not in ("", _OFF, *usable):
+        raise OnnxLossError(
+            f"{VARIABLE} is {asked!r}. On this processor, set it to one of: {', '.join([_OFF, *usable])}."
+        )
     if asked == _OFF:
         return f"{VARIABLE} is {_OFF}"
     if not usable:
         return "they need a processor with AVX2, or with 64-bit Arm's NEON"
     path, failure = build.SOURCES / build.library_name(), build.SOURCES / build.FAILURE_FILE
+    if not path.exists() and failure.exists():
+        return f"they were not built, because {failure.read_text(encoding='utf-8')}. {_TO_BUILD}"
     if not path.exists():
-        why = failure.read_text(encoding="utf-8") if failure.exists() else "not from these sources"
-        return f"they were not built: {why}. {_TO_BUILD}"
+        return "they have not been built from these sources. Run `python -m onnxloss.kernels.build`"
     try:
         handle = ctypes.CDLL(str(path))
     except OSError as error:

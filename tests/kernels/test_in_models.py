@@ -12,13 +12,14 @@ import onnx
 import pytest
 
 import onnxloss
+from onnxloss.corpus.run import chunk_scoring
 from onnxloss.kernels import build
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime import backends, kernel_library
 from onnxloss.runtime.runner import Runner
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
-from support import tiny, truth
+from support import corpora, tiny, truth
 
 MODELS = {
     "gpt2": ({}, {"TreeAttention", "Activate"}),
@@ -122,3 +123,14 @@ def test_a_failed_build_leaves_its_reason_for_doctor(tmp_path, monkeypatch, cli,
     monkeypatch.setattr(kernel_library, "_load", kernel_library._load.__wrapped__)
     assert reason in cli("doctor", "--json").json()["features"]["Own CPU kernels"]
     assert not backends.of(RunOptions()).lowering.own_kernels
+
+
+def test_a_run_that_is_resumed_on_the_other_path_says_so(gpt2, tmp_path, monkeypatch):
+    corpus, output = corpora.write(tmp_path / "in.jsonl", 400), tmp_path / "out.jsonl"
+    score, calls = chunk_scoring.score, iter([True, False])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(chunk_scoring, "score", lambda *arguments: score(*arguments) if next(calls) else 1 / 0)
+        onnxloss.score(loaded(gpt2.folder, own_kernels=False), corpus, output)
+    with pytest.warns(onnxloss.OnnxLossWarning, match="other CPU kernels"):
+        assert onnxloss.score(gpt2.model, corpus, output).kernels == gpt2.model.kernels
+    assert onnxloss.score(gpt2.model, corpus, tmp_path / "again.jsonl").kernels is None  # all its scores were stored

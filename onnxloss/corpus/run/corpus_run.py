@@ -81,7 +81,7 @@ class CorpusRun:
         if not summary.tokens:
             raise OnnxLossError(f"Nothing to score: {self._why_nothing(summary.rows)}")
         summary.task = self.spec.task
-        summary.kernels = self.model.kernels if self.ray_address is None else None
+        summary.kernels = self.model.kernels if self.ray_address is None and tally.new_tokens else None
         summary.bad_rows = self.reader.skipped_count
         self.reader.report_skipped()
         warn_if_guessing(summary.nll, summary.tokens, self.model.manifest.model.vocab_size)

@@ -5,6 +5,7 @@ so that another filter needs no scoring. The journal's facts, where KEY is an `O
 
     format           the journal's version
     identity         the model, the options and the input, as corpus/run/run_identity.py gives them
+    kernels          those that the first rows were scored with
     may_replaceKEY   the digest of a file that was found there and may go: our own, or one that --overwrite allows
     wroteKEY         the digest of the file that was last written for there
     finished         the filter and the summary, once every output is written
@@ -66,6 +67,7 @@ def to_files(run: CorpusRun, destination: Destination, overwrite: bool) -> Summa
         saved.save_facts({"format": journal.FORMAT_VERSION, "identity": identity, "finished": None})
         if not overwrite and not saved.has_chunk(0):
             _take_scores_of_a_neighbour(saved, identity, destination)
+        _note_kernels(run, saved)
         cut = _score_and_count(run, saved, tally)
         _write_outputs(run, saved, writes, identity, cut, tally.has_notices)
         summary = tally.stop_the_clock()
@@ -163,6 +165,21 @@ def _take_scores_of_a_neighbour(saved: Journal, identity: Identity, destination:
     for path in destination.neighbouring_journals():
         if saved.copy_chunks_from(path, identity):
             return
+
+
+def _note_kernels(run: CorpusRun, saved: Journal) -> None:
+    """They move only the last digits, which is no reason to score hours of text again."""
+    if not saved.has_chunk(0):
+        saved.save_facts({"kernels": run.model.kernels})
+    elif run.ray_address is None and saved.fact("kernels") != run.model.kernels and _is_unfinished(run, saved):
+        notices.tell(
+            "mixed-kernels",
+            "The run was begun with other CPU kernels, so its rows differ by rounding from those of an unbroken one.",
+        )
+
+
+def _is_unfinished(run: CorpusRun, saved: Journal) -> bool:
+    return sum(1 for _ in saved.figures()) < run.reader.record_starts[-1]
 
 
 def _choose_writer(run: CorpusRun, output: OutputFile) -> Write:

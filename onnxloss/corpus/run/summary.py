@@ -35,7 +35,7 @@ class Summary:
     seconds: float | None = None  # of this run alone, once the model was found
     tokens_per_second: float | None = None  # of the tokens that were not reused; None if there are none
     task: str = CAUSAL  # for "masked", the perplexities are pseudo ones
-    kernels: str | None = None  # as on a `Model`; None too where Ray's workers ran it
+    kernels: str | None = None  # as on a `Model`; None too if this process scored nothing itself
     notices: list[Notice] = field(default_factory=list)
 
 

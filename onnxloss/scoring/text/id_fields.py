@@ -122,7 +122,7 @@ class _Field:
 
     def refuse_other_masks(self) -> None:
         """A mask or labels that fit these ids, hide some of them, and belong to no field by their name."""
-        suspects = [name for name in self.row.names if re.search("mask|label", str(name)) and name not in _HARMLESS]
+        suspects = [name for name in self.row.names if re.search("(?i)mask|label", str(name)) and name not in _HARMLESS]
         owned = {own for name in self.row.names for kind in _KINDS for own in names_beside(str(name), kind)}
         owned |= {own for kind in _KINDS for own in self._names_for(kind)}
         for name in (name for name in suspects if name not in owned and "guessed-format" not in notices.allowed()):
@@ -130,7 +130,7 @@ class _Field:
                 values = _as_numbers(name, self.row.find(name))
             except BadRowError:
                 continue
-            if len(values) == len(self.ids) > 1 and (0 if "mask" in name else IGNORE) in values:
+            if len(values) == len(self.ids) > 1 and (0 if "mask" in name.lower() else IGNORE) in values:
                 mask, labels = (names_beside(self.name, kind)[0] for kind in ("attention_mask", "labels"))
                 raise BadRowError(
                     f"{name!r} may say which ids of {self.name!r} count, and would not be used. Call it {mask!r} or "

@@ -172,6 +172,7 @@ def test_a_folder_without_a_tokenizer(gpt2, tmp_path, cli):
         ({"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}, "several texts"),
         ({"input_ids": [5, 6, 7, 8, 9], "labels": [6, 7, 8, 9, -100]}, "not shifted, or none"),
         ({"input_ids": [5, 6, 7], "loss_mask": [0, 1, 1]}, "'loss_mask' may say which ids"),
+        ({"input_ids": [5, 6, 7], "Labels": [-100, -100, 7]}, "'Labels' may say which ids"),
         ({"text": "a"}, "no field 'input_ids'"),
     ],
     ids=str,

@@ -41,10 +41,11 @@ def find(result: ir.Value) -> Activated | None:
 
 def fuse(op: Ops, model: ir.Model) -> None:
     """From the last node to the first, so that a gate's product is met before its activation."""
-    taken_in: set[ir.Node] = set()
+    taken_in: set[ir.Node] = set()  # those whose work a kernel now does
     for node in reversed(list(cleanup.finish(model).graph)):
         result = node.outputs[0]
-        if not result.is_graph_output() and all(reader in taken_in for reader in matching.readers(result)):
+        readers = {reader for value in node.outputs for reader in matching.readers(value)}
+        if readers and readers <= taken_in:
             taken_in.add(node)
             continue
         width = result.shape[-1] if result.shape else None

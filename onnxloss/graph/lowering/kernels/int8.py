@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxloss.graph import marks, matching
+from onnxloss.graph import matching
 from onnxloss.graph.lowering.kernels import activations
 from onnxloss.graph.lowering.kernels.activations import Step
 from onnxloss.graph.matching import attribute_of, inputs_of
@@ -62,7 +62,7 @@ def _find_balance(balanced: ir.Value) -> _Balanced:
     x, factor, *bias = (value for value in node.inputs if value is not None)
     if node.op_type == "Mul":
         return _Balanced(x, factor, shift)
-    step = Step.RMS_NORM if node.domain == marks.DOMAIN else Step.LAYER_NORM
+    step = {"RMSNorm": Step.RMS_NORM, "LayerNormalization": Step.LAYER_NORM}[node.op_type]
     return _Balanced(x, factor, bias[0] if bias else shift, step, float(attribute_of(scaled, "epsilon", 1e-5)))
 
 
@@ -70,7 +70,9 @@ def _with_activation(found: _Balanced) -> _Balanced:
     """Take in the activation before it, and what that gates, if nothing else reads them."""
     is_alone = found.step is Step.NOTHING and len(matching.readers(found.x)) == 1
     activated = activations.find(found.x) if is_alone else None
-    return found if activated is None else dataclasses.replace(found, **vars(activated))
+    if activated is None:
+        return found
+    return dataclasses.replace(found, x=activated.x, step=activated.step, gated=activated.gated)
 
 
 def _unround(op: Ops, product: ir.Node, values: ir.Value, scales: ir.Value, exact: ir.Value) -> None:
