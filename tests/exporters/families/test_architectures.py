@@ -108,3 +108,19 @@ def test_a_branch_on_the_length_is_never_frozen_in(threshold, message, tmp_path)
 
     with pytest.raises(onnxloss.OnnxLossError, match=message):
         onnxloss.export(Branching(), tmp_path / "out", context=8192)
+
+
+def test_a_product_with_a_vector_of_your_own_module(tmp_path):
+    class Biased(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = torch.nn.Embedding(50, 8), torch.nn.Linear(8, 50)
+            self.vector = torch.nn.Parameter(torch.ones(8))
+            self.mix = torch.nn.Linear(8, 8)
+
+        def forward(self, input_ids):
+            return self.head(self.table(input_ids) + self.mix(self.vector))
+
+    model, ids = tiny.randomise(Biased()), torch.arange(9)
+    found = onnxloss.load(onnxloss.export(model, tmp_path / "out", context=200)).loss(ids).loss
+    assert found == pytest.approx(torch.nn.functional.cross_entropy(model(ids[:-1]), ids[1:]).item(), abs=1e-5)

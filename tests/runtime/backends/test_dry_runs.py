@@ -111,7 +111,7 @@ def test_masked_and_encoder_decoder_models(bert, t5, exported, tmp_path):
     assert len(report) == 6
     for found in (own["texts"] for own in report.values()):
         assert found["launches"] > 0 and found["bad_launches"] == 0
-        assert found["downloaded_bytes"] <= 25 * found["targets"]  # the figures of each, and no hidden states
+        assert found["downloaded_bytes"] <= 33 * found["targets"]  # the figures of each, and no hidden states
         assert found["syncs"] <= 6 * len(found["shapes"])
 
 

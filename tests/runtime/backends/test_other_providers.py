@@ -65,6 +65,7 @@ def test_a_device_that_is_not_there_is_refused(openvino, gpt2):
     assert "has no device 'FPGA'" in result.stderr or "takes no node" in result.stderr
 
 
+@pytest.mark.parametrize("openvino", ["wheel"], indirect=True)  # the plugin gets this one right
 def test_an_architecture_that_it_gets_wrong_is_refused(openvino, exported):
     folder = exported("deepseek_v4").folder
     result = openvino("perplexity", folder, "--text", "the cat sat", status=2)
