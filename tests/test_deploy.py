@@ -2,15 +2,12 @@
 
 import functools
 import http.server
-import json
 import math
 import os
 import re
 import shutil
-import signal
 import subprocess
 import threading
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,14 +15,13 @@ import pytest
 import transformers
 
 import onnxloss
-from support import truth
+from support import chromium, truth
 
 pytestmark = pytest.mark.deploy
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 ONNXRUNTIME = Path(os.environ.get("ONNXRUNTIME_PREFIX", ROOT / ".venv-cpp"))
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 SENTENCE = "here is an example of gpt2 model"
 AWKWARD = "  It's <b>naïve</b> &amp; 港 🚢 ,\n\nisn't it?<|endoftext|><img src=x> 1234 "
 
@@ -121,45 +117,6 @@ def test_both_programs_refuse_a_graph_that_does_not_shift(cpp, exported):
     is_refused(cpp(made, [5, 6, 7]), "--no-shift")
 
 
-class Page:
-    """A tab, driven by Chromium's DevTools protocol over a pipe."""
-
-    def __init__(self, browser, url):
-        self.browser, self.session = browser, {}
-        target = self.call("Target.createTarget", url=url)
-        self.session = self.call("Target.attachToTarget", flatten=True, **target)
-
-    def call(self, method, **parameters):
-        self.browser.stdin.write(json.dumps({"id": 1, "method": method, "params": parameters} | self.session) + "\0")
-        self.browser.stdin.flush()
-        reply = {}
-        while "id" not in reply:  # the others are events
-            message = ""
-            while (character := self.browser.stdout.read(1)) != "\0":
-                assert character, "Chromium ended, or ran out of time"
-                message += character
-            reply = json.loads(message)
-        assert "error" not in reply, reply
-        return reply["result"]
-
-    def value(self, expression):
-        return self.call("Runtime.evaluate", expression=expression, returnByValue=True)["result"].get("value")
-
-    def texts(self, selector):
-        return self.value(f"[...document.querySelectorAll('{selector}')].map((node) => node.textContent)")
-
-    def status(self):
-        while not (found := self.texts("#status")) or found[0].endswith("…"):
-            time.sleep(0.2)
-        return found[0]
-
-    def score(self, text):
-        self.value("document.getElementById('text').focus(); document.getElementById('text').select()")
-        self.call("Input.insertText", text=text)
-        self.value("document.getElementById('score').click()")
-        return self.status()
-
-
 @pytest.fixture
 def url(distilgpt2, tmp_path):
     site = tmp_path / "site"
@@ -176,24 +133,12 @@ def url(distilgpt2, tmp_path):
 
 @pytest.fixture
 def browser(tmp_path):
-    assert BROWSER, "Chromium is not on PATH"
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    # Chromium reads commands from descriptor 3, and answers on 4.
-    command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >&2', "sh", BROWSER, "--remote-debugging-pipe", *flags]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
-    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
-        end = functools.partial(os.killpg, process.pid, signal.SIGKILL)
-        deadline = threading.Timer(180, end)
-        deadline.start()
+    with chromium.running(tmp_path) as process:
         yield process
-        deadline.cancel()
-        end()
 
 
 def test_the_page_scores_typed_text_as_pytorch_does(url, browser, distilgpt2):
-    page = Page(browser, url)
+    page = chromium.Page(browser, url)
     assert page.status() == "Ready."
     for text in (SENTENCE, AWKWARD):
         expected = truth.losses(distilgpt2.torch, distilgpt2.words(text).input_ids)

@@ -12,7 +12,7 @@ ORDER = [
     {"graph"},
     {"runtime"},
     {"scoring"},
-    {"exporters", "checks", "corpus", "training"},
+    {"exporters", "checks", "corpus", "training", "serving"},
     {"jobs"},
     {"cli", "testing", "ray", "lm_eval", "__init__"},
     {"__main__"},

@@ -26,6 +26,7 @@ from onnxloss.cli import (
     flags,
     perplexity,
     score,
+    serve,
     train,
 )
 from onnxloss.cli.command_classes import Command, Group
@@ -49,6 +50,7 @@ _COMMANDS = {
     "attach": attach,
     "export-loss": export_loss,
     "eval": evaluate,
+    "serve": serve,
     "train": train,
     "cache": cache,
     "doctor": doctor,

@@ -8,7 +8,7 @@ HIDDEN_KEY = -1e30  # added to the attention score of a hidden key: finite, so t
 LAYER_PREFIX = "onnxloss.layer."  # the hidden states after layer N are the value of this name, plus N
 EMBEDDING_INDEX = "embedding_index"  # a body input; see `EmbeddingTable`
 ONE_TEXT_A_ROW = "one_text_a_row"  # a body input on a GPU: attention needs no mask in this batch
-PAST_LENGTHS = "past_lengths"  # a body input; see graph/lowering/past_attention.py
+PAST_PLACES = "past_places"  # a body input; see graph/lowering/past_attention.py
 QUERY_BLOCKS = "query_blocks"  # a body input; see graph/lowering/bounded_attention.py
 HEADS_AT_A_TIME = 2  # there, while a row is taken whole
 WIDTH_MULTIPLE = 16  # with a mask, a GPU's fused attention takes only rows whose width is a multiple of this
@@ -74,7 +74,8 @@ class Reduction(Enum):
     LOSS = ("loss", "greedy")
     DETAILS = (*LOSS, *Extra.MOMENTS.value, *Extra.RANKS.value)
     DISTRIBUTION = (*LOSS, *Extra.MOMENTS.value, *Extra.ALTERNATIVES.value)
-    EVERYTHING = (*DETAILS, *Extra.ALTERNATIVES.value, *Extra.SETS.value)
+    RANKED = (*DETAILS, *Extra.ALTERNATIVES.value)
+    EVERYTHING = (*RANKED, *Extra.SETS.value)
     LOG_PROBS = ("loss", *Extra.LOG_PROBS.value)  # as wide as the vocabulary, so ask for one slice at a time
 
     def has(self, extra: Extra) -> bool:

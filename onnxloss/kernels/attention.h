@@ -28,7 +28,7 @@ typedef struct {
     int64_t rows, width, key_count, heads, kv_heads, head_size, value_size, capacity, window, chunk;
     float scale, softcap;
     const float *queries, *keys, *values, *past_keys, *past_values, *sinks;
-    const int64_t *ends, *depths, *past_lengths;  // without `ends`, every query sees every key
+    const int64_t *ends, *depths, *past_places;  // without `ends`, every query sees every key
     Bias biases[MOST_BIASES];
     int bias_count;
     float *result;
@@ -39,7 +39,9 @@ typedef struct {
 typedef struct {
     const float *keys, *values;
     int64_t key_stride, value_stride, count;
-    const int64_t *ends, *depths;  // NULL for keys whose depth is their index, and that come before every query
+    // A key is seen by the columns from its start up to its end. Without `starts`, each starts at its own index.
+    // Without the other two, each is seen by all.
+    const int64_t *starts, *ends, *depths;
 } Keys;
 
 // Bounds over some queries: on their columns, and on the earliest depth that each can see.
@@ -104,14 +106,16 @@ INLINE floats hyperbolic_tangent(floats x) {
 
 INLINE int64_t depth_of(const Keys *keys, int64_t key) { return keys->depths ? keys->depths[key] : key; }
 
+INLINE int64_t start_of(const Keys *keys, int64_t key) { return keys->starts ? keys->starts[key] : key; }
+
 INLINE bool may_be_seen(const Keys *keys, int64_t key, const Reach *by) {
     return depth_of(keys, key) >= by->least_earliest &&
-           (!keys->ends || (key <= by->last && keys->ends[key] > by->first));
+           (!keys->ends || (start_of(keys, key) <= by->last && keys->ends[key] > by->first));
 }
 
 INLINE bool is_seen_by_all(const Keys *keys, int64_t key, const Reach *by) {
     return depth_of(keys, key) >= by->most_earliest &&
-           (!keys->ends || (key <= by->first && keys->ends[key] > by->last));
+           (!keys->ends || (start_of(keys, key) <= by->first && keys->ends[key] > by->last));
 }
 
 // Drop from both ends of a range the keys that nobody sees. Returns whether some are left.
@@ -140,7 +144,9 @@ INLINE void attend(const int vectors, const Attention *work, Strip *strip, const
         if (!is_seen_by_all(keys, key, &strip->reach))
             UNROLLED (v, vectors) {
                 ints sees = strip->earliest[v] <= (int32_t)depth_of(keys, key);
-                if (keys->ends) sees &= (strip->column[v] >= key) & (strip->column[v] < (int32_t)keys->ends[key]);
+                if (keys->ends)
+                    sees &= (strip->column[v] >= (int32_t)start_of(keys, key)) &
+                            (strip->column[v] < (int32_t)keys->ends[key]);
                 own[v] = where(sees, own[v], all(-INFINITY));
             }
         UNROLLED (v, vectors) largest[v] = larger(largest[v], own[v]);
@@ -166,7 +172,7 @@ INLINE void attend(const int vectors, const Attention *work, Strip *strip, const
 }
 
 static void attend_to_all(const Attention *work, Strip *strips, int strip_count, const Reach *reach, const Keys *keys) {
-    int64_t count = keys->ends ? least_of(keys->count, reach->last + 1) : keys->count;
+    int64_t count = keys->ends && !keys->starts ? least_of(keys->count, reach->last + 1) : keys->count;
     for (int64_t step = 0; step < count; step += STEP) {
         int64_t step_start = step, step_stop = least_of(step + STEP, count);
         if (!trim(keys, reach, &step_start, &step_stop)) continue;
@@ -265,15 +271,17 @@ static void attention_task(void *shared, size_t number) {
     for (int s = 0; s < strip_count; s++)
         begin_strip(work, &strips[s], row, kv_head, first + s * STRIP, room + s * room_of_strip, &reach);
 
-    if (work->past_lengths && work->past_lengths[row]) {
-        int64_t start = row_and_head * work->capacity;
+    if (work->capacity) {
+        int64_t start = row_and_head * work->capacity, all_slots = work->rows * work->capacity;
+        const int64_t *starts = work->past_places + row * work->capacity;
         Keys past = {work->past_keys + start * work->head_size,
                      work->past_values + start * work->value_size,
                      work->head_size,
                      work->value_size,
-                     work->past_lengths[row],
-                     NULL,
-                     NULL};
+                     work->capacity,
+                     starts,
+                     starts + all_slots,
+                     starts + 2 * all_slots};
         attend_to_all(work, strips, strip_count, &reach, &past);
     }
     int64_t start = row * work->key_count * work->kv_heads + kv_head;
@@ -282,6 +290,7 @@ static void attention_task(void *shared, size_t number) {
                 work->kv_heads * work->head_size,
                 work->kv_heads * work->value_size,
                 work->key_count,
+                NULL,
                 work->ends ? work->ends + row * work->width : NULL,
                 work->ends ? work->depths + row * work->width : NULL};
     attend_to_all(work, strips, strip_count, &reach, &own);
@@ -326,13 +335,13 @@ static const char *run_attention(Call *call, Attention *work) {
 }
 
 // Further inputs: subtree_ends and depths [rows, width], and [2]: the window and the chunk, or 0 for none.
-// Optional ones: sinks [heads], and the past of graph/lowering/past_attention.py: its keys, values and lengths.
+// Optional ones: sinks [heads], and the past of graph/lowering/past_attention.py: its keys, values and places.
 static const char *tree_attention(Call *call) {
     Attention work;
     const char *error = read_attention(call->inputs, &work);
     if (error) return error;
     const Tensor *ends = &call->inputs[4], *depths = ends + 1, *span = ends + 2, *sinks = ends + 3;
-    const Tensor *past_keys = ends + 4, *past_values = ends + 5, *past_lengths = ends + 6;
+    const Tensor *past_keys = ends + 4, *past_values = ends + 5, *past_places = ends + 6;
     if (work.key_count != work.width || !HAS_SHAPE(ends, work.rows, work.width) ||
         !HAS_SHAPE(depths, work.rows, work.width))
         return "the trees do not have the shape of the batch";
@@ -341,14 +350,14 @@ static const char *tree_attention(Call *call) {
         return "a subtree's end or a depth is out of range";
     if (!HAS_SHAPE(span, 2) || !all_within(span->data, 2, 0, INT64_MAX)) return "the span is not a window and a chunk";
     if (!ABSENT_OR(sinks, work.heads)) return "there is not one sink for each head";
-    if (past_keys->rank != ABSENT || past_values->rank != ABSENT || past_lengths->rank != ABSENT) {
+    if (past_keys->rank != ABSENT || past_values->rank != ABSENT || past_places->rank != ABSENT) {
         if (!HAS_SHAPE(past_keys, work.rows, work.kv_heads, ANY, work.head_size) ||
-            !HAS_SHAPE(past_lengths, work.rows) ||
+            !HAS_SHAPE(past_places, 3, work.rows, past_keys->shape[2]) ||
             !HAS_SHAPE(past_values, work.rows, work.kv_heads, past_keys->shape[2], work.value_size))
             return "the past does not fit the batch";
         work.capacity = past_keys->shape[2];
-        if (!all_within(past_lengths->data, work.rows, 0, least_of(work.capacity, INT32_MAX)))
-            return "a past is longer than its room";
+        if (work.capacity > INT32_MAX || !all_within(past_places->data, 3 * work.rows * work.capacity, 0, INT32_MAX))
+            return "a place in the past is out of range";
     }
     work.ends = ends->data;
     work.depths = depths->data;
@@ -357,7 +366,7 @@ static const char *tree_attention(Call *call) {
     work.sinks = sinks->data;
     work.past_keys = past_keys->data;
     work.past_values = past_values->data;
-    work.past_lengths = past_lengths->data;
+    work.past_places = past_places->data;
     return run_attention(call, &work);
 }
 

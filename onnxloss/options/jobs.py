@@ -29,6 +29,7 @@ from onnxloss.options.scoring import (
     ScoreOptions,
     detail,
 )
+from onnxloss.options.serving import ServerOptions
 from onnxloss.options.training import TrainableOptions, TrainSettings
 
 MARKDOWN_HELP = "Append the report to this file, such as a CI job's summary, as Markdown."
@@ -175,6 +176,11 @@ class CompareJob(Job, LoadOptions, SourceField, ProtocolOptions, Limits):
     adapter_base: AdapterBase = None
     base: Any = None  # here it is the model to compare with
     precision: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeJob(Job, LoadOptions, ServerOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)

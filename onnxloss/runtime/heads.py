@@ -66,9 +66,13 @@ def feeds(states: HiddenStates, targets: np.ndarray, question: Question) -> dict
 
 
 def asked_values(head_outputs: Mapping[str, np.ndarray], reduction: Reduction) -> TargetValues:
-    if np.isnan(head_outputs["loss"]).any():
+    refuse_nan(head_outputs["loss"])
+    return {name: head_outputs[name] for name in reduction.value}
+
+
+def refuse_nan(values: np.ndarray) -> None:
+    if np.isnan(values).any():
         raise OnnxLossError(
             "The model gave NaN. In fp16 that is an overflow: export in fp32. Otherwise its "
             "weights are damaged: run `onnxloss check`."
         )
-    return {name: head_outputs[name] for name in reduction.value}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloss.graph.contract import PAST_LENGTHS, PastTensor
+from onnxloss.graph.contract import PAST_PLACES, PastTensor
 from onnxloss.runtime.batch import BatchWithPast
 from onnxloss.runtime.heads import HiddenStates
 from onnxloss.runtime.session import on_the_host
@@ -69,7 +69,9 @@ class Past:
                 tensor.input_name: np.ascontiguousarray(array[list(rows), :, used])
                 for tensor, array in self._arrays.items()
             }
-        past[PAST_LENGTHS] = lengths
+        slots = np.arange(next(iter(past.values())).shape[2])
+        ends = np.where(slots < lengths[:, None], len(columns), 0)
+        past[PAST_PLACES] = np.stack(np.broadcast_arrays(0, ends, slots))
         return BatchWithPast(input_ids, depths, depths, subtree_ends, scored, numbers, np.zeros_like(numbers), past)
 
     def add(self, rows: Sequence[int], batch: BatchWithPast, states: HiddenStates) -> None:

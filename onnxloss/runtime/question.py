@@ -18,6 +18,11 @@ class Question:
     candidate_ids: np.ndarray | None = None  # [targets, each], for `Runner.run_head`
 
     @property
+    def key(self) -> tuple[object, ...]:
+        """The same for two questions without candidates, if their answers are."""
+        return self.reduction, self.top_k, self.temperature, hash(self.token_sets.tobytes())
+
+    @property
     def outputs(self) -> tuple[str, ...]:
         return self.reduction.value
 

@@ -154,15 +154,19 @@ class Runner:
 
     def run(self, batches: Sequence[AnyBatch], question: Question) -> list[TargetValues]:
         """The values for each batch's targets. Pass at most `batches_at_once` batches, the largest first."""
+        return self.run_heads(self.run_bodies(batches), question)
+
+    def run_heads(self, all_states: Sequence[HiddenStates], question: Question) -> list[TargetValues]:
+        """The values for all the targets of each."""
         reduction = question.reduction
         slices = [
             (number, heads.feeds(states, targets, question))
-            for number, states in enumerate(self.run_bodies(batches))
+            for number, states in enumerate(all_states)
             for targets in cut_into_slices(np.arange(len(states.target_ids)), self.slice_size(reduction))
         ]
         # The other reductions hold all the logits of a slice, which is too much to hold once for each thread.
         at_once = self.batches_at_once if reduction is Reduction.LOSS and self._head_has_threads else 1
-        parts: list[list[TargetValues]] = [[] for _ in batches]
+        parts: list[list[TargetValues]] = [[] for _ in all_states]
         for start in range(0, len(slices), at_once):
             numbers, all_feeds = zip(*slices[start : start + at_once], strict=True)
             for number, outputs in zip(numbers, self._head_for(reduction).run_together(all_feeds), strict=True):

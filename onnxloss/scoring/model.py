@@ -217,6 +217,12 @@ class Model:
         self.engine.runner.open()
         return self
 
+    def through(self, engine: Engine) -> "Model":
+        """This very model, with its tokenizer and its notices, whose requests go to `engine`."""
+        view = object.__new__(Model)  # `copy` would open the folder again
+        vars(view).update(vars(self), tokenizer=self.tokenizer, engine=engine)
+        return view
+
     @contextlib.contextmanager
     def in_memory(self) -> Iterator[Engine]:
         """Afterwards the weights leave memory again, unless they were there before."""

@@ -57,18 +57,20 @@ def test_tree_attention(run, seed):
     rows, heads = len(queries), queries.shape[2]
     window, chunk = random.choice([0, 0, 1, 7, 60]), random.choice([0, 0, 0, 5, 50])
     sinks = normal(random, heads, spread=3) if random.random() < 0.3 else None
-    lengths = random.integers(capacity + 1, size=rows)
+    past_starts, past_ends, past_depths = places = random.integers(width + 1, size=(3, rows, capacity))
+    places[:2, :, : random.integers(capacity + 1)] = np.reshape([0, random.choice([0, width])], (2, 1, 1))
     ends, depths = np.stack([forest(random, width) for _ in range(rows)], axis=1)
-    depths += lengths[:, None]
+    depths += past_depths.max(initial=0)
 
-    columns, slots = np.arange(width), np.arange(capacity)
+    columns = np.arange(width)
     in_batch = (columns <= columns[:, None]) & (columns[:, None] < ends[:, None])
-    visible = np.concatenate([np.repeat((slots < lengths[:, None])[:, None], width, 1), in_batch], -1)
-    own, other = depths[..., None], np.concatenate([np.tile(slots, (rows, 1)), depths], -1)[:, None]
+    in_past = (past_starts[:, None] <= columns[:, None]) & (columns[:, None] < past_ends[:, None])
+    visible = np.concatenate([in_past, in_batch], -1)
+    own, other = depths[..., None], np.concatenate([past_depths, depths], -1)[:, None]
     visible &= (own - other < (window or np.inf)) & (own // (chunk or 10**9) == other // (chunk or 10**9))
     expected = attention(queries, keys, values, scale, softcap, np.where(visible, 0, -np.inf)[:, None], sinks)
 
-    past = [*(x[:, :capacity].swapaxes(1, 2) for x in (keys, values)), lengths] if capacity else []
+    past = [*(x[:, :capacity].swapaxes(1, 2) for x in (keys, values)), places] if capacity else []
     new = [x[:, capacity:] for x in (keys, values)]
     (found,) = run("TreeAttention", queries, *new, [scale, softcap], ends, depths, [window, chunk], sinks, *past)
     np.testing.assert_allclose(found, expected, atol=1e-5)
@@ -188,7 +190,7 @@ def good_calls():
     random = np.random.default_rng(0)
     ends, depths = (np.tile(own, (2, 1)) for own in forest(random, 5))
     factors = [normal(random, 2, 5, heads, 3) for heads in (4, 2, 2)] + [np.float32([1, 0])]
-    past = [normal(random, 2, 2, 7, 3), normal(random, 2, 2, 7, 3), np.int64([7, 1])]
+    past = [normal(random, 2, 2, 7, 3), normal(random, 2, 2, 7, 3), random.integers(6, size=(3, 2, 7))]
     x, row, column = normal(random, 3, 8), normal(random, 8), normal(random, 3, 1)
     return {
         "TreeAttention": [*factors, ends, depths + 7, np.int64([3, 0]), normal(random, 4), *past],

@@ -165,11 +165,13 @@ def _warn_of_unused_options(file_format: str, options: ReadOptions) -> None:
 
 def _whole_table(entries: Entries, file_name: str, options: ReadOptions) -> Iterator[tuple[str, Any]]:
     """For JSON that opens with an object. If that is its only value, it may hold the rows."""
-    first_two = list(itertools.islice(entries, 2))
+    is_row = functools.partial(records.could_be_one, options=options)
+    first_two = list(itertools.islice(entries, 1))
+    if not any(is_row(value) for _, value in first_two):  # a row need not wait for the next one to come down a pipe
+        first_two += itertools.islice(entries, 1)
     rows: Any = None
     if len(first_two) == 1:
         _, value = first_two[0]
-        is_row = functools.partial(records.could_be_one, options=options)
         rows = json_tables.rows_of(value, file_name, options.text_field, is_row) if isinstance(value, dict) else value
     if isinstance(rows, Fault):  # to skip it could lose any number of rows
         yield f"line {first_two[0][0]}", dataclasses.replace(rows, fatal=True)

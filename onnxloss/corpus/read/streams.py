@@ -21,6 +21,8 @@ _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, 
 # A table in a.parquet.gz is compressed inside. Where a name says nothing, xopen takes a text in "BZh" for bzip2.
 _NOT_COMPRESSED = re.compile(rb"PAR1|ARROW1|BZh(?![1-9](1AY&SY|\x17rE8P))")
 _SAMPLE_BYTES = 4096
+# A whole line that is more than blanks, a byte-order mark or the brackets that open indented JSON.
+_TELLING_LINE = re.compile(rb"[\s\0\[{\xef\xbb\xbf\xfe\xff]*+[^\n]+\n")
 _CONTROL_CHARACTER = re.compile("\0+|[\x01-\x08\x0e-\x1a]")  # a crash can leave one long run of NULs in a text
 _HEADER_CHARACTERS, _HEADER_CONTROLS = 128, 4  # an archive of text has its control characters in its header
 _CONTROL_SHARE = 0.01  # in random bytes it is 0.09
@@ -37,7 +39,7 @@ def open_bytes(file: InputFile) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
             stream: Any = sys.stdin.buffer if file.path is None else stack.enter_context(file.path.open("rb"))
             if not hasattr(stream, "peek") or not (stream.seekable() or stream.isatty()):
-                stream = io.BufferedReader(_FullReads(stream))
+                stream = io.BufferedReader(_Pipe(stream))
             is_plain = _NOT_COMPRESSED.match(stream.peek(_SAMPLE_BYTES))
             unpacked = stream if is_plain else xopen(stream, "rb", threads=0, format=compression)
             yield stream if unpacked is stream else io.BufferedReader(_Unpacked(unpacked, file.name))
@@ -47,20 +49,32 @@ def open_bytes(file: InputFile) -> Iterator[Any]:
         raise OnnxLossError(f"Cannot read {file.name}: {error.strerror or error}.") from error
 
 
-class _FullReads(io.RawIOBase):
-    """Waits until it can fill a buffer. On a pipe itself, `peek` would show only what has arrived so far."""
-
+class _Wrapper(io.RawIOBase):
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
     def readable(self) -> bool:
         return True
 
+
+class _Pipe(_Wrapper):
+    """Gives what has arrived. Only the first read waits, until it has enough for `peek` to tell the format by."""
+
+    def __init__(self, stream: Any) -> None:
+        # A thread that waits in a buffered stream holds its lock, and Python could not close that as it exits.
+        super().__init__(getattr(stream, "raw", stream))
+        self._has_begun = False
+
     def readinto(self, buffer: Any) -> int:
-        return self._stream.readinto(buffer)
+        view = memoryview(buffer)
+        count = last_count = self._stream.readinto(view)
+        while not self._has_begun and last_count and count < len(view) and not _TELLING_LINE.match(view[:count]):
+            count += (last_count := self._stream.readinto(view[count:]))
+        self._has_begun = True
+        return count
 
 
-class _Unpacked(_FullReads):
+class _Unpacked(_Wrapper):
     """Gives one error for those of the decompressors, which share no base class."""
 
     def __init__(self, stream: Any, file_name: str) -> None:

@@ -121,8 +121,10 @@ def _prepared_ahead(model: Model, spec: ScoreSpec, chunks: Iterable[Chunk]) -> I
     with ThreadPoolExecutor(1) as thread:
         waiting: list[tuple[Chunk, Future[PreparedBundles]]] = []
         for chunk in chunks:
-            waiting.append((chunk, thread.submit(contextvars.copy_context().run, prepare, model, spec, chunk.bundles)))
-            if len(waiting) == 2:
+            if chunk.records:
+                in_context = contextvars.copy_context().run
+                waiting.append((chunk, thread.submit(in_context, prepare, model, spec, chunk.bundles)))
+            while len(waiting) > (0 if chunk.ends_in_a_pause else 1):
                 earlier_chunk, prepared = waiting.pop(0)
                 yield earlier_chunk, prepared.result()
         for last_chunk, prepared in waiting:

@@ -1,7 +1,8 @@
 """Cut a corpus into chunks: the records that are packed together, saved together, and sent to one worker.
 
 Chunks depend only on the input, so a resumed or distributed run makes the very same batches. Unfinished runs store
-results by a chunk's index, so a change to these sizes needs a new format of the journal.
+results by a chunk's index, so a change to these sizes needs a new format of the journal. Only a run from
+a pipe to a stream, which stores nothing, also ends a chunk where its input pauses.
 """
 
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ _MOST_BYTES = 2**24  # of all the fields, those that are not scored included
 class Chunk:
     index: int
     records: list[Record]
+    ends_in_a_pause: bool = False  # so the next must not be waited for. It may then have no record.
 
     @property
     def bundles(self) -> list[Bundle]:
@@ -35,8 +37,8 @@ class Chunk:
         return bundles
 
 
-def split(records: Iterable[Record]) -> Iterator[Chunk]:
-    """A group stays in one chunk."""
+def split(records: Iterable[Record | None]) -> Iterator[Chunk]:
+    """A group stays in one chunk. None stands for a pause in the input."""
     chunk = Chunk(0, [])
     characters = size = 0
     enough_characters = _FIRST_CHUNK_CHARACTERS
@@ -44,12 +46,12 @@ def split(records: Iterable[Record]) -> Iterator[Chunk]:
     def is_full() -> bool:
         return characters >= enough_characters or len(chunk.records) >= _MOST_RECORDS or size >= _MOST_BYTES
 
-    for record, ends_bundle in _with_ends_of_bundles(records):
-        chunk.records.append(record)
-        characters += record.characters
-        size += size_in_memory(record.fields)
-        if ends_bundle and is_full():
-            yield chunk
+    for bundle in _whole_bundles(records):
+        chunk.records.extend(bundle)
+        characters += sum(record.characters for record in bundle)
+        size += sum(size_in_memory(record.fields) for record in bundle)
+        if not bundle or is_full():
+            yield Chunk(chunk.index, chunk.records, ends_in_a_pause=not bundle)
             chunk = Chunk(chunk.index + 1, [])
             characters = size = 0
             enough_characters = min(_GROWTH * enough_characters, _MOST_CHARACTERS)
@@ -57,14 +59,22 @@ def split(records: Iterable[Record]) -> Iterator[Chunk]:
         yield chunk
 
 
-def _with_ends_of_bundles(records: Iterable[Record]) -> Iterator[tuple[Record, bool]]:
-    """Only the next record shows that a group has ended. A record outside any group does not wait for it."""
-    waiting = None
+def _whole_bundles(records: Iterable[Record | None]) -> Iterator[list[Record]]:
+    """Only the next record shows that a group has ended. A record outside any group does not wait for it.
+
+    A pause gives an empty list.
+    """
+    group: list[Record] = []
     for record in records:
-        if waiting is not None:
-            yield waiting, not record.continues_group
-        waiting = None if record.group is None else record
-        if waiting is None:
-            yield record, True
-    if waiting is not None:
-        yield waiting, True
+        if record is None:
+            yield []
+            continue
+        if group and not record.continues_group:
+            yield group
+            group = []
+        if record.group is None:
+            yield [record]
+        else:
+            group.append(record)
+    if group:
+        yield group

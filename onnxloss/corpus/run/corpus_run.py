@@ -9,7 +9,7 @@ from onnxloss.corpus import figures
 from onnxloss.corpus.figures import Figures, ScoredRecord
 from onnxloss.corpus.read.reader import Reader
 from onnxloss.corpus.read.records import Record
-from onnxloss.corpus.run import chunk_scoring, chunks
+from onnxloss.corpus.run import chunk_scoring, chunks, pauses
 from onnxloss.corpus.run.chunk_scoring import ScoredChunks
 from onnxloss.corpus.run.chunks import Chunk
 from onnxloss.corpus.run.selection import NO_CUT, Filter, Standing
@@ -100,9 +100,11 @@ class CorpusRun:
 
 def to_stream(run: CorpusRun, emit: Emit) -> Summary:
     """Hand over each record as soon as its chunk is scored."""
+    may_pause = run.ray_address is None and not all(file.can_be_read_twice for file in run.reader.inputs)
+    records = pauses.with_pauses(run.reader) if may_pause else run.reader
     with contextlib.closing(Tally(run.filter)) as tally:
         with progress.bar("Scoring rows", None, run.show_progress) as advance:
-            for chunk, results in run.score(chunks.split(run.reader), tally, advance):
+            for chunk, results in run.score(chunks.split(records), tally, advance):
                 for record, result in zip(chunk.records, results, strict=True):
                     for row in run.output_rows(record, result, number=tally.summary.rows):
                         emit(row)

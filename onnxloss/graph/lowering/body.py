@@ -7,7 +7,7 @@ Inputs, of which a body has those that it needs (runtime/batch.py gives their me
     one_text_a_row             bool [1], on a GPU; see graph/lowering/gpu_attention.py
     query_blocks               int64 [blocks, queries]; see graph/lowering/bounded_attention.py
     attention blocks           where it runs in blocks; see runtime/blocks.py
-    past state                 for generation; see graph/lowering/past_attention.py
+    past state                 for generation and the server; see graph/lowering/past_attention.py
     embeddings                 which stay on disk; see `EmbeddingTable`
 
 A model that is not causal takes its core's inputs, and those of each `TokenSet`.

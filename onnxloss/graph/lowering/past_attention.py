@@ -1,8 +1,9 @@
 """Attention in which each row goes on from tokens that were run before, in standard operators.
 
-The body takes each layer's earlier keys and values, [rows, kv_heads, capacity, size], and PAST_LENGTHS, int64 [rows]:
-how many of a row's are in use. Its `depths` count those too. A token sees all of its row's past, as far back as its
-layer's span goes, and its own ancestors in the batch.
+The body takes each layer's earlier keys and values, [rows, kv_heads, capacity, size], and PAST_PLACES, which is
+int64 [3, rows, capacity]: a start, an end and a depth for each earlier token. The token in column i sees it when
+start <= i < end, as far back as its layer's span goes. So the texts of one row may each have a past of their own, or
+share one. A token also sees its own ancestors in the batch, and its depth counts both kinds.
 
 The body gives only the batch's own keys and values, and runtime/past.py files them. The scores for the past and for
 the batch are computed apart, so that no step copies the past.
@@ -14,7 +15,7 @@ import onnx_ir as ir
 
 from onnxloss.graph import attention, marks
 from onnxloss.graph.attention import Attention, Trees
-from onnxloss.graph.contract import PAST_LENGTHS, PastTensor, Span
+from onnxloss.graph.contract import PAST_PLACES, PastTensor, Span
 from onnxloss.graph.lowering import rotations
 from onnxloss.graph.ops import END, FLOAT, INT64, Ops
 
@@ -24,7 +25,7 @@ class PastInputs:
 
     def __init__(self, op: Ops) -> None:
         self._op = op
-        self.lengths = op.input(PAST_LENGTHS, INT64, ["batch"])
+        self.places = op.input(PAST_PLACES, INT64, [3, "batch", "capacity"])
         self.tensors: list[PastTensor] = []
         self.inputs: dict[ir.Value, ir.Value] = {}  # by the traced value
 
@@ -46,12 +47,11 @@ def lower(op: Ops, fuse_rotations: bool) -> tuple[list[PastTensor], int]:
     @functools.cache
     def bias(span: Span) -> ir.Value:
         """[rows, 1, queries, capacity + queries]"""
-        depths = op.unsqueeze(op.arange(op.sizes(next(iter(past.inputs.values())), 2)), 0)
-        is_in_use = op.unsqueeze(op.Less(depths, op.unsqueeze(past.lengths, 1)), 1)
+        starts, ends, depths = (op.Gather(past.places, index) for index in range(3))
+        columns = op.unsqueeze(trees.columns, 0, 2)
+        is_seen = op.And(op.GreaterOrEqual(columns, op.unsqueeze(starts, 1)), op.Less(columns, op.unsqueeze(ends, 1)))
         of_batch = op.unsqueeze(attention.to_bias(op, trees.visible(op, trees.columns, span)), 1)
-        of_past = attention.mask_to_bias(op, is_in_use, span, trees.depths, depths)
-        of_past = op.Expand(of_past, op.join(op.sizes(of_batch, 0, 1, 2), [1]))
-        return op.Concat(of_past, of_batch, axis=3)
+        return op.Concat(attention.mask_to_bias(op, is_seen, span, trees.depths, depths), of_batch, axis=3)
 
     def lower_layer(op: Ops, node: ir.Node) -> ir.Value:
         layer = Attention.of(node)

@@ -3,13 +3,13 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 from onnxloss.errors import OnnxLossError, check_count
 from onnxloss.notices import refuse_unless_allowed
 from onnxloss.scoring.generation.decoding import Decoding
+from onnxloss.scoring.generation.stopping import Stopping
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.model_config import GREEDY_DEFAULTS, SAMPLING_DEFAULTS
 
@@ -20,23 +20,6 @@ _APPLIED = (
 # None of these changes a text of one beam.
 _HARMLESS = ("use_cache", "cache_implementation", "pad_token_id", "early_stopping", "length_penalty")
 _OTHER_DEFAULTS = {"num_return_sequences": 1, "presence_penalty": 0, "frequency_penalty": 0}
-_TOKENS_AROUND_A_STOP = 4  # those of a character that is cut in two
-
-
-@dataclass(frozen=True)
-class Stopping:
-    tokenizer: Tokenizer
-    ids: list[int]
-    texts: list[str]
-
-    def __call__(self, new_ids: list[int]) -> bool:
-        """Only a stop that the last id completes is new, and each id that helps to spell it has a byte of it."""
-        reach = max((len(text.encode(errors="replace")) for text in self.texts), default=0) + _TOKENS_AROUND_A_STOP
-        return new_ids[-1] in self.ids or (self._spell_a_stop(new_ids[-reach:]) and self._spell_a_stop(new_ids))
-
-    def _spell_a_stop(self, ids: list[int]) -> bool:
-        text = self.tokenizer.decode(ids)
-        return any(stop in text for stop in self.texts)
 
 
 def stopping(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> Stopping:

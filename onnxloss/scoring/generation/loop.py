@@ -14,7 +14,7 @@ from onnxloss.scoring.engine import Engine, joined
 from onnxloss.scoring.generation.cache import Cache
 from onnxloss.scoring.generation.decoding import Decoding
 from onnxloss.scoring.generation.text import Text
-from onnxloss.scoring.request import Request, check_ids
+from onnxloss.scoring.request import check_ids
 
 _AT_ONCE_WITHOUT_A_CACHE = 8
 _TRIAL_LENGTHS = (70, 41)  # tokens; the second is a beginning of the first
@@ -29,7 +29,7 @@ def generate(engine: Engine, texts: Sequence[Text]) -> Iterator[int]:
     # In this order, prompts with a common beginning are neighbours.
     waiting = deque(sorted((text for text in texts if not text.is_finished), key=lambda text: text.ids))
     if waiting:
-        steps = _with_a_cache if _can_cache(engine, waiting[0].ids) else _without_a_cache
+        steps = _with_a_cache if can_cache(engine, waiting[0].ids) else _without_a_cache
         yield from (index_of[text] for text in steps(engine, waiting))
 
 
@@ -55,9 +55,7 @@ def _without_a_cache(engine: Engine, waiting: deque[Text]) -> Iterator[Text]:
 
 
 def _predict_from_the_start(engine: Engine, texts: Sequence[Text]) -> TargetValues:
-    any_target = np.array([0])
-    requests = [Request(np.array(text.ids), np.array([len(text.ids) - 1]), any_target) for text in texts]
-    return joined(engine.answer(requests, LOG_PROBS))
+    return joined(engine.answer([text.next_request() for text in texts], LOG_PROBS))
 
 
 def _extend(texts: Sequence[Text], predictions: TargetValues) -> list[Text]:
@@ -67,13 +65,13 @@ def _extend(texts: Sequence[Text], predictions: TargetValues) -> list[Text]:
     return [text for text in texts if text.is_finished]
 
 
-def _can_cache(engine: Engine, some_ids: list[int]) -> bool:
+def can_cache(engine: Engine, some_ids: list[int]) -> bool:
     """Packing, once proved, shows that tokens meet only in attention, and that their columns do not matter."""
     if not engine.runner.manifest.capabilities.packed:
         return False
     fault = _fault_on_device(engine, some_ids) if engine.runner.backend.is_device else None
     if fault is not None:
-        warn(f"{engine.runner.backend.title} failed its trial with a cache, so generation is slow: {fault}")
+        warn(f"{engine.runner.backend.title} failed its trial with a cache, so it goes without, which is slow: {fault}")
     return fault is None
 
 

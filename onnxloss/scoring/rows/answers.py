@@ -89,7 +89,5 @@ def _question(engine: Engine, tokenizer: Tokenizer, options: ScoreOptions) -> Qu
         raise OnnxLossError(f"--top-k is past the model's vocabulary. Use {facts.vocab_size:,} or less.")
     if options.word_boundary:
         token_sets = word_boundary.token_sets(tokenizer, facts.eos_token_id)
-    else:
-        token_sets = np.ones((facts.vocab_size, 1), np.float32)
-    reduction = Reduction.EVERYTHING if options.rank or options.word_boundary else Reduction.DISTRIBUTION
-    return Question(reduction, options.top_k or 1, token_sets)
+        return Question(Reduction.EVERYTHING, options.top_k or 1, token_sets)
+    return Question(Reduction.RANKED if options.rank else Reduction.DISTRIBUTION, options.top_k or 1)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 from html.parser import HTMLParser
 
@@ -12,9 +11,9 @@ import torch
 
 from onnxloss.checks.pages import passages
 from support import corpora, truth
+from support.chromium import BROWSER
 
 HOSTILE = '</p><script>document.title = "ran"</script><img src=x onerror="alert(1)"> &amp; é'
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 
 
 class Document(HTMLParser):

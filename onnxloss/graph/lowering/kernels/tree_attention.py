@@ -33,7 +33,7 @@ def lower(op: Ops, with_past: bool) -> list[PastTensor]:
             inputs += [
                 past.of(layer.key, swap_heads_and_sequence(op, keys), layer.kv_heads, layer.head_size),
                 past.of(layer.value, layer.value, layer.kv_heads, layer.value_size),
-                past.lengths,
+                past.places,
             ]
         return op.kernel("TreeAttention", *inputs)[0]
 

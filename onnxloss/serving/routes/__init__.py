@@ -1,0 +1,1 @@
+"""What each route takes and gives. These functions know nothing of HTTP but its errors."""

@@ -1,0 +1,1 @@
+"""HTTP, with Starlette. Start with app.py."""

@@ -1,0 +1,1 @@
+"""Run the rows of all clients together, a step at a time. Start with scheduler.py."""
