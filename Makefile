@@ -7,6 +7,7 @@ OPTIMUM ?= .venv-optimum
 GENAI ?= .venv-genai
 LOWEST ?= .venv-lowest
 NATIVE ?= .venv-cpp
+LLAMA_SERVER ?= .venv-llama-server
 VULKAN ?= .venv-vulkan
 JOBS ?= 2
 STANDIN = build/standin
@@ -35,7 +36,7 @@ environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compil
 
 .PHONY: demo test test-slow kernels headers standin openvino lint test-train test-cuda test-cuda-here test-webgpu test-lowest test-makers \
 	test-install test-docs test-tokenizers test-large test-8b test-deploy lint-workflow \
-	bench bench-more bench-memory bench-int8 bench-precisions bench-quantised bench-train bench-dry-run architectures architectures-webgpu reproduce
+	bench bench-more bench-memory bench-int8 bench-precisions bench-quantised bench-serve bench-train bench-dry-run architectures architectures-webgpu reproduce
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/onnxloss export gpt2
@@ -154,6 +155,9 @@ bench-precisions: $(VENV)/.dev
 bench-quantised: $(VENV)/.dev
 	$(BENCH).quantised
 
+bench-serve: $(VENV)/.dev $(LLAMA_SERVER)/.ready
+	LLAMA_SERVER_PYTHON=$(abspath $(LLAMA_SERVER))/bin/python $(BENCH).serving speed memory
+
 bench-train: $(TRAIN)/.ready
 	PYTHONPATH=tests $(TRAIN)/bin/python -m benchmarks.training
 
@@ -234,6 +238,10 @@ $(GENAI)/.ready:
 
 $(NATIVE)/.ready:
 	micromamba create --yes --quiet --prefix $(abspath $(NATIVE)) --override-channels -c conda-forge onnxruntime-cpp && touch $@
+
+$(LLAMA_SERVER)/.ready:
+	micromamba create --yes --quiet --prefix $(abspath $(LLAMA_SERVER)) --override-channels -c conda-forge \
+		"llama.cpp=*=cpu*" llama-cpp-python python=3.11 && touch $@
 
 $(VULKAN)/.ready:
 	micromamba create --yes --quiet --prefix $(abspath $(VULKAN)) --override-channels -c conda-forge mesa-lavapipe libvulkan-loader && touch $@

@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 from onnxloss.checks.parity.cases import PROSE
-from support import llama_cpp
+from support import llama_cpp, servers
 
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"^```(sh|python)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
@@ -28,6 +28,7 @@ NUMBER = re.compile(r"[-+]?\d+(?:,\d{3})*(?:\.\d+)?(?:e-\d+)?")
 TIMING = re.compile(r"\d s\b|a second")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 QUICK = ("README.md", "graph.md", "python.md", "score.md", "surprisal.md")  # they need only gpt2
+USUAL_URL = "http://127.0.0.1:8000"
 QUESTION = {
     "id": "1",
     "question": "What melts in the sun?",
@@ -116,11 +117,16 @@ def says_the_same(shown, printed, checks_numbers):
         if SNIPPET.search(page.read_text())
     ],
 )
-def test_each_snippet_prints_what_its_page_shows(page, home):
+def test_each_snippet_prints_what_its_page_shows(page, home, request):
     if page.name == "release-gates.md":
         make_quantised_smols(home)
+    url = USUAL_URL
     for language, code, shown in SNIPPET.findall(page.read_text()):
-        status, stdout, stderr = run(language, code, home)
+        if serve := re.search("^onnxloss serve (.*)", code, re.MULTILINE):  # it runs on, at a port that is free
+            request.addfinalizer((stack := contextlib.ExitStack()).close)
+            url = stack.enter_context(servers.serving(*serve[1].split())).url
+            continue
+        status, stdout, stderr = run(language, code.replace(USUAL_URL, url), home)
         print(code, stdout, stderr, sep="\n")
         assert status == 0
         shown_lines, printed_lines = shown.splitlines(), [*stdout.splitlines(), *stderr.splitlines()]
