@@ -1,4 +1,4 @@
-"""The most that one request may ask, and all of them together. docs/serving.md lists these."""
+"""The most that one request may ask, and all of them together. docs/server.md lists these."""
 
 import re
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ BODY_BYTES = 2**23
 NESTING = 64
 LISTS_AND_OBJECTS = 2**16
 TOKENS = 2**19  # in all the texts of a request
+READ_TOKENS = 2**21  # in all its windows, which may overlap
 ROWS = 2**16  # texts, windows of a text, or masked copies of one
 LOG_PROBS = 2**24  # in a reply; see `BYTES_OF_A_LOG_PROB`
 OBJECTS = 2**20  # tokens and alternatives in the lists of /score

@@ -34,15 +34,15 @@ class Service:
         self.started = int(time.time())
         self.end_ids = _end_ids(model)
         runner = model.engine.runner
+        step_tokens = max(model.engine.layout.batch_tokens // _STEPS_IN_A_BATCH, 1) * runner.batches_at_once
         new_step: Callable[[int], Step]
         if self.cache_bytes and can_cache(model.engine, list(range(min(model.engine.facts.input_vocab_size, 100)))):
             runner = runner.with_past()
-            new_step = Cache(runner, self.metrics, self.cache_bytes).new_step
+            new_step = Cache(runner, self.metrics, self.cache_bytes, step_tokens).new_step
         else:
             self.cache_bytes = 0
             new_step = functools.partial(PlainStep, runner, self.metrics)
         runner.open()
-        step_tokens = max(model.engine.layout.batch_tokens // _STEPS_IN_A_BATCH, 1) * runner.batches_at_once
         self.scheduler = Scheduler(new_step, step_tokens)
         self._held_bytes: dict[Visit, int] = {}
         self._lock = threading.Lock()

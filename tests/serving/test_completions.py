@@ -1,5 +1,7 @@
 """OpenAI's routes, against PyTorch."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -81,6 +83,15 @@ def test_greedy_text_is_transformers(served, chat, flags, penalty):
         assert as_ids(choice["logprobs"]["tokens"]) == expected
         losses = truth.losses(chat.torch, ids + expected)[len(ids) - 1 :]
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(-losses, abs=1e-4)
+
+
+def test_ids_spell_what_the_tokenizer_decodes(server, chat):
+    for ids in (chat.words("caf\ufffd").input_ids, chat.words("a\ufffd\ufffd the 😀").input_ids[:-1]):
+        assert server.complete(ids, echo=True, max_tokens=0)["choices"][0]["text"] == chat.words.decode(ids)
+    body = {"messages": MESSAGES, "temperature": 5, "seed": 1, "max_tokens": 40, "logprobs": True}
+    (choice,) = server.post("/v1/chat/completions", **body)["choices"]
+    text = b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"]["content"]).decode(errors="replace")
+    assert re.sub("<(unk|/?s)>", "", text) == choice["message"]["content"]
 
 
 def test_a_text_ends_before_its_stop(server, chat):

@@ -43,6 +43,14 @@ def test_a_conversation(server, chat):
     assert result["nll"] == pytest.approx(truth.losses(chat.torch, ids).sum(), abs=1e-3)
 
 
+def test_the_default_window_is_no_wider_than_the_server_reads(served, gpt2):
+    server, ids = served(gpt2.folder, "--max-length", 32), gpt2.words(TEXTS[3]).input_ids
+    windows = [ids[start : start + 32] for start in range(0, len(ids) - 1, 31)]
+    (result,) = server.post("/score", texts=TEXTS[3], stride=31)["results"]
+    assert result["nll"] == pytest.approx(sum(truth.losses(gpt2.torch, own).sum() for own in windows), abs=1e-3)
+    assert "--max-length" in server.post("/score", 400, texts=TEXTS[3], window=40)["message"]
+
+
 def test_a_masked_model(served, bert):
     server, ids = served(bert.folder), np.array(bert.words(TEXTS[0]).input_ids)
     is_masked = np.eye(len(ids), dtype=bool)[1:-1]

@@ -41,7 +41,7 @@ def runner(gpt2):
 @contextlib.contextmanager
 def working(runner, cache_bytes=2**24, step_tokens=256):
     """Gives the cache, and a function that submits tickets so that one step finds them all."""
-    cache = Cache(runner, Metrics(), cache_bytes)
+    cache = Cache(runner, Metrics(), cache_bytes, step_tokens)
     scheduler = Scheduler(cache.new_step, step_tokens)
 
     def submit(*query_lists):
@@ -138,6 +138,18 @@ def test_a_short_request_passes_long_ones(runner, cache_bytes):
     assert order and not any(order)
 
 
+def test_a_request_of_a_few_steps_does_not_wait_for_a_long_one_that_fills_the_cache(gpt2, runner):
+    def go_on(_):
+        steps.append(brief.is_over)
+        return Request.next_tokens(np.arange(3, 5 + len(steps))) if len(steps) < 100 else None
+
+    steps, brief = [], scoring(range(200, 290))
+    with working(runner, cache_bytes=1, step_tokens=32) as (_, submit):
+        wait(submit([Query(Request.next_tokens(np.arange(3, 5)), LOSS, go_on, growth=100)], [brief]))
+    assert steps.index(True) < 6
+    assert_right(gpt2, brief)
+
+
 def test_a_cancelled_request_stops_being_computed(runner):
     has_begun, may_go_on = threading.Event(), threading.Event()
 
@@ -151,7 +163,7 @@ def test_a_cancelled_request_stops_being_computed(runner):
         assert has_begun.wait(60) and ticket.done.cancel()
         may_go_on.set()
         wait(submit([scoring([1, 2, 3])]))
-    assert count(cache, "tokens_computed") < 100 and not cache.bookings
+    assert count(cache, "tokens_computed") < 100 and not cache.bookings.queries
 
 
 @pytest.mark.parametrize("fault", ["nan", "error"])

@@ -1,5 +1,6 @@
 """Text to ids as `tokenizer(text)` does in transformers, without the settings that are meant for training."""
 
+import codecs
 import copy
 import functools
 import json
@@ -25,6 +26,11 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")  # how SentencePiece names a by
 _CONTINUATION_BYTES = range(0x80, 0xC0)  # in UTF-8, all but the first byte of a character
 # How a byte-level vocabulary writes those: printable bytes as themselves, and the others from U+0122 on.
 _BYTE_LEVEL_CONTINUATIONS = re.compile("[\u00a1-\u00ac\u00ae-\u00bf\u0122-\u0143]*")
+_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_BY_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE_BYTES)), start=0x100)
+}
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def switch_off_training_settings(backend: tokenizers.Tokenizer) -> None:
@@ -196,8 +202,7 @@ class Tokenizer:
     def text_of(self, token_id: int) -> str:
         """What it adds to a text. A token that holds only part of a character gives U+FFFD, as in transformers."""
         if token_id not in self._texts:
-            letter = self.split("a").ids.tolist()
-            self._texts[token_id] = self.decode([*letter, token_id]).removeprefix(self.decode(letter))
+            self._texts[token_id] = self.decode([*self._letter, token_id]).removeprefix(self.decode(self._letter))
         return self._texts[token_id]
 
     def spell(self, text: str, tokens: Tokens) -> Iterator[str]:
@@ -206,15 +211,36 @@ class Tokenizer:
         for token_id, is_added, start, stop in zip(tokens.ids, tokens.is_added, cuts, cuts[1:], strict=False):
             yield self.name_of(token_id) if is_added else text[start:stop]
 
-    def spellings(self, ids: np.ndarray) -> list[str]:
-        """`spell` for ids without their text: what each adds when they are decoded."""
-        spellings, stream = [], tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+    def bytes_of(self, token_id: int) -> bytes:
+        """Those that it adds to a text in UTF-8, which may be only a part of a character."""
+        text, name = self.text_of(token_id), self.name_of(token_id)
+        if "\ufffd" in text and (byte := _FALLBACK_BYTE.fullmatch(name)) is not None:
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and self._is_byte_level and _BYTE_BY_CHARACTER.keys() >= set(name):
+            return bytes(map(_BYTE_BY_CHARACTER.__getitem__, name))
+        return text.encode()
+
+    def spellings(self, ids: np.ndarray, goes_on: bool = False, is_finished: bool = False) -> list[str]:
+        """`spell` for ids without their text: what each adds when they are decoded.
+
+        If they go on from other text, the first keeps its space. If they are finished, so is a character that they
+        cut short: it is U+FFFD. A stream would hold back such bytes, and all that follows them, so it gets none.
+        """
+        characters = _Utf8Decoder("replace")
+        spellings: list[str] = []
+        stream = None if goes_on else tokenizers.decoders.DecodeStream(skip_special_tokens=False)
         for token_id in ids.tolist():
-            try:
-                spellings.append(stream.step(self._backend, token_id) or "")
-            except Exception:  # a stray byte has spoilt characters that were spelt already
-                spellings.append("\ufffd")
-                stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+            if "\ufffd" in self.text_of(token_id):
+                spellings.append(characters.decode(self.bytes_of(token_id)))
+                stream = None
+                continue
+            if stream is None:
+                if unfinished := characters.decode(b"", final=True):
+                    spellings[-1] += unfinished
+                stream = tokenizers.decoders.DecodeStream(self._letter, skip_special_tokens=False)
+            spellings.append((self.name_of(token_id) and stream.step(self._backend, token_id)) or "")
+        if is_finished and spellings:
+            spellings[-1] += characters.decode(b"", final=True)
         return spellings
 
     def bytes_of_cut_character(self, ids: np.ndarray) -> int:
@@ -232,6 +258,14 @@ class Tokenizer:
             if length < len(name):
                 break
         return count
+
+    @functools.cached_property
+    def _letter(self) -> list[int]:
+        """To decode other ids after, since a text's first token may lose its space."""
+        try:
+            return self.split("a").ids.tolist()
+        except OnnxLossError:  # it knows no letters
+            return []
 
     @functools.cached_property
     def _is_byte_level(self) -> bool:

@@ -47,77 +47,80 @@ class Figures:
     top_log_probs: np.ndarray
 
 
-@dataclass
+@dataclass(frozen=True)
+class Questions:
+    """Where one can serve twice, they are equal, and it is asked once."""
+
+    for_echo: Question | None
+    for_ranks: Question | None
+    for_new: Question
+
+
+@dataclass(frozen=True)
 class Choice:
     prompt: Prompt
     text: Text
     stopping: Stopping
+    questions: Questions
+    of_prompt: dict[object, TargetValues]  # by `Question.key`, for its tokens after the first. Its choices share this.
     new_figures: list[Figures] = field(default_factory=list)
-    # For the prompt's tokens after the first. The choices of one prompt share these dicts.
-    echoed: TargetValues = field(default_factory=dict)
-    ranked: TargetValues = field(default_factory=dict)
+
+    @property
+    def echoed(self) -> TargetValues:
+        return self._values_for(self.questions.for_echo)
+
+    @property
+    def ranked(self) -> TargetValues:
+        return self._values_for(self.questions.for_ranks)
+
+    def _values_for(self, question: Question | None) -> TargetValues:
+        return {} if question is None else self.of_prompt.get(question.key, {})
 
 
 def answer(visit: Visit, given: Sequence[Prompt], body: bodies.Generating, wishes: Wishes) -> list[Choice]:
     """`n` choices for each prompt, one prompt after another."""
     service = visit.service
-    for_echo, for_ranks = _questions(service, body, wishes)
+    questions = _questions(service, body, wishes)
     decoding = Decoding(body.repetition_penalty, body.temperature, max(body.top_k, 0), body.top_p)
-    for_new = LOG_PROBS
-    if not body.temperature and body.repetition_penalty == 1:  # the likeliest id is all that is needed
-        top_k = max(wishes.logprobs or 0, 1)
-        others = (own for own in (for_echo, for_ranks) if own is not None and own.top_k >= top_k)
-        for_new = next(others, Question(Reduction.DISTRIBUTION, top_k))
     stop_texts = [body.stop] if isinstance(body.stop, str) else body.stop
-    stopping = Stopping(visit.tokenizer, service.end_ids, list(filter(None, stop_texts)))
+    stopping = Stopping(visit.tokenizer, service.end_ids, list(filter(None, stop_texts)), goes_on=True)
 
     counts = [_new_token_count(service, prompt, wishes) for prompt in given]
     _hold_room(visit, given, counts, body, wishes)
     choices, queries = [], []
     for prompt, most_new in zip(given, counts, strict=True):
         seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
-        texts = (Text(prompt.ids.tolist(), most_new, decoding, stopping, (seed, number)) for number in range(body.n))
-        first = Choice(prompt, next(texts), stopping)
-        own = [first, *(dataclasses.replace(first, text=text, new_figures=[]) for text in texts)]
-        if for_echo is for_ranks:
-            for choice in own:
-                choice.ranked = first.echoed
-        wanted = [(for_echo, first.echoed)] + [(for_ranks, first.ranked)] * (for_ranks is not for_echo)
-        queries += _queries(service, own, [item for item in wanted if item[0] is not None], for_new, wishes)  # type: ignore[misc]
+        texts = [Text(prompt.ids.tolist(), most_new, decoding, stopping, (seed, number)) for number in range(body.n)]
+        of_prompt: dict[object, TargetValues] = {}
+        own = [Choice(prompt, text, stopping, questions, of_prompt) for text in texts]
+        queries += _queries(service, own, wishes)
         choices += own
     visit.answer(queries)
     return choices
 
 
-def _queries(
-    service: Service,
-    choices: Sequence[Choice],
-    of_prompt: Sequence[tuple[Question, TargetValues]],
-    for_new: Question,
-    wishes: Wishes,
-) -> list[Query]:
-    """For the choices of one prompt. Each answer about the prompt goes into the dict beside its question."""
-    ids, is_generated = choices[0].prompt.ids, not choices[0].text.is_finished
-    queries, asked_with_first = [], None
-    for question, values in of_prompt if len(ids) > 1 else ():
-        if is_generated and question is for_new:  # a model without a cache then reads the prompt only once
-            asked_with_first = values
-        else:
-            queries.append(Query(Request.next_tokens(ids), question, values.update))
-    for choice in choices if is_generated else ():
-        queries.append(_generating(service, choice, for_new, wishes, asked_with_first))
-        asked_with_first = None
-    return queries
+def _queries(service: Service, choices: Sequence[Choice], wishes: Wishes) -> list[Query]:
+    """For the choices of one prompt."""
+    first, *others = choices
+    ids, questions = first.prompt.ids, first.questions
+    about_prompt = {own.key: own for own in (questions.for_echo, questions.for_ranks) if own and len(ids) > 1}
+    generating = []
+    if not first.text.is_finished:
+        # Where one question serves for the prompt and for what follows, a model without a cache reads it only once.
+        with_prompt = about_prompt.pop(questions.for_new.key, None) is not None
+        generating = [_generating(service, first, wishes, with_prompt)]
+        generating += [_generating(service, choice, wishes, with_prompt=False) for choice in others]
+    request = Request.next_tokens(ids)
+    scoring = [Query(request, own, first.of_prompt.setdefault(key, {}).update) for key, own in about_prompt.items()]
+    return scoring + generating
 
 
-def _generating(
-    service: Service, choice: Choice, question: Question, wishes: Wishes, of_prompt: TargetValues | None
-) -> Query:
-    text = choice.text
+def _generating(service: Service, choice: Choice, wishes: Wishes, with_prompt: bool) -> Query:
+    text, question = choice.text, choice.questions.for_new
 
     def extend(values: TargetValues) -> Request | None:
-        if of_prompt is not None and not text.new_ids:
-            of_prompt.update({name: array[:-1] for name, array in values.items()})
+        if with_prompt and not text.new_ids:
+            choice.of_prompt[question.key] = {name: array[:-1] for name, array in values.items()}
         if question is LOG_PROBS:
             text.extend(values["log_probs"][-1], values["log_total"][-1])
         else:
@@ -129,7 +132,7 @@ def _generating(
         check_ids(np.array(text.ids), service.model.engine.facts.input_vocab_size)
         return text.next_request()
 
-    return Query(text.next_request(None if of_prompt is None else 0), question, extend, growth=text.most_left - 1)
+    return Query(text.next_request(0 if with_prompt else None), question, extend, growth=text.most_left - 1)
 
 
 def _of_new_token(token_id: int, values: TargetValues, top_k: int) -> Figures:
@@ -142,8 +145,7 @@ def _of_new_token(token_id: int, values: TargetValues, top_k: int) -> Figures:
     return Figures(float(log_probs[token_id]), top_ids, log_probs[top_ids])
 
 
-def _questions(service: Service, body: bodies.Generating, wishes: Wishes) -> tuple[Question | None, Question | None]:
-    """About the prompt: for `echo`, and for `prompt_logprobs`. Where one can serve both, they are the same."""
+def _questions(service: Service, body: bodies.Generating, wishes: Wishes) -> Questions:
     vocab_size = service.model.engine.facts.vocab_size
     for name, top_k in (("logprobs", wishes.logprobs), ("prompt_logprobs", body.prompt_logprobs)):
         if (top_k or 0) > vocab_size:
@@ -160,7 +162,11 @@ def _questions(service: Service, body: bodies.Generating, wishes: Wishes) -> tup
             notices.tell("temperature", message)
         elif for_echo is not None:
             for_echo = for_ranks = dataclasses.replace(for_ranks, top_k=max(for_echo.top_k, for_ranks.top_k))
-    return for_echo, for_ranks
+    if body.temperature or body.repetition_penalty != 1:
+        return Questions(for_echo, for_ranks, LOG_PROBS)
+    top_k = max(wishes.logprobs or 0, 1)  # greedy decoding needs only the likeliest id
+    wide_enough = (own for own in (for_echo, for_ranks) if own is not None and own.top_k >= top_k)
+    return Questions(for_echo, for_ranks, next(wide_enough, Question(Reduction.DISTRIBUTION, top_k)))
 
 
 def _new_token_count(service: Service, prompt: Prompt, wishes: Wishes) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxloss import notices
 from onnxloss.scoring.tasks.task import GENERATION
-from onnxloss.scoring.text.tokenizer import Tokenizer
+from onnxloss.scoring.text.tokenizer import NoTokenizer, Tokenizer
 from onnxloss.serving import limits
 from onnxloss.serving.errors import HttpError
 from onnxloss.serving.routes import bodies, choices, prompts, spelling
@@ -25,6 +25,10 @@ _IMPOSSIBLE = -9999.0  # what both write for a probability of 0, since JSON has 
 def complete(visit: Visit, body: bodies.Completion) -> Lazy:
     """Log-probabilities of prompts, and the text that follows them."""
     _refuse_other_tasks(visit)
+    if body.stop:
+        visit.tokenizer.ensure_reads_text()
+    if isinstance(visit.tokenizer, NoTokenizer):
+        body.return_tokens_as_token_ids = True
     wishes = Wishes(body.max_tokens, _DEFAULT_MAX_TOKENS, body.logprobs, body.echo)
     answered = choices.answer(visit, prompts.of_completion(visit.service, body), body, wishes)
     written = (_text_choice(visit.tokenizer, body, index, choice) for index, choice in enumerate(answered))
@@ -74,9 +78,8 @@ def _reply(visit: Visit, prefix: str, kind: str, answered: Sequence[Choice], n: 
 
 
 def _text_choice(tokenizer: Tokenizer, body: bodies.Completion, index: int, choice: Choice) -> Lazy:
-    new, finish_reason = spelling.of_new_tokens(tokenizer, choice)
-    needs_prompt = body.echo or body.logprobs is not None
-    whole = spelling.of_prompt(tokenizer, choice).followed_by(new) if needs_prompt else new
+    spelt = spelling.of(tokenizer, choice)
+    whole = spelt.prompt.followed_by(spelt.new)
     logprobs = None
     if body.logprobs is not None:
         shown = slice(0 if body.echo else len(choice.prompt.ids), None)  # as at OpenAI, offsets count the prompt anyway
@@ -96,9 +99,9 @@ def _text_choice(tokenizer: Tokenizer, body: bodies.Completion, index: int, choi
         )
     return Lazy(
         index=index,
-        text=whole.text if body.echo else new.text,
+        text=whole.text if body.echo else spelt.new.text,
         logprobs=logprobs,
-        finish_reason=finish_reason,
+        finish_reason=spelt.finish_reason,
         prompt_logprobs=_prompt_logprobs(tokenizer, body, choice),
     )
 
@@ -127,23 +130,23 @@ def _top_by_name(
 
 
 def _chat_choice(tokenizer: Tokenizer, body: bodies.ChatCompletion, index: int, choice: Choice) -> Lazy:
-    new, finish_reason = spelling.of_new_tokens(tokenizer, choice)
+    spelt = spelling.of(tokenizer, choice)
 
     def entry(token_id: int, text: str, log_prob: float) -> dict[str, Any]:
         token = _by_id(token_id) if body.return_tokens_as_token_ids else text
-        return {"token": token, "logprob": log_prob, "bytes": list(text.encode())}
+        return {"token": token, "logprob": log_prob, "bytes": list(tokenizer.bytes_of(token_id))}
 
     def with_top(token_id: int, text: str, figures: Figures) -> dict[str, Any]:
         alternatives = _alternatives(figures.top_ids, figures.top_log_probs)
         top = [entry(other_id, tokenizer.text_of(other_id), log_prob) for other_id, log_prob in alternatives]
         return entry(token_id, text, _finite(figures.log_prob)) | {"top_logprobs": top}
 
-    content = map(with_top, choice.text.new_ids, new.tokens, choice.new_figures)
+    content = map(with_top, choice.text.new_ids, spelt.new.tokens, choice.new_figures)
     return Lazy(
         index=index,
-        message={"role": "assistant", "content": new.text},
+        message={"role": "assistant", "content": spelt.new.text},
         logprobs=Lazy(content=content) if body.logprobs else None,
-        finish_reason=finish_reason,
+        finish_reason=spelt.finish_reason,
     )
 
 
@@ -151,9 +154,9 @@ def _prompt_logprobs(tokenizer: Tokenizer, body: bodies.Generating, choice: Choi
     """inspect-ai takes the first key of each map for the real token."""
     if (top_k := body.prompt_logprobs) is None:
         return None
+    values = choice.ranked
 
     def of_target(index: int, own_id: int) -> dict[int, Any]:
-        values = choice.ranked
         top = _alternatives(values["top_ids"][index, :top_k], values["top_log_probs"][index, :top_k])
         own = (int(values["rank"][index]), (own_id, _finite(float(values["log_prob"][index]))))
         return {

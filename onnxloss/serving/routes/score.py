@@ -30,14 +30,22 @@ _FIELDS_BY_FLAG = {"--context-field": "contexts"} | {
 
 def score(visit: Visit, body: Any) -> Lazy:
     """A result for each text. The body has the keywords of Model.score."""
-    keywords = msgspec.structs.asdict(body)
+    service, keywords = visit.service, msgspec.structs.asdict(body)
     del keywords["model"]
     texts, contexts = keywords.pop("texts"), keywords.pop("contexts")
     with reworded(_in_our_words):
         options = ScoreOptions(**keywords)
-        _refuse_if_too_large(visit, [texts, contexts], options)
-        model = visit.service.model.through(_Queue(visit, options))
-        return Lazy(results=iter(model.score(texts, contexts=contexts, **keywords)))
+        _refuse_if_too_large(visit, texts, contexts, options)
+        model = service.model.through(_Queue(visit, options))
+        try:
+            results = model.score(texts, contexts=contexts, **keywords)
+        except _TooWideError:  # the default window, which the server's own limit now replaces
+            results = model.score(texts, contexts=contexts, **keywords | {"window": service.max_length})
+    return Lazy(results=iter(results))
+
+
+class _TooWideError(Exception):
+    pass
 
 
 class _Queue(Engine):
@@ -52,11 +60,15 @@ class _Queue(Engine):
         advance: progress.Advance = progress.ignore,
         run_batches: RunBatches | None = None,
     ) -> list[TargetValues]:
+        service, options = self._visit.service, self._options
+        widest = max((len(ids) for request in requests for ids in request.fed()), default=0)
+        if widest > service.max_length and options.window is None:
+            raise _TooWideError
+        if widest > service.max_length:
+            raise prompts.too_long(service, f"a window has {widest}", "window", "Lower window")
+        limits.refuse_past(limits.READ_TOKENS, sum(request.size for request in requests), "tokens in all its windows")
         queries_by_request, row_count = [], 0
         for request in requests:
-            if (length := max(map(len, request.fed()))) > self._visit.service.max_length:
-                fix = f"Set window to {self._visit.service.max_length}"
-                raise prompts.too_long(self._visit.service, f"a window has {length}", "window", fix)
             queries_by_request.append([Query(part, question) for part in request.parts() if part.target_count])
             row_count += len(queries_by_request[-1])
             limits.refuse_past(limits.ROWS, row_count, "windows, or tokens of a masked model")
@@ -77,15 +89,16 @@ class _Queue(Engine):
         self._visit.hold_for_reply(log_probs, objects + row_count * _OBJECTS_OF_A_ROW)
 
 
-def _refuse_if_too_large(visit: Visit, given: list[Any], options: ScoreOptions) -> None:
+def _refuse_if_too_large(visit: Visit, texts: Any, contexts: Any, options: ScoreOptions) -> None:
     """Before any window is made. With small strides, there would be very many."""
     check_count("window", options.window, least=2)
     check_count("stride", options.stride)
-    limits.refuse_past(limits.ROWS, len(given[0]) if isinstance(given[0], list) and not options.ids else 1, "texts")
-    window = options.window or min(visit.service.model.engine.facts.context_length or _USUAL_WINDOW, _USUAL_WINDOW)
+    limits.refuse_past(limits.ROWS, len(texts) if isinstance(texts, list) and not options.ids else 1, "texts")
+    longest = visit.service.max_length
+    window = options.window or (longest if options.ids or options.chat else min(longest, _USUAL_WINDOW))
     stride = options.stride or window // 2
     most = min(limits.TOKENS, limits.ROWS * stride, window + limits.TOKENS * 2 * stride // window)
-    if limits.has_more_tokens(most, visit.tokenizer, given):
+    if limits.has_more_tokens(most, visit.tokenizer, [texts, contexts]):
         limits.refuse_past(most, most + 1, "tokens" if most == limits.TOKENS else "tokens at this window and stride")
 
 

@@ -25,20 +25,26 @@ class Spelling:
         return Spelling(self.text + other.text, self.tokens + other.tokens, self.offsets + offsets)
 
 
-def of_prompt(tokenizer: Tokenizer, choice: Choice) -> Spelling:
-    text, tokens = choice.prompt.text, choice.prompt.tokens
-    if text is None or tokens is None:
-        parts = tokenizer.spellings(choice.prompt.ids)
-        return Spelling("".join(parts), parts, _starts(parts))
-    return Spelling(text, list(tokenizer.spell(text, tokens)), tokens.cuts(len(text))[:-1].tolist())
+@dataclass(frozen=True)
+class Spelt:
+    prompt: Spelling
+    new: Spelling  # its text ends before any stop, and its tokens do not
+    finish_reason: str
 
 
-def of_new_tokens(tokenizer: Tokenizer, choice: Choice) -> tuple[Spelling, str]:
-    """The text ends before any stop. Also returns the `finish_reason`."""
+def of(tokenizer: Tokenizer, choice: Choice) -> Spelt:
+    text, tokens, length = choice.prompt.text, choice.prompt.tokens, len(choice.prompt.ids)
+    if text is None or tokens is None:  # a new token may finish its last character
+        parts = tokenizer.spellings(np.array(choice.text.ids), is_finished=True)
+        prompt, new_parts = Spelling("".join(parts[:length]), parts[:length], _starts(parts[:length])), parts[length:]
+    else:
+        prompt = Spelling(text, list(tokenizer.spell(text, tokens)), tokens.cuts(len(text))[:-1].tolist())
+        new_parts = tokenizer.spellings(np.array(choice.text.new_ids), goes_on=True, is_finished=True)
+    return Spelt(prompt, *_of_new_tokens(tokenizer, choice, new_parts))
+
+
+def _of_new_tokens(tokenizer: Tokenizer, choice: Choice, parts: list[str]) -> tuple[Spelling, str]:
     new_ids, stopping = choice.text.new_ids, choice.stopping
-    # What a token adds depends on those before it: a first one may lose its space, and a character may be unfinished.
-    earlier = choice.prompt.ids if choice.prompt.text is None else tokenizer.split("a").ids
-    parts = tokenizer.spellings(np.concatenate([earlier, new_ids]).astype(np.int64))[len(earlier) :] if new_ids else []
     markers = {*tokenizer.marker_ids, *stopping.ids}
     written = ["" if token_id in markers else part for token_id, part in zip(new_ids, parts, strict=True)]
     text = "".join(written)

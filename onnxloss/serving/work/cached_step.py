@@ -1,8 +1,4 @@
-"""A step with the prefix cache: the body runs for the tokens that it lacks, and the head for the values that it lacks.
-
-A long text takes many steps, so its beginning must stay in the cache meanwhile. It *books* room for all its tokens, and
-waits if the bookings would pass the cache's size. One text can always book. A text that ends within one step need not.
-"""
+"""A step with the prefix cache. The body runs for the tokens that are not there, and the head for the values."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +10,7 @@ from onnxloss.runtime.question import Question
 from onnxloss.runtime.runner import Runner
 from onnxloss.serving.metrics import Metrics
 from onnxloss.serving.work import known_values, tree_batch
+from onnxloss.serving.work.bookings import Bookings
 from onnxloss.serving.work.prefix_tree import Node, PrefixTree
 from onnxloss.serving.work.queries import Query
 
@@ -26,22 +23,22 @@ _FLOAT_BYTES = np.dtype(np.float32).itemsize
 class Cache:
     """What lasts from step to step."""
 
-    def __init__(self, runner: Runner, metrics: Metrics, most_bytes: int) -> None:
+    def __init__(self, runner: Runner, metrics: Metrics, most_bytes: int, step_tokens: int) -> None:
         """`runner` is one `with_past`."""
         self.runner, self.metrics = runner, metrics
-        self.tree = PrefixTree(most_bytes)
-        self.bookings: dict[Query, int] = {}  # bytes
         self.bytes_per_token = sum(tensor.heads * tensor.size for tensor in runner.signature.past) * _FLOAT_BYTES
+        self.tree = PrefixTree(most_bytes)
+        self.bookings = Bookings(most_bytes // self.bytes_per_token, step_tokens)
         metrics.cache_bytes.set_function(lambda: self.tree.bytes)
 
     def new_step(self, size: int) -> "CachedStep":
-        self.tidy()
+        self.tidy()  # some queries may have been given up since the last
         return CachedStep(self, size)
 
-    def tidy(self) -> None:
+    def tidy(self, has_failed: bool = False) -> None:
         self.tree.forget_planned()
-        self.bookings = {query: booked for query, booked in self.bookings.items() if not query.is_over}
-        self.tree.trim(query.request.ids for query in self.bookings)
+        self.bookings.end_step(has_failed)
+        self.tree.trim(query.request.ids for query in self.bookings.queries)
 
 
 class CachedStep:
@@ -50,32 +47,28 @@ class CachedStep:
         self._stops: dict[Query, int] = {}  # how many of each one's ids will have been dealt with
         self._past: set[Node] = set()
         self._past_tokens = self._new_tokens = 0
-        self._earlier_bookings = dict(cache.bookings)
-        self._somebody_waits = False  # for room. Later queries then book none, or it could wait for ever.
 
     def add(self, query: Query, allowance: int) -> tuple[int, bool] | None:
+        """The cost is one for each token that the cache lacks, and for each target that needs only the head."""
         ids, key = query.request.ids[: query.length], query.question.key
         path, length = self._tree.find(ids)
         unasked = [(node, count) for node, count in self._counts(query, path, length) if not node.known.is_asked(key)]
         whole_cost = sum(count for _, count in unasked) + len(ids) - length
-        is_cut = whole_cost > max(allowance, min(_NEVER_CUT, self._size))
-        if (is_cut or query.growth) and not self._book(query):
-            if whole_cost > self._size:
-                return None
-            is_cut = False
-        if not is_cut:
-            allowance = whole_cost
+        if (share := self._share(query, whole_cost, allowance)) is None:
+            return None
 
         cost, stop = 0, length
-        for node, count in unasked:  # these need only the head
-            if cost >= allowance:
+        for node, count in unasked:
+            if cost >= share:
                 stop = node.start
                 break
             cost += count
-        if (wanted := min(allowance - cost, len(ids) - length)) > 0:
+        if (wanted := min(share - cost, len(ids) - length)) > 0:
             new_tokens = self._room_for(wanted, path)
-            if not new_tokens or (new_tokens < wanted and not self._book(query)):
+            if not new_tokens:
                 return None
+            if new_tokens < wanted:  # if that is refused, it may have to start again
+                self._cache.bookings.book(query, whole_cost)
             cost, stop = cost + new_tokens, length + new_tokens
 
         for node, _ in self._counts(query, self._tree.plan(ids[:stop]), stop):
@@ -89,20 +82,18 @@ class CachedStep:
             self._run_body()
             self._run_heads()
         except BaseException:
-            self._cache.bookings = self._earlier_bookings  # or a query could wait for one that stands behind it
+            self._cache.tidy(has_failed=True)
             raise
-        finally:
-            self._cache.tidy()
+        self._cache.tidy()
 
-    def _book(self, query: Query) -> bool:
-        bookings, needed = self._cache.bookings, (query.length + query.growth) * self._cache.bytes_per_token
-        if query not in bookings:
-            fits = not bookings or sum(bookings.values()) + needed <= self._tree.most_bytes
-            if self._somebody_waits or not fits:
-                self._somebody_waits = True
-                return False
-            bookings[query] = needed
-        return True
+    def _share(self, query: Query, whole_cost: int, allowance: int) -> int | None:
+        """How much of a query's work to take on. To leave some for later, it must have booked room in the cache."""
+        fits = whole_cost <= max(allowance, min(_NEVER_CUT, self._size))
+        if fits and not query.growth:
+            return whole_cost
+        if self._cache.bookings.book(query, whole_cost):
+            return whole_cost if fits else allowance
+        return whole_cost if whole_cost <= self._size else None
 
     def _room_for(self, wanted: int, path: Sequence[Node]) -> int:
         """How many of these new tokens the step takes, after this path. It takes some of the first that it is given."""

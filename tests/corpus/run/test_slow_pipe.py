@@ -4,9 +4,11 @@ import json
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
+from onnxloss.corpus.run import pauses
 from support import truth
 
 TEXTS = ["the cat sat", "the dog ran " * 500, "in the park"]  # the second fills a chunk
@@ -38,6 +40,16 @@ def test_each_line_is_answered_as_it_comes(gpt2, header, as_line, flags):
         assert row["nll"] == pytest.approx(truth.losses(gpt2.torch, ids).sum(), abs=1e-4)
         process.stdin.close()
         assert process.stdout.read() == "" and process.wait() == 0
+
+
+def test_a_steady_trickle_is_answered_while_it_lasts():
+    def trickle():
+        for number in range(400):
+            time.sleep(0.002)
+            yield number
+
+    found = list(pauses.with_pauses(trickle()))
+    assert None in found and [item for item in found if item is not None] == list(range(400))
 
 
 def test_it_ends_cleanly_while_its_pipe_is_open(gpt2):
