@@ -36,6 +36,8 @@ MODEL_TYPES = {
     "masked": [name for name in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES if name not in _SEQ2SEQ],
     # The others on that list are decoders that listen to audio.
     "seq2seq": [name for name in _SEQ2SEQ if getattr(transformers.CONFIG_MAPPING[name], "is_encoder_decoder", False)],
+    "classification": list(modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
+    "token-classification": list(modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES),
 }
 
 
@@ -43,7 +45,7 @@ def attempt(task, model_type):
     started = time.monotonic()
     try:
         model = tiny.of_task(task, model_type)
-        ids = torch.arange(3, 23)[None]
+        ids = torch.tensor([[*range(3, 22), 2]])  # some classifiers read the EOS token
         with torch.no_grad():
             model(input_ids=ids, use_cache=False, **{"labels": ids} if task == "seq2seq" else {})
     except Exception as error:
@@ -112,7 +114,7 @@ def write_table(task):
     for name, result in results.items():
         by_state[result["state"]][name] = result
     exported, refused, wrong, unbuilt = by_state.values()
-    shortcuts = ["fused", "packed"] if task == "causal" else []
+    shortcuts = [] if task in ("masked", "seq2seq") else ["fused", "packed"]
     counts = ", ".join(f"{sum(word in r['path'] for r in exported.values())} {word}" for word in shortcuts)
     summary = (
         f"With transformers {transformers.__version__}, {len(results) - len(unbuilt)} {task} model types run as tiny "

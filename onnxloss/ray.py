@@ -41,6 +41,7 @@ class Scorer:
         **options: Any,
     ) -> None:
         self._model = load(model, **{"threads": 1, **options})
+        self._model.engine.task.refuse({"ray.Scorer": True}, "Use `score --ray`")
         self._field = ReadOptions(field=field, chat=chat, ids=ids).text_field
         self._context_field = context_field
         self._options = ScoreOptions(bos=bos, masking=masking, chat=chat, ids=ids, measure=measure)

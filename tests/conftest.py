@@ -38,10 +38,11 @@ def exported(shared):
     """A tiny model, saved as `source` and exported to `folder`. Each is made once, so do not change them."""
 
     @functools.cache
-    def make(model_type="gpt2", add_bos=False, chat=False, task="causal", **options):
-        name = "-".join(map(str, [model_type, task, add_bos, chat, *(f"{k}{v}" for k, v in sorted(options.items()))]))
+    def make(model_type="gpt2", add_bos=False, chat=False, task="causal", head=None, **options):
+        settings = [model_type, task, head, add_bos, chat, *(f"{k}{v}" for k, v in sorted(options.items()))]
+        name = "-".join(map(str, settings))
         changes = {"max_position_embeddings": 512} if chat else CHANGES.get(model_type, {})
-        model = tiny.of_task(task, model_type, **changes)
+        model = tiny.of_task(task, model_type, **changes, **tiny.HEADS.get(head, {}))
         words = tiny.tokenizer(add_bos) if task == "causal" else tiny.tokenizer_for(task)
         words.chat_template = chats.unmarked(chats.HEADERS) if chat else None
         source, folder = shared / f"{name}-source", shared / name
@@ -88,6 +89,24 @@ def bert(exported):
 @pytest.fixture(scope="session")
 def t5(exported):
     return exported("t5", task="seq2seq")
+
+
+@pytest.fixture(scope="session")
+def classifier(exported):
+    """A tiny BERT that gives a text one of three classes."""
+    return exported("bert", task="classification")
+
+
+@pytest.fixture(scope="session")
+def tagger(exported):
+    """A tiny DistilBERT that gives each token one of three classes."""
+    return exported("distilbert", task="token-classification")
+
+
+@pytest.fixture(scope="session")
+def reward(exported):
+    """A tiny Llama with a chat template, that gives a text one number."""
+    return exported("llama", task="classification", head="reward", chat=True)
 
 
 @pytest.fixture

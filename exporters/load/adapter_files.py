@@ -9,18 +9,15 @@ import torch
 
 from onnxloss.errors import OnnxLossError, first_line, require
 from onnxloss.exporters import memory
-from onnxloss.exporters.load import inspection, stored_weights
+from onnxloss.exporters.load import inspection, kinds, stored_weights
 from onnxloss.notices import refuse_unless_allowed
 from onnxloss.store import model_config
 from onnxloss.store.location import Location
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PREFIX = "base_model.model."  # of the weights' names
-_OTHER_HEADS = {
-    "SEQ_CLS": ("classifier", "score"),
-    "TOKEN_CLS": ("classifier", "score"),
-    "QUESTION_ANS": ("qa_outputs",),
-}
+_HEAD_NAMES = ("classifier", "score")
+_TASK_BY_TYPE = {"SEQ_CLS": kinds.CLASSIFICATION, "TOKEN_CLS": kinds.TOKEN_CLASSIFICATION}
 _FOR_TRAINING_ONLY = ("lorap_lr_ratio", "lorap_emb_lr", "lora_dtype", "merge_weights")  # of ms-swift and an early peft
 # Each changes the base's weights by chance, or by data that is not saved. peft repeats plain "pissa" and "olora".
 _UNREPEATABLE_STARTS = ("pissa_niter", "corda", "astra", "lora_ga", "loftq")
@@ -36,6 +33,20 @@ class SavedAdapter:
     def is_of_multimodal_model(self) -> bool:
         """Whether its names are those of a class such as Qwen3_5ForConditionalGeneration."""
         return any(re.search(f"language_model|{inspection.OTHER_MODALITIES}", name) for name in self.weights)
+
+    @property
+    def head(self) -> list[torch.Tensor]:
+        """The matrices of a classifier's head, if it has saved one."""
+        heads = (name for name in self.weights if name.removeprefix(_PREFIX).split(".")[0] in _HEAD_NAMES)
+        return [self.weights[name] for name in heads if name.endswith("weight") and "lora_" not in name]
+
+    @property
+    def task(self) -> str | None:
+        """None unless it brings a classifier's head. peft has no label for a masked model, so those may have any."""
+        return _TASK_BY_TYPE.get(self.config.task_type) if self.head else None
+
+    def has(self, weight_name: str) -> bool:
+        return _PREFIX + weight_name in self.weights
 
     def fits(self, model: torch.nn.Module) -> bool:
         """Whether `model` has the parts that its names begin with."""
@@ -60,10 +71,12 @@ def read(adapter: Location) -> SavedAdapter:
     ]
     if quantised:
         raise OnnxLossError(f"{adapter} stores {min(quantised)} quantised. Save the adapter in floating point.")
-    # peft has no label for a masked model, so such an adapter may have any. A head among its weights tells.
-    if any(part in _OTHER_HEADS.get(config.task_type, ()) for name in weights for part in name.split(".")):
-        raise OnnxLossError(f"{adapter} was trained for {config.task_type}, so it does not predict text.")
-    return SavedAdapter(file.parent, config, weights)
+    if any("qa_outputs" in name.split(".") for name in weights):
+        raise OnnxLossError(f"{adapter} was trained to find answers in a text, so it neither predicts nor classifies.")
+    saved = SavedAdapter(file.parent, config, weights)
+    if saved.task is not None:  # earlier releases of peft saved the head, and did not list it
+        config.modules_to_save = [*dict.fromkeys([*(config.modules_to_save or ()), *_HEAD_NAMES])]
+    return saved
 
 
 def refuse_unless_mergeable(config: Any) -> None:

@@ -40,9 +40,9 @@ class Behaviour:
         return self.position_ids is PositionIds.FROM_ZERO
 
 
-def observe(model: torch.nn.Module) -> Behaviour:
+def observe(model: torch.nn.Module, wrapper_type: type[Wrapper] = Wrapper) -> Behaviour:
     """Refuses a model that gives no logits, or that sees ahead."""
-    wrapper = Wrapper(model)
+    wrapper = wrapper_type(model)
     logits = probe(wrapper)
     sizes = vocab_sizes(model, logits)
     if sees_ahead(logits, wrapper):
@@ -56,7 +56,7 @@ def vocab_sizes(model: Any, logits: torch.Tensor) -> tuple[int, int]:
         raise OnnxLossError(
             f"{type(model).__name__} gives NaN in PyTorch, so its weights are damaged. Use an earlier checkpoint."
         )
-    vocab_size = logits.shape[2]
+    vocab_size = logits.shape[-1]
     embeddings = model.get_input_embeddings() if isinstance(model, transformers.PreTrainedModel) else None
     return vocab_size, min(vocab_size, getattr(embeddings, "num_embeddings", vocab_size))
 
@@ -70,10 +70,10 @@ def sees_ahead(probed: torch.Tensor, wrapper: Wrapper) -> bool:
 def probe_digest(model: torch.nn.Module) -> str:
     """Of its logits for a few ids. A hook or a replaced method shows only in what the model computes."""
     with torch.no_grad():
-        return hashlib.sha256(probe(Wrapper(model)).half().numpy().tobytes()).hexdigest()[:16]
+        return hashlib.sha256(probe(Wrapper(model), for_each_token=False).half().numpy().tobytes()).hexdigest()[:16]
 
 
-def probe(wrapper: Wrapper) -> torch.Tensor:
+def probe(wrapper: Wrapper, for_each_token: bool = True) -> torch.Tensor:
     """The logits of one short row. Refuses a model that gives none."""
     class_name, ids = type(wrapper.model).__name__, valid_ids(wrapper.model, _PROBE)
     try:
@@ -81,7 +81,7 @@ def probe(wrapper: Wrapper) -> torch.Tensor:
     except Exception as error:  # the model's own code
         memory.raise_if_it_ran_out(error, "ran the model")
         raise OnnxLossError(f"{class_name} does not run on token ids alone: {first_line(error)}") from error
-    if not isinstance(logits, torch.Tensor) or logits.ndim != 3 or logits.shape[:2] != ids.shape:
+    if not isinstance(logits, torch.Tensor) or (for_each_token and logits.shape[:-1] != ids.shape):
         raise OnnxLossError(f"{class_name} must return logits of shape [batch, sequence, vocabulary].")
     return logits
 
@@ -103,5 +103,7 @@ def _observe_position_ids(wrapper: Wrapper, ids: torch.Tensor, logits_without: t
 
 def _same_predictions(logits: torch.Tensor, other_logits: torch.Tensor) -> bool:
     """Equal but for rounding, which in a mixture of experts changes when other tokens do."""
+    if logits.shape[-1] == 1:  # alone, a logit would have the probability 1
+        logits, other_logits = (torch.nn.functional.pad(x, (0, 1)) for x in (logits, other_logits))
     log_probs, other_log_probs = (x.log_softmax(-1).clamp(min=-1e3) for x in (logits, other_logits))
     return bool((log_probs - other_log_probs).abs().mean() <= 1e-4 * log_probs.std())

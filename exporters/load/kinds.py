@@ -14,6 +14,18 @@ from onnxloss.store.location import Location
 from onnxloss.store.manifest import CAUSAL
 
 MASKED, SEQ2SEQ = tasks.masked.TASK.name, tasks.seq2seq.TASK.name
+CLASSIFICATION, TOKEN_CLASSIFICATION = tasks.classification.TASK.name, tasks.token_classification.TASK.name
+CLASSIFIER_ENDINGS = {"ForSequenceClassification": CLASSIFICATION, "ForTokenClassification": TOKEN_CLASSIFICATION}
+# What else a class may be, by the table of transformers' that lists it.
+_OTHER_KINDS = {
+    "SPEECH_SEQ_2_SEQ": "a model that turns speech into text",
+    "CTC": "a model that turns speech into text",
+    "AUDIO_CLASSIFICATION": "a classifier of sounds",
+    "IMAGE_CLASSIFICATION": "a classifier of images",
+    "QUESTION_ANSWERING": "a model that finds an answer's place in a text",
+    "MULTIPLE_CHOICE": "a model that chooses among several texts",
+    "SEQUENCE_CLASSIFICATION": "a classifier with both an encoder and a decoder",
+}
 _CAUSAL_CLASSES = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 _MASKED_CLASSES = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES  # both by model type
 _SEQ2SEQ_CLASSES = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
@@ -30,14 +42,14 @@ _SEES_AHEAD: dict[str, list[object]] = {
 
 
 def task_of_checkpoint(config: Any, wanted: str | None) -> str:
-    """Refuses one with no language-model head. `wanted` is the user's --task."""
+    """Refuses one with no head that we know. `wanted` is the user's --task."""
     classes = config.architectures or []
     if not classes:
         return _chosen(config, config.model_type, _tasks_of_config(config), wanted)
     # Some checkpoints that hold a head list only the bare model. The loader refuses one that lacks weights.
     if _is_bare(config) and (possible := [task for task in _tasks_of_config(config) if task != CAUSAL]):
         if wanted not in possible:
-            raise _no_head(classes[0], f" If its files do hold a trained head, pass --task {possible[0]}.")
+            raise _no_head(classes[0], config, f" If its files do hold a trained head, pass --task {possible[0]}.")
         return _chosen(config, classes[0], possible, wanted)
     return _chosen(config, classes[0], _tasks_of_classes(config, classes), wanted)
 
@@ -87,8 +99,13 @@ def _is_bare(config: Any) -> bool:
 def _chosen(config: Any, title: str, possible: Sequence[str], wanted: str | None) -> str:
     """`possible` has the likeliest task first."""
     if not possible:
-        raise _no_head(title)
+        raise _no_head(title, config)
     task = wanted or possible[0]
+    if task in CLASSIFIER_ENDINGS.values() and tasks.named(possible[0]).predicts_text:
+        raise OnnxLossError(
+            f"{title} is {tasks.named(possible[0]).title}, with no head that was trained for {task}. To train one, use "
+            "`onnxloss train` with --label-field."
+        )
     if task not in possible:
         raise tasks.named(possible[0]).is_not(task, title)
     if task == CAUSAL and _sees_ahead(config):
@@ -96,10 +113,17 @@ def _chosen(config: Any, title: str, possible: Sequence[str], wanted: str | None
     return task
 
 
-def _no_head(title: str, advice: str = "") -> OnnxLossError:
+def _no_head(title: str, config: Any, advice: str = "") -> OnnxLossError:
+    """`title` is the model's class, or else its type."""
+    kind = "a base model with no head" if _is_bare(config) or title.endswith("Model") else "a model with another head"
+    for table, words in reversed(_OTHER_KINDS.items()):
+        listed = getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").get(config.model_type, ())
+        if listed and (title == config.model_type or title in ([listed] if isinstance(listed, str) else listed)):
+            kind = words
     return OnnxLossError(
-        f"This is {title}, a base or encoder model with no head that predicts text from text. Use one that "
-        f"AutoModelForCausalLM, AutoModelForMaskedLM or AutoModelForSeq2SeqLM saved.{advice}"
+        f"This is {title}, {kind}. onnxloss exports models that predict or classify text from token ids.{advice} If "
+        "another tool exports its logits, `onnxloss export-loss --no-shift` writes a graph that turns them and labels "
+        "into a loss. For logits of shape [batch, classes], pass that --task classification."
     )
 
 
@@ -124,6 +148,9 @@ def _tasks_of_classes(config: Any, classes: Sequence[str]) -> list[str]:
     def has_class(known: str | None, endings: tuple[str, ...]) -> bool:
         return any(name == known or name.endswith(endings) for name in classes)
 
+    for ending, task in CLASSIFIER_ENDINGS.items():
+        if has_class(None, (ending,)):
+            return [] if getattr(config, "is_encoder_decoder", False) else [task]
     by_config, is_known_causal = _tasks_of_config(config), not _CAUSAL_CLASSES.isdisjoint(classes)
     if getattr(config, "is_encoder_decoder", False) and not is_known_causal:
         return by_config if has_class(_SEQ2SEQ_CLASSES.get(config.model_type), _SEQ2SEQ_ENDINGS) else []

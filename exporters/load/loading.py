@@ -10,7 +10,16 @@ import transformers
 from onnxloss.errors import OnnxLossError, first_line
 from onnxloss.exporters import memory, recipes
 from onnxloss.exporters.families import rwkv
-from onnxloss.exporters.load import adapter_files, kinds, lazy_weights, load_warnings, lora, sources, stored_weights
+from onnxloss.exporters.load import (
+    adapted_classifier,
+    adapter_files,
+    kinds,
+    lazy_weights,
+    load_warnings,
+    lora,
+    sources,
+    stored_weights,
+)
 from onnxloss.exporters.load.copying import private_copy
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.exporters.load.outline import Outline
@@ -114,6 +123,8 @@ def _from_pretrained(origin: Origin) -> torch.nn.Module:
         source = sources.of(origin)
         config, empty = _without_weights(source, origin)
         model, report, stored = source.load(_auto_class(config, origin), empty)
+    if adapter is not None and (saved := adapter_files.read(adapter)).task is not None:
+        report = adapted_classifier.without_the_heads(report, model, saved, adapter)
     stored_weights.refuse_unless_all_used(f"{location} ({config.model_type})", report, stored, model)
     kinds.refuse_doubtful_head(location, config, model)
     for complaint in complaints:
@@ -141,12 +152,14 @@ def _translated_errors(name: str) -> Iterator[None]:
             raise OnnxLossError(
                 f"{name} needs code from its own repository. Read that code, then pass --trust-remote-code."
             ) from error
-        raise OnnxLossError(f"Cannot load {name} as a language model: {first_line(error)}") from error
+        raise OnnxLossError(f"Cannot load {name}: {first_line(error)}") from error
 
 
 def _without_weights(source: sources.Source, origin: Origin) -> tuple[Any, torch.nn.Module]:
     """The config, and its model on the meta device."""
-    config = source.config()
+    config, adapter = source.config(), origin.checkpoint.adapter
+    if adapter is not None and (saved := adapter_files.read(adapter)).task is not None:
+        adapted_classifier.describe(config, saved, adapter)
     auto_class = _auto_class(config, origin)
     with torch.device("meta"):
         empty = auto_class.from_config(config, attn_implementation="eager", trust_remote_code=origin.trust_remote_code)

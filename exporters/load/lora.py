@@ -67,7 +67,8 @@ def merged(adapted: Any) -> torch.nn.Module:
     """
     model: Any = private_copy(adapted)
     _merge_children(model, {})
-    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
+    embed, *projections = _tables(model)
+    if any(project.weight is not embed.weight for project in projections):
         model.config.tie_word_embeddings = False  # an adapter can change one of a tied pair
     return model
 
@@ -152,10 +153,12 @@ def _resize_as_in_training(model: Any, adapter_weights: dict[str, torch.Tensor])
 
 
 def _has_unfilled_rows(model: Any) -> bool:
-    embed, project = _tables(model)
-    last_embedding = embed(torch.tensor([[len(embed.weight) - 1]]))
-    return bool(last_embedding.isnan().any() or project(torch.zeros(1, 1, project.weight.shape[1])).isnan().any())
+    embed, *projections = _tables(model)
+    results = [embed(torch.tensor([[len(embed.weight) - 1]]))]
+    results += [project(torch.zeros(1, 1, project.weight.shape[1])) for project in projections]
+    return any(result.isnan().any() for result in results)
 
 
-def _tables(model: Any) -> tuple[Any, Any]:
-    return model.get_input_embeddings(), model.get_output_embeddings()
+def _tables(model: Any) -> list[Any]:
+    """The embeddings, and then the output projection, which a classifier lacks."""
+    return [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]

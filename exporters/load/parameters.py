@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from onnxloss.exporters import recipes
 from onnxloss.exporters.load import inspection
 from onnxloss.graph import onnx_io, weights
 from onnxloss.graph.normalise import TRANSPOSED_SUFFIX
@@ -29,7 +30,8 @@ def rebuild(folder: Path, manifest: Manifest) -> torch.nn.Module | None:
         return None
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        auto_class = recipes.BY_TASK[manifest.model.task].auto_class(config, False)
+        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except (ValueError, OSError):
         return None
     arrays = {}

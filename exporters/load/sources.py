@@ -15,7 +15,7 @@ from transformers.models.auto import auto_factory
 
 from onnxloss import patching
 from onnxloss.errors import OnnxLossError
-from onnxloss.exporters.load import lazy_weights, quantised, stored_weights
+from onnxloss.exporters.load import kinds, lazy_weights, quantised, stored_weights
 from onnxloss.exporters.load.gguf import configs as gguf_configs
 from onnxloss.exporters.load.gguf import file as gguf_file
 from onnxloss.exporters.load.gguf import weights as gguf_weights
@@ -85,6 +85,8 @@ class _Plain(Source):
         self._refuse_codes(stored, empty, "its settings name no quantisation")
 
         def read(**options: Any) -> Any:
+            if kinds.task_of_model(empty) in kinds.CLASSIFIER_ENDINGS.values():  # an adapter may have set its classes
+                options["config"] = empty.config
             with _adapters_hidden(), lazy_weights.while_loading():
                 return auto_class.from_pretrained(here.name, **_LOADING, **self._keywords(here), **options)
 

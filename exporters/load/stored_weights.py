@@ -74,7 +74,7 @@ def refuse_unless_all_used(title: str, report: Mapping[str, Any], stored: Mappin
         )
     unused = [name for name in report["unexpected_keys"] if not _is_leftover(name, stored.get(name), model)]
     if missing := report["missing_keys"]:
-        fix = "Use a checkpoint that was trained with a language-model head."
+        fix = "Use a checkpoint that was trained with its head."
         if unused:
             fix += (
                 f" It has others that do not fit, such as {min(unused)}. If it was saved inside a wrapper or with an "

@@ -26,6 +26,10 @@ class Shortcut:
 class Recipe:
     task: Task
     auto_class: Callable[[Any, bool], Any]  # from a config, and whether its other modalities are needed too
+    # Where one task has two recipes: for a model that needs the other, that one.
+    other_for: Callable[[torch.nn.Module], "Recipe | None"] = lambda model: None
+    refuse_untrained: Callable[[torch.nn.Module], None] = lambda model: None
+    exact_modules: Callable[[torch.nn.Module], list[str]] = lambda model: []  # which no precision rounds
     observe: Callable[[torch.nn.Module], Behaviour]
     context_length: Callable[[torch.nn.Module], int | None]
 

@@ -19,11 +19,12 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from onnxloss.errors import OnnxLossError, first_line
-from onnxloss.exporters import families, memory, recipes
+from onnxloss.exporters import families, memory
 from onnxloss.exporters.families.experts import mark_experts
 from onnxloss.exporters.load import inspection, lazy_weights
 from onnxloss.exporters.load.behaviour import Behaviour
 from onnxloss.exporters.load.copying import private_copy
+from onnxloss.exporters.recipes.recipe import Recipe
 from onnxloss.exporters.trace import conversion, core_names, guards, rotary
 from onnxloss.exporters.trace.mark_attention import AttentionMarker
 from onnxloss.exporters.trace.mark_modules import mark_modules
@@ -56,11 +57,11 @@ class _Call:
     output_names: list[str]
 
 
-def trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fused: bool) -> Traced:
+def trace(model: torch.nn.Module, recipe: Recipe, behaviour: Behaviour, manifest: Manifest, fused: bool) -> Traced:
     """`fused` marks attention. `model` is left as it was."""
     try:
         with _one_at_a_time, torch.no_grad(), families.replaced_functions(model):
-            return _trace(private_copy(model), behaviour, manifest, fused)
+            return _trace(private_copy(model), recipe, behaviour, manifest, fused)
     except OnnxLossError:
         raise
     except Exception as error:  # the model's code, torch.export and onnxscript raise all kinds
@@ -71,15 +72,13 @@ def trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fuse
         raise OnnxLossError(f"PyTorch cannot trace it ({type(error).__name__}: {first_line(error)})") from error
 
 
-def _trace(model: torch.nn.Module, behaviour: Behaviour, manifest: Manifest, fused: bool) -> Traced:
+def _trace(model: torch.nn.Module, recipe: Recipe, behaviour: Behaviour, manifest: Manifest, fused: bool) -> Traced:
     options, context_length = manifest.options, manifest.model.context_length
     first_names = inspection.weight_names(model)
     length_switch = rotary.switch_for_each_row(model)
     families.adapt(model)
     mark_experts(model)
     mark_modules(model)
-
-    recipe = recipes.BY_TASK[manifest.model.task]
 
     def call_at(length: int) -> _Call:
         example = recipe.example(_random_ids(length, behaviour), behaviour)

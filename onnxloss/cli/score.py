@@ -35,6 +35,8 @@ def command(
 ) -> None:
     """Score each row of a corpus. A row keeps its own fields, and gains nll, tokens, loss and perplexity.
 
+    From a classifier it gains its prediction and probabilities, and with --label-field its loss.
+
     Example: onnxloss score gpt2 corpus.jsonl -o best.jsonl --keep-fraction 0.3
     """
     from onnxloss.cli import score_display
@@ -43,8 +45,10 @@ def command(
     from onnxloss.jobs import score
 
     flags.refuse_no_input(files, text)
-    if text and (job.context_field or job.choices or job.group_by):
-        raise OnnxLossError("--text has no fields for --context-field, --choices or --group-by. Give a file of rows.")
+    if text and (job.context_field or job.label_field or job.choices or job.group_by):
+        raise OnnxLossError(
+            "--text has no fields for --context-field, --label-field, --choices or --group-by. Give a file of rows."
+        )
     destination = None if output is None or output in ("-", "/dev/stdout") else Destination.named(output)
     results_on_screen = destination is None and not json and terminal.is_terminal()
     job = dataclasses.replace(job, progress=not results_on_screen or job.keep_fraction is not None)
@@ -68,12 +72,12 @@ def command(
     if json and destination is None:
         _write_with_results(stdout.buffer, summary, records)
     elif json and destination is not None:
-        terminal.print_json(vars(summary) | {"output": str(destination.path)})
+        terminal.print_json(summary.to_dict() | {"output": str(destination.path)})
 
 
 def _write_with_results(file: BinaryIO, summary: "Summary", records: list[bytes]) -> None:
     """One JSON object. Each record is JSON already."""
     import msgspec
 
-    document = {name: msgspec.Raw(strict_json.encode(value)) for name, value in vars(summary).items()}
+    document = {name: msgspec.Raw(strict_json.encode(value)) for name, value in summary.to_dict().items()}
     file.writelines([msgspec.json.encode(document | {"results": list(map(msgspec.Raw, records))}), b"\n"])

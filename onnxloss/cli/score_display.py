@@ -126,9 +126,10 @@ def describe(summary: Summary, output: Destination | None, job: ScoreJob) -> str
         held = ("" if job.rows is None else f"the {job.rows}s of ") + _counted(summary.written, "row")
         return f"Already finished: {output.path} holds {held}. Pass --overwrite to score them again."
     parts = [f"Scored {_counted(summary.rows, 'row')} ({_counted(summary.tokens, 'token')})"]
-    if summary.last_kept is not None and (job.keep_highest or job.ranked_field != "perplexity"):
+    ranked_by = tasks.named(summary.task).results.ranked_by if job.keep_by is None else job.ranked_field
+    if summary.last_kept is not None and (job.keep_highest or ranked_by != "perplexity"):
         limit = f"{'down' if job.keep_highest else 'up'} to {summary.last_kept:,.4g}"
-        parts.append(f"kept {summary.written:,} by {job.ranked_field}, {limit}, and dropped {summary.filtered:,}")
+        parts.append(f"kept {summary.written:,} by {ranked_by}, {limit}, and dropped {summary.filtered:,}")
     elif summary.highest_kept_perplexity is not None:
         limit = f"{summary.highest_kept_perplexity:,.1f}"
         figure = tasks.named(summary.task).figure_name("perplexity")
@@ -140,11 +141,20 @@ def describe(summary: Summary, output: Destination | None, job: ScoreJob) -> str
     if output is not None:
         parts.append(f"wrote {output.path}")
     about_task = filter(None, [tasks.named(summary.task).caution])
-    return "\n".join(["; ".join(parts) + ".", *about_task, *_about_quantiles(summary), _about_time(summary)])
+    return "\n".join(
+        ["; ".join(parts) + ".", *about_task, *_about_labels(summary), *_about_quantiles(summary), _about_time(summary)]
+    )
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _about_labels(summary: Summary) -> list[str]:
+    accuracy = "" if summary.accuracy is None else f"; accuracy {summary.accuracy:.2%}"
+    return (
+        [f"Mean loss {summary.loss:.4f} over {_counted(summary.labels, 'label')}{accuracy}."] if summary.labels else []
+    )
 
 
 def _about_quantiles(summary: Summary) -> list[str]:

@@ -46,7 +46,7 @@ def print_folder(folder: Path, as_json: bool) -> None:
     """Describe a folder that was just written."""
     from onnxloss.scoring import tasks
     from onnxloss.store import cache
-    from onnxloss.store.manifest import CAUSAL, TOKENIZER_FILE, read_manifest
+    from onnxloss.store.manifest import TOKENIZER_FILE, read_manifest
 
     manifest = read_manifest(folder)
     path = manifest.capabilities.path
@@ -63,7 +63,12 @@ def print_folder(folder: Path, as_json: bool) -> None:
         f"Matches {parity['against']} in {parity['cases']} test cases: the largest error in a loss is "
         f"{parity['worst_error']:.1e}, where {parity['tolerance']:.1e} is allowed"
     )
-    if drift:
+    if drift and "perplexity_change_percent" not in drift:
+        change = drift["mean_token_loss_change"]
+        print(
+            f"A loss moved by {change:.2g} from fp32 on average, for {drift['tokens']} labels on {drift['measured_on']}"
+        )
+    elif drift:
         change = drift["perplexity_change_percent"]
         figure = task.figure_name("Perplexity")
         print(f"{figure} moved by {change:+z.2f}% from fp32 on {drift['tokens']} tokens of {drift['measured_on']}")
@@ -72,7 +77,7 @@ def print_folder(folder: Path, as_json: bool) -> None:
     if TOKENIZER_FILE in manifest.files:
         print(as_text(f"Next: onnxloss {task.example.format(folder=_quoted(str(folder)))}"))
     else:
-        labels = "" if task.name == CAUSAL else ", labels=[[4, 5, 6]]"
+        labels = task.example_labels
         print(as_text(f"Next, in Python: onnxloss.load({str(folder)!r}).loss(input_ids=[[1, 2, 3]]{labels})"))
 
 

@@ -30,8 +30,9 @@ def command(
     Example: onnxloss train distilgpt2 book.txt -o tuned --steps 100
     """
     from onnxloss.jobs import inputs, train
+    from onnxloss.scoring import tasks
 
-    corpus = inputs.documents(files, reading.part(ReadOptions, chat=job.chat))
+    corpus = inputs.documents(files, job.part(ReadOptions, **vars(reading), turns=None))
     if find_lr:
         found = train.find_lr(model, corpus, plot=f"{output or 'find'}-lr.png", **vars(job))
         if json:
@@ -48,4 +49,5 @@ def command(
         return
     print(f"Wrote {result.output} ({len(result.losses)} steps); loss {result.losses[0]:.4f} -> {result.losses[-1]:.4f}")
     if result.held_out_before is not None:
-        print(f"Held-out perplexity {result.held_out_before:.2f} -> {result.held_out_after:.2f}")
+        figure, digits = ("perplexity", 2) if tasks.named(result.task).predicts_text else ("loss", 4)
+        print(f"Held-out {figure} {result.held_out_before:.{digits}f} -> {result.held_out_after:.{digits}f}")

@@ -15,9 +15,9 @@ import numpy as np
 from onnxloss import strict_json
 from onnxloss.corpus.read.fields import Fields, merge
 from onnxloss.corpus.spec import CHOICE_FIGURES, LISTS, NOTICES, ScoreSpec
-from onnxloss.options.scoring import TOTALS
 from onnxloss.scoring.rows import arrays, measures, scores
-from onnxloss.scoring.rows.answers import AnsweredText
+from onnxloss.scoring.rows.answered import AnsweredText
+from onnxloss.scoring.rows.results import LABEL_COUNTS
 from onnxloss.scoring.text.row_notices import RowNotice
 from onnxloss.scoring.text.tokenizer import Tokenizer
 
@@ -53,8 +53,9 @@ class ScoredRecord:
 
 
 def of_text(tokenizer: Tokenizer, text: AnsweredText, spec: ScoreSpec) -> Figures:
-    total = scores.total(text.values)
-    figures = {name: getattr(total, name) for name in TOTALS} | measures.of(tokenizer, text, spec.options)
+    own = spec.results.figures(tokenizer, text)
+    figures = {name: own[name] for name in (*spec.totals, LABEL_COUNTS) if name in own}
+    figures |= measures.of(tokenizer, text, spec.options)
     figures |= spec.label | (arrays.of(text, spec.options) if spec.arrays else {})
     for name, item_fields in spec.lists.items():
         list_items = scores.token_scores if name == "per_token" else scores.word_scores

@@ -4,9 +4,11 @@ import dataclasses
 from dataclasses import dataclass
 
 from onnxloss.options.jobs import ScoreJob
-from onnxloss.options.scoring import TOTALS, ScoreOptions
+from onnxloss.options.scoring import ScoreOptions
+from onnxloss.scoring import tasks
 from onnxloss.scoring.rows import arrays, scores
-from onnxloss.store.manifest import CAUSAL
+from onnxloss.scoring.rows.results import TOTAL_TYPES, FieldTypes, Results
+from onnxloss.store.manifest import CAUSAL, ModelFacts
 
 CHOICE_FIGURES = ("choice_nll", "choice_tokens", "best")
 NOTICES = "notices"
@@ -21,10 +23,17 @@ class ScoreSpec:
     has_groups: bool = False
     rows: str | None = None  # "word" or "token": the output has a row for each of those
     task: str = CAUSAL
+    totals: FieldTypes = dataclasses.field(default_factory=TOTAL_TYPES.copy)  # what each row gains, without choices
 
     @classmethod
-    def of(cls, job: ScoreJob, task: str = CAUSAL) -> "ScoreSpec":
-        return cls(job.scoring, job.html is not None, bool(job.choice_fields), bool(job.group_fields), job.rows, task)
+    def of(cls, job: ScoreJob, facts: ModelFacts) -> "ScoreSpec":
+        totals = tasks.named(facts.task).results.field_types(facts, job.label_field is not None)
+        has_parts = bool(job.choice_fields), bool(job.group_fields)
+        return cls(job.scoring, job.html is not None, *has_parts, job.rows, facts.task, totals)
+
+    @property
+    def results(self) -> Results:
+        return tasks.named(self.task).results
 
     @property
     def label(self) -> dict[str, str]:
@@ -56,5 +65,5 @@ class ScoreSpec:
         """Those of one row of the output."""
         if self.rows is not None:
             return ["row", "index", *self.lists[f"per_{self.rows}"], *self.label, NOTICES]
-        figures = CHOICE_FIGURES if self.has_choices else TOTALS
+        figures = CHOICE_FIGURES if self.has_choices else self.totals
         return [*figures, *self.options.measures, *self.label, *self.arrays, *self.lists, NOTICES]

@@ -20,7 +20,8 @@ class TokenSet(Enum):
     graph/token_sets.py explains them. Each value is stored in cores, and begins the names of two body inputs.
     """
 
-    SCORED = "scored"  # the masked positions
+    SCORED = "scored"  # the masked positions, or those that are classified
+    FIRST = "first"  # each row's first token, by which most encoders classify the row
     SOURCES = "sources"  # those of the encoder, without padding
     CROSSED = "crossed"  # the same, as the decoder's rows see them: each row has a copy of its source
     TARGETS = "targets"  # those of the decoder, without padding, and a prefix that targets share only once

@@ -33,12 +33,28 @@ _LAST_AXIS = ([-1], [2])
 
 def mark_last_steps(core: ir.Model) -> None:
     """Of a masked model: the token-wise nodes that lead only to the logits are computed for the scored tokens."""
-    token_wise = _token_wise_nodes(core.graph, {("batch", "sequence"): TokenSet.SCORED})
+    _mark(core, _leading_only_to(core.graph, set(), TokenSet.SCORED), TokenSet.SCORED)
+
+
+def mark_steps_before_pooling(core: ir.Model) -> None:
+    """Of a classifier: those whose results are read in the first column alone are computed for that.
+
+    Their `Spread` gives just that column.
+    """
+    pooling = {node for node in core.graph if _takes_first_column(node)}
+    _mark(core, _leading_only_to(core.graph, pooling, TokenSet.FIRST), TokenSet.SCORED)
+
+
+def _leading_only_to(graph: ir.Graph, ends: set[ir.Node], tokens: TokenSet) -> dict[ir.Node, TokenSet]:
     chosen: dict[ir.Node, TokenSet] = {}
-    for node in reversed(token_wise):
-        if all(reader in chosen for value in node.outputs for reader in value.consumers()):
-            chosen[node] = TokenSet.SCORED
-    _mark(core, chosen, TokenSet.SCORED)
+    for node in reversed(_token_wise_nodes(graph, {("batch", "sequence"): tokens})):
+        if all(reader in chosen or reader in ends for value in node.outputs for reader in value.consumers()):
+            chosen[node] = tokens
+    return chosen
+
+
+def _takes_first_column(node: ir.Node) -> bool:
+    return node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 1 and _numbers(input_of(node, 1)) == [0]
 
 
 def mark_all_steps(core: ir.Model) -> None:

@@ -14,7 +14,7 @@ from onnxloss.checks.pages import job_summary, page
 from onnxloss.checks.pages.passages import Passages
 from onnxloss.corpus.read import sources
 from onnxloss.errors import OnnxLossError
-from onnxloss.jobs import compare_sides, inputs
+from onnxloss.jobs import compare_classifiers, compare_sides, inputs
 from onnxloss.jobs.compare_sides import LoadedSide, Side
 from onnxloss.notices import Notice
 from onnxloss.options.group import given, keywords_of
@@ -45,12 +45,14 @@ class _CompareCall(CompareJob):
 
 
 @keywords_of(_CompareCall)
-def compare(call: _CompareCall) -> Comparison:
+def compare(call: _CompareCall) -> Any:
     """Compare two models on a text, some documents, or the file at a `Path`.
 
     `also` is one more model, or a list of them. `revision` and `subfolder` are those of `base`, and `other` has its own
     two. `adapter_base` is `load`'s `base`. Encoder-decoders need sources: `contexts`, or a file's `context_field`.
     If `base` is a file from `save_base`, it has the text too.
+
+    The result is a `Comparison`, or for classifiers a `ClassComparison`.
     """
     if saved_base.is_one(call.base):
         return run_on_saved(
@@ -70,7 +72,7 @@ def _sides(base: Any, other: Any, job: CompareJob) -> list[Side]:
     return [Side(base, loading), Side(other, of_other), *(Side(model, plain) for model in also or ())]
 
 
-def run(base: Any, other: Any, documents: Iterable[AnyDocument], method: Method, job: CompareJob) -> Comparison:
+def run(base: Any, other: Any, documents: Iterable[AnyDocument], method: Method, job: CompareJob) -> Any:
     if not method.protocol.weighs_tokens_equally:
         raise OnnxLossError(
             f"The {method.protocol.name} protocol does not weigh tokens alike, so it has no paired ratio. Use sliding."
@@ -78,7 +80,12 @@ def run(base: Any, other: Any, documents: Iterable[AnyDocument], method: Method,
     sides = _sides(base, other, job)
     _refuse_outputs(sides, inputs.files_behind(documents), job)
     first, others = compare_sides.load_all(sides[0], sides[1:])
-    method = first.model.engine.task.fit(method)
+    task = first.model.engine.task
+    task.refuse_given(job, "label_field", "max_changed")
+    if not task.predicts_text:
+        with notices.gathering(first.model.allowed):
+            return _reported(compare_classifiers.run(first, others, documents, job), {}, first.model.tokenizer, job)
+    method = task.fit(method)
     with notices.gathering(first.model.allowed):
         measured, passages = _measure(first, others, documents, method, job)
         result = _together(first.description, first.notices, others, measured, job)
@@ -87,7 +94,11 @@ def run(base: Any, other: Any, documents: Iterable[AnyDocument], method: Method,
 
 def run_on_saved(base: Path, other: Any, job: CompareJob, has_text: bool) -> Comparison:
     fixed = given(job.part(ProtocolOptions)) | given(job.part(SourceField))
-    fixed |= {name: None for name in ("save_base", "revision", "subfolder") if getattr(job, name) is not None}
+    fixed |= {
+        name: None
+        for name in ("save_base", "revision", "subfolder", "label_field", "max_changed")
+        if getattr(job, name) is not None
+    }
     if has_text or fixed:
         extra = ["the text"] * has_text + [f"--{name.replace('_', '-')}" for name in fixed]
         raise OnnxLossError(f"{base} fixes the base, the text and its windows. Leave out {' and '.join(extra)}.")
@@ -113,7 +124,7 @@ def _refuse_outputs(sides: Sequence[Side], files: Iterable[Path | None], job: Co
         saved_base.refuse_overwrite(Path(job.save_base))
 
 
-def _reported(result: Comparison, passages: dict[int, Passages], tokenizer: Tokenizer, job: CompareJob) -> Comparison:
+def _reported(result: Any, passages: dict[int, Passages], tokenizer: Tokenizer, job: CompareJob) -> Any:
     if job.html is not None:
         page.write_for_comparison(Path(job.html), result, dict(sorted(passages.items())), tokenizer)
     if job.markdown is not None:
@@ -225,6 +236,8 @@ def _documents(call: _CompareCall) -> Iterable[AnyDocument]:
         raise OnnxLossError(
             "A file's sources are named by context_field, and those of a list of texts are its contexts."
         )
+    if call.label_field is not None and not isinstance(text, Path):
+        raise OnnxLossError("label_field names a field of a file. Give the text as a pathlib.Path.")
     if isinstance(text, Path):
         return inputs.documents([str(text)], call.part(ReadOptions))
     if isinstance(text, str):

@@ -13,11 +13,12 @@ from onnxloss.corpus.read.sources import InputFile
 from onnxloss.errors import OnnxLossError
 from onnxloss.options.reading import ReadOptions
 from onnxloss.options.scoring import WindowOptions
-from onnxloss.scoring.arguments import as_documents
+from onnxloss.scoring.arguments import as_documents, refuse_table
 from onnxloss.scoring.perplexity import protocols
-from onnxloss.scoring.perplexity.documents import AnyDocument
+from onnxloss.scoring.perplexity.documents import AnyDocument, Pair
 from onnxloss.scoring.perplexity.windowed_corpus import Method
-from onnxloss.scoring.tasks.task import Task
+from onnxloss.scoring.rows.examples import Example
+from onnxloss.scoring.tasks.task import LABELS, WORDS, Task
 from onnxloss.scoring.text.tokenizer import Tokenizer
 
 
@@ -51,6 +52,24 @@ def documents(
         raise OnnxLossError(f"{wikitext.NAME} holds no conversations and no ids. Leave out --chat and --ids.")
     reading.warn_if_unused(f"{wikitext.NAME} comes in the form that the protocol wants")
     return [*first, *wikitext.documents(protocol.wikitext_form)]
+
+
+def reading_for(task: Task, reading: ReadOptions) -> ReadOptions:
+    return dataclasses.replace(reading, as_examples=LABELS in task.takes, takes_words=WORDS in task.takes)
+
+
+def of_rows(rows: Iterable[Any], reading: ReadOptions) -> Iterable[AnyDocument]:
+    """Dicts, read as the rows of a file are."""
+    refuse_table(rows, advice='Pass its rows, as table.to_dict("records") or list(dataset)')
+    return _FromFiles([], [InputFile("the input", None, rows=list(rows))], reading)
+
+
+def examples(given: Iterable[Any], takes_words: bool) -> Iterable[Any]:
+    """Documents as a classifier takes them. Each line of a text file is one."""
+    if isinstance(given, _FromFiles):
+        reading = dataclasses.replace(given.reading, for_score=True, as_examples=True, takes_words=takes_words)
+        return dataclasses.replace(given, reading=reading)
+    return [Example(own.target, own.source) if isinstance(own, Pair) else Example(own) for own in given]
 
 
 def validator(task: Task, tokenizer: Tokenizer, options: WindowOptions) -> Validator | None:

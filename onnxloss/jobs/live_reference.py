@@ -42,12 +42,12 @@ def ask_pytorch(
 
     origin = options.origin or _recorded_origin(folder, manifest, options.trust_remote_code)
     task = manifest.model.task
-    origin, recipe = dataclasses.replace(origin, task=task), recipes.BY_TASK[task]
+    origin = dataclasses.replace(origin, task=task)
     # What was allowed when the folder was made holds for the same source now.
     words = [notice.kind for notice in manifest.notices if notice.kind in notices.WORDS and options.origin is None]
     with quiet(), notices.gathering(words):
         model = loading.load(origin)
-        fingerprint = inspection.fingerprint(model)
+        recipe, fingerprint = recipes.of(model), inspection.fingerprint(model)
         if options.origin is None:
             _refuse_other_than_live_source(manifest.source, fingerprint, inspection.buffers_digest(model))
         facts = _facts_of_both(model, manifest)
@@ -112,8 +112,13 @@ def _facts_of_both(model: Any, manifest: Manifest) -> ModelFacts:
     from onnxloss.exporters.load import inspection
 
     facts = manifest.model
-    observed = recipes.BY_TASK[facts.task].observe(model)
+    observed = recipes.of(model).observe(model)
     vocab_size, embedded_ids = observed.vocab_size, min(observed.input_vocab_size, facts.input_vocab_size)
+    its_classes = (observed.task_facts.get("problem_type"), observed.task_facts.get("is_causal", False), vocab_size)
+    if facts.labels and its_classes != (facts.problem_type, facts.is_causal, facts.vocab_size):
+        raise OnnxLossError(
+            "The reference is another kind of classifier, or has other classes. Give this one's source."
+        )
     if vocab_size > facts.vocab_size:
         raise OnnxLossError(
             f"The reference has {vocab_size:,} token ids, and this model {facts.vocab_size:,}. "

@@ -98,14 +98,28 @@ def run(
 
 
 def _corpus_run(model: Model, files: list[InputFile], job: ScoreJob, observe: LossObserver | None) -> CorpusRun:
-    task, reading = model.engine.task, job.part(ReadOptions, for_score=True)
+    task = model.engine.task
+    reading = inputs.reading_for(task, job.part(ReadOptions, for_score=True))
     task.refuse({"--group-by": job.group_by}, "Give each target a row of its own, with its source")
+    task.refuse_given(job, "label_field", "choices", "separator", "rows", "html", "min_perplexity", "max_perplexity")
     task.refuse_for_score(job.scoring, job.chat, has_contexts=job.context_field is not None)
     task.prepare(model.tokenizer, [], job.scoring)  # refuses a window or a stride that does not fit
     if task.needs_contexts:  # a target does not go on from its source, so no space is missing between the two
         reading = dataclasses.replace(reading, separator=job.separator or "")
     reader = Reader(files, reading, inputs.validator(task, model.tokenizer, job.scoring))
-    return CorpusRun(model, reader, ScoreSpec.of(job, task.name), job.part(Filter), job.ray, observe, job.progress)
+    spec = ScoreSpec.of(job, model.manifest.model)
+    return CorpusRun(model, reader, spec, _filter(job, spec), job.ray, observe, job.progress)
+
+
+def _filter(job: ScoreJob, spec: ScoreSpec) -> Filter:
+    keeping = job.part(Filter)
+    if keeping.is_filtering and keeping.keep_by is None and keeping.ranked_field != spec.results.ranked_by:
+        keeping = dataclasses.replace(keeping, keep_by=spec.results.ranked_by)
+    if keeping.is_filtering and keeping.ranked_field not in (*spec.totals, *spec.options.measures):
+        raise OnnxLossError(
+            f"These rows have no {keeping.ranked_field} to keep them by. Go by loss, with --label-field."
+        )
+    return keeping
 
 
 def _files(names: Sequence[str], output: Destination | None, html: Path | None) -> list[InputFile]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxloss import notices
 from onnxloss.errors import OnnxLossError, require_torch
 from onnxloss.exporters.load.origin import Origin
 from onnxloss.graph.public.trainable import AdamW
@@ -20,15 +21,16 @@ from onnxloss.options.training import TrainSettings
 from onnxloss.runtime import backends
 from onnxloss.scoring import tasks
 from onnxloss.scoring.arguments import as_documents, as_items, as_texts, refuse_table
+from onnxloss.scoring.tasks.task import CHAT, LABELS, WORDS
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store import cache, layouts, staging
 from onnxloss.store.manifest import TOKENIZER_FILE, read_manifest, write_manifest
-from onnxloss.training import artifacts, training_data
+from onnxloss.training import artifacts, new_head, training_data
 from onnxloss.training.trainer import SAVED_CHECKPOINT_FILE
 from onnxloss.training.training_data import TrainingData
 
 IDENTITY_FILE = "run.json"  # in the work folder: what a run must match to resume from it
-_DEFAULT_BLOCK, _DEFAULT_CHAT_BLOCK = 128, 2048
+_DEFAULT_BLOCK, _DEFAULT_CHAT_BLOCK, _DEFAULT_ROW = 128, 2048, 512
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,15 @@ class Setup:
     tokenizer: Any  # transformers', or None
     fingerprint: str
     trainable: list[str]  # the names of parameters
-    corpus: Iterable[Any]  # texts, conversations, or dict batches
-    corpus_is_text: bool  # also for conversations
+    corpus: Iterable[Any]  # texts, conversations, examples, or dict batches
+    corpus_is_text: bool  # also for conversations and examples
     settings: TrainSettings  # with `block` filled in
     run: RunOptions
 
     def export_job(self) -> exporting.Export:
-        return self.run.part(exporting.Export, origin=Origin(self.model), tokenizer=self.tokenizer)
+        return self.run.part(
+            exporting.Export, origin=Origin(self.model), tokenizer=self.tokenizer, is_to_be_trained=True
+        )
 
 
 def load(model: Any, corpus: Any, options: TrainJob) -> Setup:
@@ -54,7 +58,12 @@ def load(model: Any, corpus: Any, options: TrainJob) -> Setup:
         raise OnnxLossError("Training runs on the CPU only: the train extra is the CPU wheel. Use --provider cpu.")
     artifacts.require_runtime()
     require_torch("Training")
-    if not settings.chat:
+    has_labels = options.label_field is not None
+    if options.context_field is not None and not has_labels:
+        raise OnnxLossError("--context-field names the first text of a classifier's pair. Pass --label-field too.")
+    if has_labels:
+        corpus_is_text = True
+    elif not settings.chat:
         corpus, corpus_is_text = _look_at(corpus)
     else:  # files are read once the chat template is at hand
         corpus, corpus_is_text = corpus if inputs.files_behind(corpus) else list(as_documents(corpus, chat=True)), True
@@ -70,22 +79,30 @@ def load(model: Any, corpus: Any, options: TrainJob) -> Setup:
         found = hf_tokenizer.load(origin, options.tokenizer)
         if folder is not None:
             manifest = read_manifest(folder)
-            _refuse_other_tasks(manifest.model.task)
+            if not has_labels:
+                _refuse_other_tasks(manifest.model.task)
             patterns = patterns or manifest.trainable
             rebuilt = parameters.rebuild(folder, manifest)
             if rebuilt is None:
                 raise OnnxLossError(f"{folder} does not hold all of its source's fp32 weights. Train from that source.")
             origin = Origin(rebuilt, base=origin.base)
         module = loading.for_export(loading.load(origin), origin)
-    _refuse_other_tasks(kinds.task_of_model(module))
     if lazy_weights.is_quantised(module):
         raise artifacts.quantised_error()
     lazy_weights.replace_all(module, lazy_weights.values)
+    if has_labels:
+        with quiet():
+            module, corpus = _as_classifier(module, corpus, settings.seed)
+    task = tasks.named(kinds.task_of_model(module))
+    _refuse_other_tasks(task.name)
+    task.refuse({CHAT: settings.chat, "--turns": settings.turns})
+    if corpus_is_text and not has_labels and LABELS in task.takes:
+        raise OnnxLossError(f"This is {task.title}, which learns from labels. Name their field with --label-field.")
     if corpus_is_text and not found.can_be_saved:
         raise OnnxLossError(f"Training on text needs a tokenizer. {found.problem or 'Pass --tokenizer.'}")
     if settings.chat and not found.tokenizer.chat_template:
         raise OnnxLossError("This model has no chat template. Pass --tokenizer with that of a chat model.")
-    block = _choose_block(settings, inspection.context_length(module))
+    block = _choose_block(settings, inspection.context_length(module), has_labels)
     return Setup(
         model=module,
         tokenizer=found.tokenizer,
@@ -96,6 +113,19 @@ def load(model: Any, corpus: Any, options: TrainJob) -> Setup:
         settings=dataclasses.replace(settings, block=block),
         run=options.run,
     )
+
+
+def _as_classifier(module: Any, rows: Iterable[Any], seed: int) -> tuple[Any, Iterable[Any]]:
+    """The model, with a new head unless it is a classifier, and the rows as examples."""
+    from onnxloss.exporters.load import heads, kinds
+
+    task = tasks.named(kinds.task_of_model(module))
+    if LABELS in task.takes:
+        return module, inputs.examples(rows, takes_words=WORDS in task.takes)
+    examples = list(inputs.examples(rows, takes_words=True))
+    head = new_head.for_examples(examples)
+    notices.tell("new-head", f"The model gets a new head for {head}.")
+    return heads.with_new_head(module, head.task, head.problem_type, head.names, seed), examples
 
 
 def _refuse_other_tasks(task: str) -> None:
@@ -135,11 +165,11 @@ def read_data(setup: Setup, work_folder: Path) -> TrainingData:
     if not setup.corpus_is_text:
         return training_data.from_batches(setup.corpus, facts, setup.settings)
     tokenizer = Tokenizer(work_folder / TOKENIZER_FILE, facts)
-    if setup.settings.chat:
-        validate = inputs.validator(tasks.named(facts.task), tokenizer, setup.settings.part(WindowOptions))
-        return training_data.from_conversations(
-            inputs.validated(setup.corpus, validate), tokenizer, facts, setup.settings
-        )
+    task = tasks.named(facts.task)
+    if setup.settings.chat or LABELS in task.takes:
+        corpus = inputs.validated(setup.corpus, inputs.validator(task, tokenizer, setup.settings.part(WindowOptions)))
+        read = training_data.from_examples if LABELS in task.takes else training_data.from_conversations
+        return read(corpus, tokenizer, facts, setup.settings)
     return training_data.from_texts(setup.corpus, tokenizer, facts, setup.settings)
 
 
@@ -176,8 +206,9 @@ def _look_at(corpus: Any) -> tuple[Iterable[Any], bool]:
     return given, False
 
 
-def _choose_block(settings: TrainSettings, context_length: int | None) -> int:
-    block, default = settings.block, _DEFAULT_BLOCK if not settings.chat else _DEFAULT_CHAT_BLOCK
+def _choose_block(settings: TrainSettings, context_length: int | None, has_labels: bool) -> int:
+    block = settings.block
+    default = _DEFAULT_CHAT_BLOCK if settings.chat else _DEFAULT_ROW if has_labels else _DEFAULT_BLOCK
     if block is None:
         return min(default, context_length or default)
     if context_length is not None and block > context_length:

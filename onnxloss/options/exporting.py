@@ -28,7 +28,9 @@ class ExportOptions(Group):
     ] = "fp32"
     opset: Annotated[int, _form("The ONNX opset, from 18 to 23. 23 uses the standard Attention operator.")] = 18
     position_ids: Annotated[bool, _form("Take position_ids as one more input.")] = False
-    token_type_ids: Annotated[bool, _form("Take token_type_ids as one more input, for a masked model.")] = False
+    token_type_ids: Annotated[
+        bool, _form("Take token_type_ids as one more input, for a masked model or a token classifier.")
+    ] = False
     logits: Annotated[bool, _form("Give the logits as one more output.")] = False
     with_past: Annotated[bool, _form("Take past keys and values, and give the present ones, to score in steps.")] = (
         False

@@ -19,7 +19,7 @@ from onnxloss.options.models import (
     finding,
     running,
 )
-from onnxloss.options.reading import FileOptions, RowOptions, SourceField
+from onnxloss.options.reading import FileOptions, LabelOptions, RowOptions, SourceField
 from onnxloss.options.scoring import (
     MEASURES,
     FilterOptions,
@@ -148,7 +148,7 @@ class CheckJob(Job, SourceOptions, RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareJob(Job, LoadOptions, SourceField, ProtocolOptions, Limits):
+class CompareJob(Job, LoadOptions, LabelOptions, SourceField, ProtocolOptions, Limits):
     also: Annotated[
         Any,
         Flag(
@@ -184,7 +184,7 @@ class ServeJob(Job, LoadOptions, ServerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainJob(Job, SourceOptions, Hardware, TrainSettings):
+class TrainJob(Job, SourceOptions, Hardware, LabelOptions, SourceField, TrainSettings):
     provider: Annotated[str, running("Where to run. Training takes only cpu.")] = "cpu"
     provider_options: None = None
     task: None = None

@@ -106,9 +106,9 @@ class SourceOptions(TokenizerOptions):
     task: Annotated[
         str | None,
         finding(
-            "What the model predicts: the next token, masked tokens, or a target from a source. Default: what its "
-            "checkpoint says.",
-            "causal|masked|seq2seq",
+            "What the model predicts: causal, masked, seq2seq, classification or token-classification. Default: what "
+            "its checkpoint says.",
+            "TASK",
         ),
     ] = None
 

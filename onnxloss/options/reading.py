@@ -107,19 +107,49 @@ class FileOptions(Group):
 @dataclass(frozen=True, kw_only=True)
 class SourceField(Group):
     context_field: Annotated[
-        str | None, _reading("For an encoder-decoder model, the field that holds each row's source.")
+        str | None,
+        _reading("The field that holds an encoder-decoder model's source, or the first text of a classifier's pair."),
     ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowOptions(FileOptions, ContentOptions):
+class LabelKind(Group):
+    label_kind: Annotated[
+        str | None,
+        _reading(
+            "What the labels are, where that could be in doubt: names, numbers, or a 0 or 1 for each class.",
+            "name|number|vector",
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice(
+            "--label-kind", "name" if self.label_kind is None else self.label_kind, ("name", "number", "vector")
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions(LabelKind):
+    label_field: Annotated[
+        str | None, _reading("For a classifier, the field that holds each row's right answer, by name or by number.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label_kind is not None and self.label_field is None:
+            raise OnnxLossError("--label-kind says how --label-field is read. Pass that too.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowOptions(LabelOptions, FileOptions, ContentOptions):
     """Those of `score`."""
 
     context_field: Annotated[
         str | None,
         _parts(
             "The field that holds a prompt, as text or as messages, or an encoder-decoder model's source. The model "
-            "reads it, and it is not scored."
+            "reads it, and it is not scored. For a classifier, the first text of a pair."
         ),
     ] = None
     choices: Annotated[
@@ -169,6 +199,8 @@ class ReadOptions(RowOptions):
     """What a reader is given. Each job has some of these fields, and makes one with `part`."""
 
     for_score: bool = False  # it reads text by the line, and holds even a whole file to the limit of a row
+    as_examples: bool = False  # for a classifier
+    takes_words: bool = False  # in place of a text, a row may hold a list of them
 
     @property
     def text_field(self) -> str:

@@ -228,9 +228,17 @@ class Limits(Group):
         float | None, Flag("Exit with 1 if the perplexity rises by more than this many percent.")
     ] = None
     max_kl: Annotated[float | None, Flag("Exit with 1 if the mean KL divergence is above this.")] = None
+    max_changed: Annotated[
+        float | None, Flag("For classifiers: exit with 1 if more than this many percent of the predictions change.")
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for flag, limit in (("--max-ppl-increase", self.max_ppl_increase), ("--max-kl", self.max_kl)):
+        limits = {
+            "--max-ppl-increase": self.max_ppl_increase,
+            "--max-kl": self.max_kl,
+            "--max-changed": self.max_changed,
+        }
+        for flag, limit in limits.items():
             if limit is not None and (not isinstance(limit, Real) or math.isnan(limit)):
                 raise OnnxLossError(f"{flag} must be a number, not {limit!r}.")

@@ -39,7 +39,7 @@ class TrainSettings(TrainableOptions, ChatOptions):
         int | None,
         Flag(
             "The text is cut into blocks of this many tokens. Default: up to 128. With --chat, a block is one "
-            "conversation, of up to 2,048."
+            "conversation, of up to 2,048. For a classifier it is one row, of up to 512."
         ),
     ] = None
     accumulate: Annotated[int, Flag("Add up the gradients of this many batches for each step.")] = 1
@@ -47,9 +47,9 @@ class TrainSettings(TrainableOptions, ChatOptions):
     schedule: Annotated[str, Flag("The learning rate after the warm-up: linear (falling to 0) or constant.")] = "linear"
     weight_decay: Annotated[float, Flag("The weight decay of the AdamW optimizer.")] = 0.0
     clip: Annotated[float, Flag("Scale the gradients down to at most this norm. 0 turns that off.")] = 1.0
-    held_out: Annotated[
-        float, Flag("The share of the text to leave out of training, and to measure perplexity on.")
-    ] = 0.05
+    held_out: Annotated[float, Flag("The share of the text to leave out of training, and to measure the model on.")] = (
+        0.05
+    )
     save_every: Annotated[
         int | None, Flag("Save a checkpoint every this many steps. Default: about every 30 seconds.")
     ] = None

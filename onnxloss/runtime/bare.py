@@ -23,10 +23,13 @@ def run(
     """
     batch_size, length = ids.shape
     position_ids = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, -length:]
-    integers = {"input_ids": ids, "attention_mask": mask, "labels": labels, "position_ids": position_ids}
+    integers = {"input_ids": ids, "attention_mask": mask, "position_ids": position_ids}
     integers["token_type_ids"] = np.zeros_like(ids) if token_types is None else token_types
     dtype = np.int32 if "int32" in session.inputs["input_ids"].type else np.int64
     feeds = {name: values.astype(dtype) for name, values in integers.items()}
+    declared = session.inputs["labels"]  # a classifier's may be floats, or one for each row
+    feeds["labels"] = labels.astype(np.float32 if "float" in declared.type else dtype)
+    feeds["labels"] = feeds["labels"][:, 0] if len(declared.shape) == 1 else feeds["labels"]
     for name, declared in session.inputs.items():
         if not name.startswith(_PAST_PREFIX):
             continue

@@ -1,5 +1,6 @@
 """Check the texts that a caller passes in Python."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -57,6 +58,18 @@ def with_contexts(texts: Any, contexts: Any, options: ContentOptions) -> list[Co
         contexts = list(_rows_of_ids(contexts))
     pairs = zip(_one_context_each(contexts, len(texts)), texts, strict=True)
     return [_after_context(context, text, index, options) for index, (context, text) in enumerate(pairs)]
+
+
+def with_labels(items: list[ContextAndText], labels: Any, kind: str | None) -> list[ContextAndText]:
+    """Each item holds an `Example`."""
+    refuse_table(labels, advice='Pass one column, such as table["label"]')
+    is_list = isinstance(labels, Iterable) and not isinstance(labels, str | bytes | Mapping)
+    listed = list(labels) if is_list else []
+    if not is_list or len(listed) != len(items):
+        raise OnnxLossError(f"labels must be a list with one label for each of the {len(items)} texts.")
+    examples: list[Any] = [example for _, example in items]
+    pairs = zip(examples, listed, strict=True)
+    return [(None, dataclasses.replace(example, label=label, label_kind=kind)) for example, label in pairs]
 
 
 def as_choice_lists(choices: Any, contexts: Any, options: ContentOptions) -> list[list[ContextAndText]]:

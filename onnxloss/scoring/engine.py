@@ -55,8 +55,9 @@ class Engine:
 
     def loss(self, tensors: Tensors) -> Loss:
         """What model.onnx would give."""
-        answers = self.answer(tensors.requests(self.runner.manifest))
-        return Loss.of(tensors, np.concatenate([answer["loss"] for answer in answers]), self.task.name)
+        answers = self.answer(tensors.requests(self.runner.manifest), tensors.question)
+        answered = [answer for answer in answers if len(answer["loss"])]
+        return Loss.of(tensors, tensors.losses(joined(answered)) if answered else np.zeros(0), self.task.name)
 
     def stream(
         self, requests: Iterable[Request], advance: progress.Advance = progress.ignore

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from onnxloss.errors import OnnxLossError
 from onnxloss.notices import Notice
 from onnxloss.options.group import method_keywords_of
 from onnxloss.options.models import RunOptions
+from onnxloss.options.reading import LabelKind
 from onnxloss.options.scoring import PerplexityOptions, ScoreOptions, WindowOptions
 from onnxloss.progress import bar
 from onnxloss.runtime.runner import Runner, another_model
@@ -23,9 +24,11 @@ from onnxloss.scoring.perplexity.totals import warn_if_guessing
 from onnxloss.scoring.perplexity.windowed_corpus import Method
 from onnxloss.scoring.request import count_targets
 from onnxloss.scoring.rows import scores
-from onnxloss.scoring.rows.answers import AnsweredText, answer, count_predictions
+from onnxloss.scoring.rows.answered import AnsweredText
+from onnxloss.scoring.rows.answers import answer, count_predictions
 from onnxloss.scoring.rows.prepared import PreparedText
-from onnxloss.scoring.rows.scores import Choices, LogLikelihood, Score
+from onnxloss.scoring.rows.scores import Choices, LogLikelihood
+from onnxloss.scoring.tasks.task import LABELS
 from onnxloss.scoring.text.row_notices import RowCounts
 from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.store.manifest import read_manifest
@@ -46,8 +49,10 @@ class _PerplexityCall(_Call, PerplexityOptions):
 
 
 @dataclass(frozen=True)
-class _ScoreCall(_Call, ScoreOptions):
+class _ScoreCall(_Call, LabelKind, ScoreOptions):
     texts: Any
+    _: KW_ONLY
+    labels: Iterable[Any] | None = None
 
 
 class Model:
@@ -98,7 +103,7 @@ class Model:
 
     @property
     def task(self) -> str:
-        """One of "causal", "masked" and "seq2seq"."""
+        """One of "causal", "masked", "seq2seq", "classification" and "token-classification"."""
         return self.manifest.model.task
 
     @functools.cached_property
@@ -115,19 +120,23 @@ class Model:
             return measure_perplexity(self.engine, self.tokenizer, documents, method, call.progress)
 
     @method_keywords_of(_ScoreCall)
-    def score(self, call: _ScoreCall) -> list[Score]:
-        """A result for each text, or with `chat` for each conversation, or with `ids` for each row of ids.
+    def score(self, call: _ScoreCall) -> list[Any]:
+        """A `Score` for each text, or with `chat` for each conversation, or with `ids` for each row of ids.
 
         With `contexts`, each text is scored as the continuation of its own, as the reply to it, or as its target.
+        A classifier gives a `Classified`, with a loss if there are `labels`. Its contexts are the first texts of pairs.
         """
         call.refuse_turns_of_text(has_contexts=call.contexts is not None)
         call.check_measures(has_contexts=call.contexts is not None)
+        task = self.engine.task
+        task.refuse({LABELS: call.labels is not None or call.label_kind is not None}, "Leave out the labels")
+        task.refuse_for_score(call, call.chat, has_contexts=True)
         with self.gathering():
-            items = arguments.with_contexts(call.texts, call.contexts, call)
-            answered, of_the_call = self._answer(
-                self.engine.task.prepare(self.tokenizer, items, call), call, call.progress
-            )
-        return [scores.to_score(self.tokenizer, text, call, of_the_call) for text in answered]
+            items = task.read_texts(call.texts, call.contexts, call)
+            if call.labels is not None:
+                items = arguments.with_labels(items, call.labels, call.label_kind)
+            answered, of_the_call = self._answer(task.prepare(self.tokenizer, items, call), call, call.progress)
+        return [task.results.result(self.tokenizer, text, call, of_the_call) for text in answered]
 
     def choose(
         self,
@@ -161,6 +170,7 @@ class Model:
         progress: bool = False,
     ) -> list[LogLikelihood]:
         """A result for each (context, continuation). scoring/text/continuations.py says where the two are split."""
+        self.engine.task.refuse({"Model.loglikelihood": True}, "Use Model.score")
         options = ScoreOptions(window=window, masking=masking)
         with self.gathering():
             prepared = self.engine.task.prepare(self.tokenizer, arguments.as_pairs(pairs), options)
@@ -247,7 +257,8 @@ class Model:
         with bar("Scoring tokens", count_predictions(prepared), shows_bar) as advance:
             answered = answer(self.engine, self.tokenizer, prepared, options, advance)
         nll = sum(float(text.values["loss"].sum()) for text in answered)
-        warn_if_guessing(nll, sum(text.target_count for text in prepared), self.manifest.model.vocab_size)
+        if self.engine.task.predicts_text:
+            warn_if_guessing(nll, sum(text.target_count for text in prepared), self.manifest.model.vocab_size)
         of_the_call, counts = notices.so_far(), RowCounts()
         for text in answered:
             counts.add(text.notices)

@@ -3,17 +3,19 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
 from onnxloss.notices import Notice, so_far
+from onnxloss.runtime.heads import TargetValues
+from onnxloss.runtime.question import LOSS, Question
 from onnxloss.scoring.request import Request
 from onnxloss.store.manifest import CAUSAL, Manifest, ModelFacts
 
-_USED_KEYS = ("input_ids", "attention_mask", "labels", "position_ids")
+USED_KEYS = ("input_ids", "attention_mask", "labels", "position_ids")
 _HARMLESS_KEYS = (
     "offset_mapping",
     "special_tokens_mask",
@@ -34,6 +36,14 @@ class Tensors:
     position_ids: np.ndarray | None = None
     holds_documents: bool = False  # a row is several, and a new one starts wherever its positions do not rise by 1
     token_types: np.ndarray | None = None
+    problem_type: str | None = None  # of a classifier
+
+    question: ClassVar[Question] = LOSS  # what its requests ask
+
+    @classmethod
+    def as_labels(cls, stored: Sequence[Sequence[float]], ids: np.ndarray, problem_type: str | None) -> np.ndarray:
+        """Raises ValueError for labels that do not fit these ids."""
+        return np.array(stored, np.int64).reshape(ids.shape)
 
     @property
     def is_real(self) -> np.ndarray:
@@ -55,6 +65,18 @@ class Tensors:
         if (has_own_positions or len(requests) > len(counted)) and not manifest.capabilities.positions:
             raise OnnxLossError("This model makes its own positions. Leave out position_ids, and give each text a row.")
         return requests
+
+    def losses(self, values: TargetValues) -> np.ndarray:
+        """Those of the counted labels, from the answers to its requests."""
+        return values["loss"]
+
+    def as_judged(self, losses: np.ndarray) -> np.ndarray:
+        """On the scale on which they are held to a tolerance."""
+        return losses
+
+    def for_training(self) -> list[np.ndarray]:
+        """The inputs of the graph that is trained."""
+        return [self.ids, self.mask, self.labels]
 
     def for_pytorch(self, row: int) -> tuple[np.ndarray | slice, tuple[Any, ...]]:
         """The columns that PyTorch answers for, and what it is asked with: the row's ids and labels, unpadded."""
@@ -144,11 +166,10 @@ class Given:
                 raise OnnxLossError(f"The loss cannot honour {name}. Leave it out; it takes {', '.join(used)}.{advice}")
 
 
-def read(batch: Mapping[str, Any], facts: ModelFacts, ignore_other_keys: bool = False) -> Tensors:
+def read(batch: Mapping[str, Any], facts: ModelFacts) -> Tensors:
     """For a causal model."""
     given = Given(batch)
-    if not ignore_other_keys:
-        given.refuse_other_keys(_USED_KEYS, " For past state, export --with-past and run model.onnx.")
+    given.refuse_other_keys(USED_KEYS, " For past state, export --with-past and run model.onnx.")
     ids, mask = given.ids, given.mask
     labels = given.like_ids("labels", IGNORE) if "labels" in given else np.where(mask != 0, ids, IGNORE)
     position_ids = given.like_ids("position_ids", 0) if "position_ids" in given else None

@@ -55,7 +55,7 @@ class Source:
 class ModelFacts:
     """The sizes and limits that scoring needs to know."""
 
-    vocab_size: int  # the number of logits at each position
+    vocab_size: int  # the number of logits at each position, which for a classifier is that of its classes
     context: int | None  # read it as `context_length`
     bos_token_id: int | None = None
     eos_token_id: int | None = None
@@ -65,7 +65,7 @@ class ModelFacts:
     why_no_tokenizer: str | None = None  # with the fix, where the source's own could not be stored
     key_budget: int | None = None  # past this many tokens, a sparse indexer drops keys
     task: str = CAUSAL
-    # Of a masked model.
+    # Of a masked model. A classifier may have token types too.
     mask_token_id: int | None = None
     token_types: int = 0  # how many it has; 0 if it takes no token_type_ids
     # Of an encoder-decoder model. Its decoder reads the start id, and then the labels, with the pad id for -100.
@@ -73,6 +73,12 @@ class ModelFacts:
     pad_token_id: int = 0
     source_language: str | None = None  # where its tokenizer marks texts with one
     target_language: str | None = None
+    # Of a classifier.
+    labels: tuple[str, ...] = ()  # the names of its classes
+    problem_type: str | None = None  # as transformers names it
+    is_causal: bool = False  # its body is, so it is run as a causal model's, and a row's class is its last token's
+    skipped_id: int | None = None  # but for any of this padding id at its end
+    marks_token_types: bool = False  # its tokenizer does, for the two texts of a pair
 
     @property
     def context_length(self) -> int | None:
@@ -81,7 +87,7 @@ class ModelFacts:
 
     @property
     def input_vocab_size(self) -> int:
-        """How many ids can be fed. A few models predict more ids than they have embeddings for."""
+        """How many ids can be fed. A classifier has no logit for each, and a few models predict more."""
         return self.embedded_ids or self.vocab_size
 
 

@@ -1,6 +1,7 @@
 """The four files that ONNX Runtime's training API loads, and the choice of what they train."""
 
 import contextlib
+import dataclasses
 import fnmatch
 import math
 import os
@@ -14,8 +15,10 @@ from onnxloss.errors import OnnxLossError, first_line, install_command
 from onnxloss.graph import onnx_io, weights
 from onnxloss.graph.public import trainable
 from onnxloss.graph.public.trainable import AdamW
+from onnxloss.options.exporting import ExportOptions
 from onnxloss.progress import is_verbose
 from onnxloss.runtime import installation
+from onnxloss.scoring import tasks
 from onnxloss.store.manifest import Manifest
 
 TRAINING_FILE = "training_model.onnx"
@@ -84,7 +87,9 @@ def write(folder: Path, manifest: Manifest, chosen: Sequence[str], optimizer: Ad
     """
     from onnxruntime.training.artifacts import generate_artifacts
 
-    model = trainable.forward(onnx_io.load_core(folder), manifest, accumulating)
+    plain = dataclasses.replace(manifest, options=ExportOptions())
+    model = tasks.named(manifest.model.task).build_model_onnx(onnx_io.load_core(folder), plain, for_gradients=True)
+    model = trainable.forward(model, accumulating)
     float_weights = [name for name, value in model.graph.initializers.items() if value.dtype == ir.DataType.FLOAT]
     trained = [name for name in chosen if name in float_weights]  # a vision tower, say, is not in the graph
     if not trained:

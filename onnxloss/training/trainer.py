@@ -87,7 +87,7 @@ class Trainer:
         target_counts = [int(batch.counted.sum()) for batch in batches]
         weighted_losses = []
         for batch, target_count in zip(batches, target_counts, strict=True):
-            inputs = [np.ascontiguousarray(matrix) for matrix in (batch.ids, batch.mask, batch.labels)]
+            inputs = [np.ascontiguousarray(matrix) for matrix in batch.for_training()]
             share = np.array(target_count / sum(target_counts), np.float32)
             try:
                 weighted_losses.append(float(self._module(*inputs, share)))

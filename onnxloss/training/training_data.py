@@ -1,4 +1,4 @@
-"""What training reads: blocks of text, conversations, or a caller's own batches, a step's worth at a time."""
+"""What training reads, a step's worth at a time: blocks of text, conversations, labelled rows, or batches."""
 
 import hashlib
 import itertools
@@ -12,11 +12,13 @@ import numpy as np
 from onnxloss.errors import OnnxLossError
 from onnxloss.graph.contract import IGNORE
 from onnxloss.notices import tell
+from onnxloss.options.scoring import ScoreOptions
 from onnxloss.options.training import TrainSettings
-from onnxloss.scoring import tensors
+from onnxloss.scoring import tasks
 from onnxloss.scoring.chat import chat_tokens
 from onnxloss.scoring.chat.conversations import NO_TURNS, Conversation
 from onnxloss.scoring.perplexity.windows import Windowing
+from onnxloss.scoring.rows.examples import Example
 from onnxloss.scoring.tensors import Tensors
 from onnxloss.scoring.text import row_notices
 from onnxloss.scoring.text.tokenizer import Tokenizer
@@ -33,6 +35,7 @@ class StepBatches:
     def __init__(self, batches: Iterable[Any], facts: ModelFacts, batches_per_step: int, repeat: bool) -> None:
         """With `repeat`, a collection is passed over again and again. An iterator has only one pass."""
         self.skipped_count = 0
+        self.task = tasks.named(facts.task)
         self._facts = facts
         self._batches_per_step = batches_per_step
         self._digest = hashlib.sha256()
@@ -47,7 +50,7 @@ class StepBatches:
         """Empty once the batches have run out."""
         step = list(itertools.islice(self._usable, self._batches_per_step))
         for batch in step:
-            self._digest.update(np.stack([batch.ids, batch.mask, batch.labels]).tobytes())
+            self._digest.update(b"".join(own.tobytes() for own in batch.for_training()))
         return step
 
     def _usable_batches(self, batches: Iterable[Any], repeat: bool) -> Iterator[Tensors]:
@@ -118,6 +121,26 @@ def from_conversations(
     return _from_blocks(blocks, facts, settings)
 
 
+def from_examples(
+    examples: Iterable[Example], tokenizer: Tokenizer, facts: ModelFacts, settings: TrainSettings
+) -> TrainingData:
+    """Each is a block, cut as `score` cuts it. They are shuffled first, since a data set may be sorted by label."""
+    task, blocks, row_counts, unused_count = tasks.named(facts.task), [], row_notices.RowCounts(), 0
+    assert task.as_training_rows is not None
+    for text in task.prepare(tokenizer, [(None, own) for own in examples], ScoreOptions(window=settings.block)):
+        rows = task.as_training_rows(text)
+        blocks += rows
+        unused_count += not rows
+        row_counts.add(text.other_notices + row_notices.counted(row_notices.CUT_CONTEXT, text.cut_tokens))
+    if not blocks:
+        raise OnnxLossError("There is nothing to learn: no row has both a text and a label. Check --label-field.")
+    row_counts.tell("row")
+    if unused_count:
+        tell("skipped-rows", f"{unused_count:,} row(s) have no label or no text, and are left out.")
+    order = np.random.default_rng(settings.seed).permutation(len(blocks))
+    return _from_blocks([blocks[index] for index in order], facts, settings)
+
+
 def _from_blocks(blocks: list[_Block], facts: ModelFacts, settings: TrainSettings) -> TrainingData:
     held_out_count = min(math.ceil(len(blocks) * settings.held_out), len(blocks) - 1, _MOST_HELD_OUT_BLOCKS)
     training_count = len(blocks) - held_out_count
@@ -125,7 +148,7 @@ def _from_blocks(blocks: list[_Block], facts: ModelFacts, settings: TrainSetting
     steps_in_one_pass = math.ceil(training_count / settings.batch_size / settings.accumulate)
     return TrainingData(
         batches=StepBatches(shuffled, facts, settings.accumulate, repeat=False),
-        held_out=[tensors.read(block, facts) for block in blocks[training_count:]],
+        held_out=[_read_batch(_as_batch([block]), 1, facts) for block in blocks[training_count:]],
         step_count=settings.steps or steps_in_one_pass,
     )
 
@@ -135,13 +158,18 @@ def _shuffled_batches(blocks: list[_Block], batch_size: int, seed: int) -> Itera
     for epoch in itertools.count():
         order = np.random.default_rng([seed, epoch]).permutation(len(blocks))
         for start in range(0, len(order), batch_size):
-            yield {name: [blocks[index][name] for index in order[start : start + batch_size]] for name in blocks[0]}
+            yield _as_batch([blocks[index] for index in order[start : start + batch_size]])
+
+
+def _as_batch(blocks: list[_Block]) -> dict[str, Any]:
+    return {name: [block[name] for block in blocks] for name in blocks[0]}
 
 
 def _read_batch(given: Any, number: int, facts: ModelFacts) -> Tensors:
     if not isinstance(given, Mapping):
         raise OnnxLossError(f"Batch {number} is a {type(given).__name__}. Give texts, or dicts with input_ids.")
-    batch = tensors.read(given, facts, ignore_other_keys=True)
+    task = tasks.named(facts.task)
+    batch = task.read_tensors({name: given[name] for name in task.batch_keys if name in given}, facts)
     usual_position_ids = batch.mask.cumsum(axis=1) - 1
     if batch.position_ids is not None and (batch.position_ids != usual_position_ids)[batch.is_real].any():
         raise OnnxLossError(f"Batch {number} has its own position_ids, which training cannot honour. Leave them out.")

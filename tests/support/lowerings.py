@@ -13,7 +13,7 @@ from onnxloss.runtime.runner import Runner
 from onnxloss.scoring import tasks, tensors
 from onnxloss.scoring.engine import Engine
 from onnxloss.store.manifest import ANSWERS_FILE, WEIGHTS_FILE, read_manifest, write_manifest
-from support import truth
+from support import classes, truth
 
 
 def engine(folder, provider):
@@ -27,6 +27,8 @@ def errors(model, folder, provider):
 def errors_of(model, scorer):
     """Each token's gap to PyTorch: for texts that are packed, two of them behind one prefix, and then for one alone."""
     longest = min(scorer.facts.context_length or 160, 160)
+    if scorer.facts.labels:
+        return np.concatenate(list(_errors_of_classifier(model, scorer)), axis=None)
     if scorer.facts.task != "causal":
         return np.concatenate(list(_errors_of_task(model, scorer, longest)), axis=None)
     lengths = [min(length, longest) for length in (160, 150, 120, 33, 33, 20, 17, 16, 2)]
@@ -45,6 +47,13 @@ def _errors_of_task(model, scorer, longest):
     for batch in truth.batches_for(facts.task, facts.input_vocab_size, longest):
         found = scorer.loss(tasks.named(facts.task).read_tensors(batch, facts)).token_loss
         yield np.abs(found - truth.own_token_loss(model, **batch)[0])[batch["labels"] != -100]
+
+
+def _errors_of_classifier(model, scorer):
+    facts = scorer.facts
+    for batch in truth.batches_for_classifier(facts):
+        found = scorer.loss(tasks.named(facts.task).read_tensors(batch, facts)).token_loss
+        yield np.abs(found - classes.answers(model, batch, facts.is_causal).losses)
 
 
 def in_fp16(folder, destination):

@@ -83,7 +83,17 @@ _FOR_OTHER_TASKS = {
 }
 
 
-LOADERS = {"masked": transformers.AutoModelForMaskedLM, "seq2seq": transformers.AutoModelForSeq2SeqLM}
+CLASSIFIERS = {
+    "classification": transformers.AutoModelForSequenceClassification,
+    "token-classification": transformers.AutoModelForTokenClassification,
+}
+LOADERS = {"masked": transformers.AutoModelForMaskedLM, "seq2seq": transformers.AutoModelForSeq2SeqLM} | CLASSIFIERS
+CLASSES = ["bad", "fair", "good"]
+HEADS = {
+    "several": {"problem_type": "multi_label_classification"},
+    "numbers": {"problem_type": "regression"},
+    "reward": {"id2label": {0: "LABEL_0"}},
+}
 
 
 def config(model_type, **changes):
@@ -133,16 +143,19 @@ def _random_model(loader, settings, may_be_large):
 def of_task(task, model_type, **changes):
     if task == "causal":
         return model(model_type, **changes)
+    may_be_large = bool(changes)
+    if task in CLASSIFIERS:
+        changes = {"id2label": dict(enumerate(CLASSES)), "pad_token_id": 0} | changes
     if model_type == "encoder-decoder":
         parts = (config("bert", is_decoder=False), config("bert"))
         settings = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*parts, pad_token_id=0)
     else:
-        settings = config(model_type, **_FOR_OTHER_TASKS.get(model_type, {}), **changes)
+        settings = config(model_type, **_FOR_OTHER_TASKS.get(model_type, {}) | changes)
     if getattr(settings, "is_decoder", False):
         settings.is_decoder = False
     if task == "seq2seq" and getattr(settings, "decoder_start_token_id", None) is None:
         settings.decoder_start_token_id = 2
-    return _random_model(LOADERS[task], settings, may_be_large=bool(changes))
+    return _random_model(LOADERS[task], settings, may_be_large)
 
 
 def randomise(module):
@@ -190,12 +203,13 @@ def tokenizer(add_bos=False):
 
 
 def tokenizer_for(task):
-    """A masked model's text stands between <s> and </s>, and an encoder-decoder's before </s>. Id 0 pads."""
-    words = tokenizer()
-    template = "<s> $A </s>" if task == "masked" else "$A </s>"
-    backend = words.backend_tokenizer
+    """An encoder-decoder's text stands before </s>, and any other between <s> and </s>. Id 0 pads."""
+    backend = tokenizer().backend_tokenizer
+    template = "$A </s>" if task == "seq2seq" else "<s> $A </s>"
     backend.post_processor = tokenizers.processors.TemplateProcessing(
-        template, special_tokens=[("<s>", 1), ("</s>", 2)]
+        template, f"{template} $B:1 </s>:1", special_tokens=[("<s>", 1), ("</s>", 2)]
     )
-    mask = {"mask_token": "<mask>"} if task == "masked" else {}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<unk>", **mask)
+    own = {"mask_token": "<mask>"} if task == "masked" else {}
+    if task in CLASSIFIERS:
+        own = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<unk>", **own)

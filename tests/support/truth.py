@@ -4,6 +4,8 @@ import numpy as np
 import onnxruntime
 import torch
 
+from support import classes
+
 
 def logits(model, ids):
     with torch.no_grad():
@@ -53,6 +55,8 @@ def run(bare, **feeds):
 
 def worst_error(model, loaded):
     """The largest gap to PyTorch, in a bare session and on the runner's path, at shapes that export never saw."""
+    if loaded.manifest.model.labels:
+        return _worst_error_of_classifier(model, loaded)
     if loaded.task != "causal":
         return _worst_error_of_task(model, loaded)
     facts = loaded.manifest.model
@@ -98,6 +102,31 @@ def _worst_error_of_task(model, loaded):
         for found in (run(bare, **batch), vars(loaded.loss(**batch))):
             worst = np.max([worst, np.abs(found["token_loss"] - expected).max(), abs(found["loss"] - loss)])
     return float(worst)
+
+
+def _worst_error_of_classifier(model, loaded):
+    facts = loaded.manifest.model
+    bare, worst = session(loaded.folder), 0.0
+    for batch in batches_for_classifier(facts):
+        expected = classes.answers(model, batch, facts.is_causal)
+        fed = {own.name: batch.get(own.name, 0 * batch["input_ids"]) for own in bare.get_inputs()}
+        of_graph = run(bare, **fed)
+        gaps = np.abs(of_graph["logits"] - expected.logits)
+        worst = np.max([worst, (gaps[batch["attention_mask"] == 1] if gaps.ndim == 3 else gaps).max()])
+        for found in (of_graph, vars(loaded.loss(**batch))):
+            worst = np.max(
+                [worst, np.abs(found["token_loss"] - expected.losses).max(), abs(found["loss"] - expected.loss)]
+            )
+    return float(worst)
+
+
+def batches_for_classifier(facts):
+    """Shapes that export never saw, with padding on both sides."""
+    longest = min(facts.context_length or 300, 300)
+    for lengths in ([3], [29, 29, 14, 5, 2, 27], [longest]):
+        ids, mask = padded(np.minimum(lengths, longest), facts.input_vocab_size, left=[2] if len(lengths) > 1 else [])
+        batch = {"input_ids": ids * mask, "attention_mask": mask, "labels": classes.labels_for(ids, mask, facts)}
+        yield batch | ({"token_type_ids": ids % 2} if facts.token_types > 1 and facts.task == "classification" else {})
 
 
 def clustered_stderr(groups):

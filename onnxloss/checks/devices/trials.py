@@ -15,6 +15,7 @@ from onnxloss.errors import MachineError, OnnxLossError, OutOfMemoryError
 from onnxloss.runtime.batch import AnyBatch, Batch
 from onnxloss.runtime.question import Question
 from onnxloss.runtime.runner import Runner, TargetValues
+from onnxloss.scoring import tasks
 from onnxloss.scoring.engine import Engine
 from onnxloss.scoring.request import Request
 
@@ -86,17 +87,23 @@ def _one_kernel_against_the_other(runner: Runner, truth: Truth) -> Iterator[Faul
         return
     wanted = max(_LONG_ROW, (facts.attention_window or 0) + _PAST_THE_WINDOW)
     length = min(wanted if wanted <= _LONGEST_ROW else _LONG_ROW, facts.context_length or wanted)
-    requests = [Request.next_tokens(np.random.default_rng(0).integers(0, facts.input_vocab_size, length))]
+    ids = np.random.default_rng(0).integers(0, facts.input_vocab_size, length)
+    requests = [Request(ids, np.arange(length - 1), ids[1:] % facts.vocab_size)]
+    question = tasks.named(facts.task).tensors_type.question
 
     def with_a_mask(batches: Sequence[AnyBatch], question: Question) -> list[TargetValues]:
         return runner.run([_TakesAMask(**vars(batch)) for batch in batches], question)
 
     try:
-        (causal,), (masked,) = (Engine(runner).answer(requests, run_batches=run) for run in (None, with_a_mask))
+        (causal,), (masked,) = (
+            Engine(runner).answer(requests, question, run_batches=run) for run in (None, with_a_mask)
+        )
     except OutOfMemoryError:
         yield NO_ROOM
         return
-    gaps = np.nan_to_num(np.abs(causal["loss"] - masked["loss"]), nan=_NOT_A_NUMBER)
+    # A model with one output has a loss of 0 here, and that output as its `log_total`.
+    gaps = np.sum([np.abs(causal[name] - masked[name]) for name in {"loss", "log_total"} & causal.keys()], axis=0)
+    gaps = np.nan_to_num(gaps, nan=_NOT_A_NUMBER)
     gap = max(float(np.median(part)) for part in np.array_split(gaps, math.ceil(len(gaps) / _STRETCH)))
     if gap > truth.tolerance.value:
         yield Fault(f"its two attention kernels differ by {gap:.2g} nats on a text of {length:,} tokens", gap)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxloss.checks.parity import cases
 from onnxloss.checks.parity.judge import WorstToken
 from onnxloss.graph import onnx_io
 from onnxloss.graph.contract import LAYER_PREFIX
@@ -13,7 +14,7 @@ from onnxloss.runtime import bare, lowered
 from onnxloss.runtime.session import Session
 from onnxloss.scoring.tasks.task import Case
 from onnxloss.scoring.text.tokenizer import Tokenizer
-from onnxloss.store.manifest import MODEL_FILE
+from onnxloss.store.manifest import MODEL_FILE, read_manifest
 
 _TOKENS_AROUND = 8
 
@@ -43,8 +44,8 @@ def find_diverging_layer(
         counts = f"The graph names {len(layers)} layers and PyTorch ran {len(expected_layers)}"
         return f"{counts}, so they were not compared."
     model.graph.outputs.extend(layers)
-    row = ids[None]
-    outputs = bare.run(Session(lowered.serialise(model, folder), options), row, np.ones_like(row), row)
+    row, labels = ids[None], cases.of_one_text(ids, read_manifest(folder).model).labels[:1]
+    outputs = bare.run(Session(lowered.serialise(model, folder), options), row, np.ones_like(row), labels)
     for index, expected in enumerate(expected_layers):
         found = outputs[f"{LAYER_PREFIX}{index}"]
         if found.size != expected.size:

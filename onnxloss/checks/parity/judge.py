@@ -73,8 +73,10 @@ def check_model_onnx(
     judge = Judge(reference, tolerance, MODEL_FILE, options.provider)
     graph = ModelOnnx(Session(folder / MODEL_FILE, options), manifest.options.shift)
     run = graph.row_by_row if manifest.capabilities.one_row else graph.in_one_call
-    # Without that form, model.onnx takes all token types for 0. The runner takes them either way.
-    can_be_fed = [case.tensors.token_types is None or manifest.options.token_type_ids for case in reference.cases]
+    # Without that input, model.onnx takes all token types for 0. The runner takes them either way.
+    can_be_fed = [
+        case.tensors.token_types is None or "token_type_ids" in graph.session.inputs for case in reference.cases
+    ]
     results = [judge.case(index, run) for index in np.flatnonzero(can_be_fed).tolist()]
     if manifest.options.with_past:
         # Past a rotary switch, the first call's keys would have been made with the other frequencies.
@@ -155,7 +157,8 @@ class Judge:
             raise
         except OnnxLossError as failure:
             return result(error=math.inf, passed=False, detail=str(failure))
-        differences = np.nan_to_num(np.abs(found - expected), nan=math.inf, posinf=math.inf)
+        gaps = np.abs(case.tensors.as_judged(found) - case.tensors.as_judged(expected))
+        differences = np.nan_to_num(gaps, nan=math.inf, posinf=math.inf)
         tokens_after_ties = self._discount_ties(index, differences)
         error = tolerances.error(self.tolerance, differences, target_count)
         row, column = map(int, np.unravel_index(differences.argmax(), differences.shape))

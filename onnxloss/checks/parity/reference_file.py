@@ -20,15 +20,16 @@ _KIND = "onnxloss reference"
 
 @dataclass(frozen=True)
 class _StoredCase:
-    """Each matrix is [batch, sequence]. An encoder-decoder's labels and losses are [batch, target]."""
+    """Each matrix is [batch, sequence]. Some tasks' labels and losses have other columns than the ids."""
 
     name: str
     natural: bool
     input_ids: list[list[int]]
     attention_mask: list[list[int]]
-    labels: list[list[int]]
+    labels: list[list[int | float]]
     token_loss: list[list[float]]
     token_type_ids: list[list[int]] | None = None
+    problem_type: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ def save(reference: Reference, path: Path) -> None:
     cases = []
     for case, losses in zip(reference.cases, reference.losses, strict=True):
         matrices = (case.tensors.ids, case.tensors.mask, case.tensors.labels, losses, case.tensors.token_types)
-        cases.append(_StoredCase(case.name, case.natural, *(m.tolist() for m in matrices if m is not None)))
+        as_lists = [matrix.tolist() for matrix in matrices if matrix is not None]
+        cases.append(_StoredCase(case.name, case.natural, *as_lists, problem_type=case.tensors.problem_type))  # type: ignore[misc]
     others = {name: value for name, value in vars(reference).items() if name not in ("cases", "losses")}
     stored = _StoredReference(cases=cases, **others)
     document = {"kind": _KIND, "format_version": format_version(reference.task), **msgspec.to_builtins(stored)}
@@ -82,9 +84,9 @@ def _to_reference(stored: _StoredReference, precisions: Sequence[str]) -> Refere
     task, cases, losses = tasks.named(stored.task), [], []
     for case in stored.cases:
         ids, mask = np.array([case.input_ids, case.attention_mask], np.int64)
-        labels = np.array(case.labels, np.int64).reshape(len(ids), -1 if task.needs_contexts else ids.shape[1])
+        labels = task.tensors_type.as_labels(case.labels, ids, case.problem_type)
         types = None if case.token_type_ids is None else np.array(case.token_type_ids, np.int64).reshape(ids.shape)
-        tensors = task.tensors_type(ids, mask, labels, token_types=types)
+        tensors = task.tensors_type(ids, mask, labels, token_types=types, problem_type=case.problem_type)
         cases.append(Case(case.name, tensors, case.natural))
         losses.append(np.array(case.token_loss, np.float64).reshape(labels.shape))
     rounding = {precision: stored.rounding[precision] for precision in precisions}

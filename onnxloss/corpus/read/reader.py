@@ -125,6 +125,8 @@ def _values_in(file: InputFile, options: ReadOptions) -> Iterator[tuple[str, Any
                 f"{file.name} is plain text, and --chat, --choices and --group-by need rows with fields. "
                 "Save it as JSON Lines or CSV, or pass its --format."
             )
+        if file_format == "text" and options.label_field is not None:
+            raise OnnxLossError(f"{file.name} is plain text, with no labels. Save it as CSV, or pass its --format.")
         if file_format == "text" and options.format is None and first_bytes:
             _refuse_if_not_meant_as_text(file, first_bytes, options)
         _warn_of_unused_options(file_format, options)

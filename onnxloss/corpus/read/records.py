@@ -16,6 +16,7 @@ from onnxloss.notices import tell, warn
 from onnxloss.options.reading import IDS_FIELD, MESSAGES_FIELD, TEXT_FIELD, ReadOptions
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import Conversation
+from onnxloss.scoring.rows.examples import Example, as_words
 from onnxloss.scoring.rows.prepared import ContextAndText
 from onnxloss.scoring.text import id_fields
 from onnxloss.scoring.text.token_ids import TokenIds
@@ -38,7 +39,9 @@ class Record:
 
 
 def read(value: Any, options: ReadOptions) -> Record | Fault:
-    is_bare = isinstance(value, str) or ((options.chat or options.ids) and isinstance(value, list))
+    is_bare = isinstance(value, str) or (
+        (options.chat or options.ids or options.takes_words) and isinstance(value, list)
+    )
     row = {options.text_field: value} if is_bare else value
     if not isinstance(row, Mapping):
         return Fault(f"it is {json.dumps(value)[:40]}, not an object or a text")
@@ -47,7 +50,8 @@ def read(value: Any, options: ReadOptions) -> Record | Fault:
             return Record(row, [(None, own) for own in _rows_of_ids(row, options)])
         meant = row.without_padding() if isinstance(row, ArrowRow) else row
         scored = _choices(meant, options) if options.choice_fields else [_main_field(meant, options)]
-        items = [_item(name, own_value, meant, options) for name, own_value in scored]
+        make_item = _example if options.as_examples else _item
+        items = [make_item(name, own_value, meant, options) for name, own_value in scored]
         group = [_find(row, name, "--group-by") for name in options.group_fields] or None
     except BadRowError as error:
         return Fault(str(error))
@@ -61,8 +65,10 @@ def could_be_one(value: Any, options: ReadOptions) -> bool:
     scored = fields.find(value, _main_field_name(value, options))
     if options.ids:
         return len(options.choice_fields) == 1 or (isinstance(scored, list | str) and id_fields.is_one_row(scored))
-    holds_choices = len(options.choice_fields) == 1 and isinstance(scored, list)
-    return isinstance(scored, str) or conversations.looks_like_messages(scored) or holds_choices
+    holds_a_list = (len(options.choice_fields) == 1 and isinstance(scored, list)) or (
+        options.takes_words and as_words(scored) is not None
+    )
+    return isinstance(scored, str) or conversations.looks_like_messages(scored) or holds_a_list
 
 
 def _rows_of_ids(row: Fields, options: ReadOptions) -> list[TokenIds]:
@@ -127,6 +133,16 @@ def _item(name: str, value: Any, row: Fields, options: ReadOptions) -> ContextAn
     if options.choice_fields and options.separator is None and _WORDS_WITH_NO_SPACE.fullmatch(context[-1:] + text[:1]):
         tell("no-space", "A choice follows its context with no space between them. For one, pass --separator ' '.")
     return context, text
+
+
+def _example(name: str, value: Any, row: Fields, options: ReadOptions) -> ContextAndText:
+    label = None if options.label_field is None else _find(row, options.label_field, "--label-field")
+    words = as_words(value) if options.takes_words and options.context_field is None else None
+    if words is not None:
+        _text(name, "".join(words), options)
+    item: Any = _item(name, value, row, options) if words is None else (None, words)
+    first, content = item
+    return None, Example(content, first, label, options.label_kind)
 
 
 def _find(row: Fields, name: str, flag: str) -> Any:

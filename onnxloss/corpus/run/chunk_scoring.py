@@ -15,7 +15,7 @@ from onnxloss.scoring.engine import RunBatches
 from onnxloss.scoring.model import Model
 from onnxloss.scoring.request import Request
 from onnxloss.scoring.rows import answers, regions
-from onnxloss.scoring.rows.answers import AnsweredText
+from onnxloss.scoring.rows.answered import AnsweredText
 from onnxloss.scoring.rows.prepared import PreparedText
 from onnxloss.scoring.text.unread import Unread
 

@@ -84,8 +84,10 @@ class CorpusRun:
         summary.kernels = self.model.kernels if self.ray_address is None and tally.new_tokens else None
         summary.bad_rows = self.reader.skipped_count
         self.reader.report_skipped()
-        warn_if_guessing(summary.nll, summary.tokens, self.model.manifest.model.vocab_size)
-        return tally.finish_and_cut(has_perplexities=not self.spec.has_choices)
+        predicts_text = self.model.engine.task.predicts_text
+        if predicts_text:
+            warn_if_guessing(summary.nll, summary.tokens, self.model.manifest.model.vocab_size)
+        return tally.finish_and_cut(has_perplexities=predicts_text and not self.spec.has_choices)
 
     def _why_nothing(self, row_count: int) -> str:
         if self.reader.options.chat and row_count:

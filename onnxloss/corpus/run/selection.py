@@ -33,14 +33,14 @@ class Filter(FilterOptions):
 
         Without its whole context, a record's figure is not the one that was asked for.
         """
-        if figures.get("perplexity") is None or figures[self.ranked_field] is None:
+        if figures.get("tokens") == 0 or figures.get(self.ranked_field) is None:
             return None
         own = notices_in(figures)
         lacks_context = any(notice.kind in lacking_context() for notice in own)
         is_unknown = self.cannot_bound(own)
         if (lacks_context and self.has_bounds) or (is_unknown and (self.keep_above, self.keep_below) != (None, None)):
             return None
-        least_perplexity, most_perplexity = _range(figures, "perplexity", charge(own))
+        least_perplexity, most_perplexity = _range({"perplexity": 0} | figures, "perplexity", charge(own))
         least, most = _range(figures, self.ranked_field, charge(own))
         is_above = self.lowest <= least_perplexity and (self.keep_above is None or self.keep_above < least)
         is_below = most_perplexity <= self.highest and (self.keep_below is None or most < self.keep_below)
@@ -54,6 +54,8 @@ class Filter(FilterOptions):
 
 def _range(figures: Figures, name: str, charged: float) -> tuple[float, float]:
     """Unreadable text puts the true figure between the one that was measured and the one that is charged for it."""
+    if not charged:
+        return figures[name], figures[name]
     nll, tokens = figures["nll"] + charged, figures["tokens"]
     with_charge = {"nll": nll, "loss": nll / tokens, "perplexity": exp(nll / tokens)}
     return figures[name], (figures | with_charge)[name]
@@ -72,7 +74,7 @@ class Standings:
         self._run("CREATE TABLE standings (perplexity REAL, in_doubt INTEGER, figure REAL, number INTEGER)")
         self._count = 0
 
-    def add(self, perplexity: float, standing: Standing | None) -> None:
+    def add(self, perplexity: float | None, standing: Standing | None) -> None:
         self._run("INSERT INTO standings VALUES (?, ?, ?, ?)", perplexity, *(standing or (None, None, None)))
         self._count += 1
 
@@ -103,5 +105,5 @@ class Standings:
             return self._database.execute(statement, values).fetchall()
         except sqlite3.OperationalError as error:
             raise OnnxLossError(
-                f"Cannot sort the perplexities in the temporary folder: {error}. Free some space there, or set TMPDIR."
+                f"Cannot sort the rows in the temporary folder: {error}. Free some space there, or set TMPDIR."
             ) from error

@@ -3,10 +3,13 @@
 import math
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from onnxloss.corpus.figures import Figures, notices_in
 from onnxloss.corpus.run.selection import NO_CUT, Filter, Standing, Standings, lacking_context
 from onnxloss.notices import Notice, so_far, tell
+from onnxloss.scoring import tasks
+from onnxloss.scoring.rows.results import LABEL_COUNTS, LabelCounts
 from onnxloss.scoring.text.row_notices import CUT_CONTEXT, RowCounts
 from onnxloss.scoring.text.unread import Unread
 from onnxloss.store.manifest import CAUSAL
@@ -25,6 +28,9 @@ class Summary:
     bad_rows: int = 0  # skipped, since they could not be read
     tokens: int = 0
     nll: float = 0.0
+    labels: int = 0  # these three are a classifier's
+    loss: float | None = None  # the mean over all labels
+    accuracy: float | None = None  # the share of the labelled rows, or words, that it has right
     already_done: bool = False
     unknown_tokens: int = 0  # these two are as in `Unread`
     dropped_characters: int = 0
@@ -38,8 +44,15 @@ class Summary:
     kernels: str | None = None  # as on a `Model`; None too if this process scored nothing itself
     notices: list[Notice] = field(default_factory=list)
 
+    def to_dict(self) -> dict[str, Any]:
+        """With the fields that its task has."""
+        lacks = tasks.named(self.task).results.summary_lacks
+        return {name: value for name, value in vars(self).items() if name not in lacks}
+
 
 def count_tokens(figures: Figures) -> int:
+    if LABEL_COUNTS in figures:
+        return figures[LABEL_COUNTS]["tokens"]
     return sum(figures["choice_tokens"]) if "best" in figures else figures["tokens"]
 
 
@@ -52,6 +65,7 @@ class Tally:
         self._keeping = keeping
         self._standings = Standings()
         self._row_counts = RowCounts()
+        self._label_counts = LabelCounts()
         self._has_unbounded_rows = False
         self._started = time.perf_counter()
 
@@ -65,6 +79,10 @@ class Tally:
         if "best" in figures:
             summary.nll += sum(filter(None, figures["choice_nll"]))
             summary.null_rows += figures["best"] is None
+        elif LABEL_COUNTS in figures:
+            self._label_counts.add(LabelCounts(**figures[LABEL_COUNTS]))
+            summary.null_rows += figures["prediction"] is None
+            self._standings.add(None, self._keeping.standing(figures, summary.rows))
         elif figures["tokens"]:
             summary.nll += figures["nll"]
             self._standings.add(figures["perplexity"], self._keeping.standing(figures, summary.rows))
@@ -80,7 +98,8 @@ class Tally:
 
     def finish_and_cut(self, has_perplexities: bool) -> Standing:
         """Returns the last standing that --keep-fraction admits."""
-        summary, cut = self.summary, NO_CUT
+        summary, cut, counts = self.summary, NO_CUT, self._label_counts
+        summary.labels, summary.loss, summary.accuracy = counts.labels, counts.mean_loss, counts.accuracy
         if has_perplexities:
             summary.perplexity_quantiles = {f"{share:g}": self._standings.quantile(share) for share in _QUANTILES}
         if self._keeping.keep_fraction is not None:

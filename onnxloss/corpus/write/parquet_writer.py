@@ -95,8 +95,18 @@ def _our_schema(spec: ScoreSpec) -> Any:
             return pyarrow.string()
         return pyarrow.int64() if name in _WHOLE_FIGURES else pyarrow.float64()
 
-    arrays = {name: _list_type(column) for name, column in spec.arrays.items()}
-    return pyarrow.schema([(name, arrays.get(name) or type_of(name)) for name in spec.added_fields])
+    declared = {name: _list_type(column) for name, column in spec.arrays.items()}
+    declared |= {name: _arrow_type(kind) for name, kind in spec.totals.items()}
+    return pyarrow.schema([(name, declared[name] if name in declared else type_of(name)) for name in spec.added_fields])
+
+
+def _arrow_type(kind: Any) -> Any:
+    """For one of some `FieldTypes`."""
+    if isinstance(kind, list):
+        return pyarrow.list_(_arrow_type(kind[0]))
+    if isinstance(kind, dict):
+        return pyarrow.struct([(name, _arrow_type(own)) for name, own in kind.items()])
+    return {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}[kind]
 
 
 def _list_type(column: Column) -> Any:

@@ -28,6 +28,9 @@ class Calibration(Protocol):
     def needs_fp32(self, weight: str) -> bool:
         """Whether the model's own code keeps it in fp32 when the rest is in fp16."""
 
+    def stays_exact(self, weight: str) -> bool:
+        """Whether no format may round it. A classifier's head is tiny, and sees too few vectors to be calibrated."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeightFormat:

@@ -30,7 +30,7 @@ CrossEntropy = Callable[[ir.Value, ir.Value], ir.Value]
 class LossOptions:
     shift: bool = True  # each label goes with the logits of the column before it
     label_smoothing: float = 0.0
-    column_axis: str = "sequence"  # the name of the labels' second axis
+    column_axis: str | int = "sequence"  # the name of the labels' second axis
 
 
 @dataclass(frozen=True)
@@ -73,22 +73,15 @@ def add_loss(
     if options.shift:
         losses = _shift_right(op, losses)
     losses = op.Where(op.Greater(counted, 0.0), losses, 0.0)
-    _add_outputs(op, op.Where(invalid, float("nan"), losses), counted, options.column_axis)
+    add_outputs(op, op.Where(invalid, float("nan"), losses), counted, options.column_axis)
 
 
 def stand_alone(options: LossOptions, dtype: str, int32: bool) -> ir.Model:
     """The graph from logits and labels to the loss, with no model in it."""
-    check_choice("dtype", dtype, LOGIT_DTYPES)
-    if not 0 <= options.label_smoothing <= 1:
-        raise OnnxLossError(f"Label smoothing must be between 0 and 1, not {options.label_smoothing}.")
-    op = Ops.new_graph(STAND_ALONE_NAME, opset=18)
+    op = new_stand_alone(dtype, options.label_smoothing)
     logits = op.input("logits", LOGIT_DTYPES[dtype], [*BATCH_SEQUENCE, "vocabulary"])
     labels = op.input("labels", ir.DataType.INT32 if int32 else INT64, BATCH_SEQUENCE)
-
-    # Labels of another shape would meet the wrong logits. Reshape fails on a size of -2, and the error names its node.
-    shape = op.Shape(labels)
-    labels = op.Reshape(op.cast(labels, INT64), op.Where(op.Equal(shape, op.sizes(logits, 0, 1)), shape, -2))
-    producer(labels).name = "labels must have the batch and sequence of the logits"
+    labels = shaped_like(op, op.cast(labels, INT64), op.sizes(logits, 0, 1), "the batch and sequence")
 
     def losses_of(targets: ir.Value, _: ir.Value) -> ir.Value:
         return cross_entropy.in_parts(
@@ -96,10 +89,29 @@ def stand_alone(options: LossOptions, dtype: str, int32: bool) -> ir.Model:
         )
 
     add_loss(op, losses_of, op.sizes(logits, 2), labels, options)
+    return finish_stand_alone(op)
+
+
+def new_stand_alone(dtype: str, label_smoothing: float) -> Ops:
+    check_choice("dtype", dtype, LOGIT_DTYPES)
+    if not 0 <= label_smoothing <= 1:
+        raise OnnxLossError(f"Label smoothing must be between 0 and 1, not {label_smoothing}.")
+    return Ops.new_graph(STAND_ALONE_NAME, opset=18)
+
+
+def finish_stand_alone(op: Ops) -> ir.Model:
     return cleanup.finish(ir.Model(op.graph, ir_version=10, producer_name="onnxloss", producer_version=VERSION))
 
 
-def _add_outputs(op: Ops, losses: ir.Value, counted: ir.Value, column_axis: str) -> None:
+def shaped_like(op: Ops, labels: ir.Value, sizes: ir.Value, axes: str) -> ir.Value:
+    """Labels of another shape would meet the wrong logits. Reshape fails on a size of -2, and names its node."""
+    shape = op.Shape(labels)
+    checked = op.Reshape(labels, op.Where(op.Equal(shape, sizes), shape, -2))
+    producer(checked).name = f"labels must have {axes} of the logits"
+    return checked
+
+
+def add_outputs(op: Ops, losses: ir.Value, counted: ir.Value, column_axis: str | int) -> None:
     """Both are float32 [batch, sequence], and `counted` is 0 or 1. A mean over no target is 0."""
     row_sums = op.reduce("ReduceSum", losses, axis=1)
     row_counts = op.reduce("ReduceSum", counted, axis=1)

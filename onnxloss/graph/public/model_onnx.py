@@ -33,13 +33,12 @@ Feed = Callable[[Ops, CoreInputs, Manifest], ir.Value]  # adds the inputs, passe
 
 
 @dataclass(frozen=True)
-class _Inputs:
-    """The inputs of model.onnx, as int64 and bool [batch, sequence]."""
+class Inputs:
+    """What model.onnx feeds a causal core from, as int64 and bool [batch, sequence]."""
 
     ids: ir.Value
     is_real: ir.Value  # the attention mask; with past state it is [batch, past + sequence]
-    labels: ir.Value
-    position_ids: ir.Value | None
+    position_ids: ir.Value | None = None
 
 
 def build(
@@ -54,35 +53,25 @@ def build(
     A task that is not causal has its own `feed`.
     """
     options, vocab_size = manifest.options, manifest.model.vocab_size
-    model = core.clone()
-    model.producer_name, model.producer_version = "onnxloss", VERSION
+    model = copy_of(core)
     graph = model.graph
     op = Ops(graph)
-    token_sets.leave_out(graph)
     found = projection.find(graph, manifest.source.attached)
     scored_input = _narrow_the_last_steps(op) if options.long and manifest.capabilities.packed else None
-    core_inputs = {str(value.name): value for value in graph.inputs}
-    logits, *presents = graph.outputs
-    graph.inputs.clear()
-    graph.outputs.clear()
-    logits.name = None
+    core_inputs, (logits, *presents) = cut_loose(graph)
 
     loss_options, places = LossOptions(options.shift), None
     if feed is not None:
         labels, fed = feed(op, core_inputs, manifest), None
         loss_options = LossOptions(shift=False, column_axis=label_axis)
     else:
-        inputs = _add_inputs(op, options)
+        inputs, labels = _add_inputs(op, options)
         if options.with_past:
             is_real, added_presents = _feed_with_past(op, core_inputs, inputs)
             presents += added_presents
         else:
-            is_real, places = inputs.is_real, _feed_without_past(op, core_inputs, inputs, manifest)
-            if options.long:
-                marks.lower(op, "Attention", long_attention.lower)
-            else:
-                _lower_causal_attention(op, op.arange(op.sizes(inputs.ids, 1)), for_gradients)
-        labels, fed = inputs.labels, FedTokens(inputs.ids, is_real)
+            is_real, places = inputs.is_real, feed_causal(op, core_inputs, inputs, manifest, for_gradients)
+        fed = FedTokens(inputs.ids, is_real)
         if inputs.position_ids is not None and "position_ids" in core_inputs:
             # Gather would count a negative position from the end of its table. An invalid label makes the loss NaN.
             labels = op.Where(op.And(is_real, op.Less(inputs.position_ids, 0)), -1, labels)
@@ -97,11 +86,42 @@ def build(
         logits = heads.logits(logits)
         losses_of = heads.with_logits(logits, for_gradients)
     add_loss(op, losses_of, op.constant(vocab_size), labels, loss_options, fed)
-    marks.lower_to_standard_operators(op)
 
     if options.logits:
         op.output(op.cast(logits, FLOAT), "logits", FLOAT, ["batch", loss_options.column_axis, vocab_size])
     graph.outputs.extend(presents)
+    return finish(model, manifest)
+
+
+def copy_of(core: ir.Model) -> ir.Model:
+    """The first step, for every task."""
+    model = core.clone()
+    model.producer_name, model.producer_version = "onnxloss", VERSION
+    token_sets.leave_out(model.graph)
+    return model
+
+
+def cut_loose(graph: ir.Graph) -> tuple[CoreInputs, list[ir.Value]]:
+    """Take away a core's inputs and outputs, and return them. The logits come first."""
+    core_inputs, outputs = {str(value.name): value for value in graph.inputs}, list(graph.outputs)
+    graph.inputs.clear()
+    graph.outputs.clear()
+    outputs[0].name = None
+    return core_inputs, outputs
+
+
+def feed_causal(op: Ops, core_inputs: CoreInputs, inputs: Inputs, manifest: Manifest, for_gradients: bool) -> ir.Value:
+    """Returns where each token is in the core's flattened batch."""
+    places = _feed_without_past(op, core_inputs, inputs, manifest)
+    if manifest.options.long:
+        marks.lower(op, "Attention", long_attention.lower)
+    else:
+        _lower_causal_attention(op, op.arange(op.sizes(inputs.ids, 1)), for_gradients)
+    return places
+
+
+def finish(model: ir.Model, manifest: Manifest) -> ir.Model:
+    marks.lower_to_standard_operators(Ops(model.graph))
     if precision.of(manifest).widens_weights:
         just_in_time.convert(model)
     return cleanup.finish(model)
@@ -115,7 +135,9 @@ def _narrow_the_last_steps(op: Ops) -> ir.Value:
     return scored
 
 
-def _add_inputs(op: Ops, options: ExportOptions) -> _Inputs:
+def _add_inputs(op: Ops, options: ExportOptions) -> tuple[Inputs, ir.Value]:
+    """Also returns the labels."""
+
     def add(name: str, shape: list[str]) -> ir.Value:
         return pass_through.integer_input(op, name, options, shape)
 
@@ -124,10 +146,10 @@ def _add_inputs(op: Ops, options: ExportOptions) -> _Inputs:
     is_real = op.Not(op.Equal(mask, 0))
     labels = add("labels", BATCH_SEQUENCE)
     position_ids = add("position_ids", BATCH_SEQUENCE) if options.position_ids else None
-    return _Inputs(ids, is_real, labels, position_ids)
+    return Inputs(ids, is_real, position_ids), labels
 
 
-def _feed_without_past(op: Ops, core_inputs: CoreInputs, inputs: _Inputs, manifest: Manifest) -> ir.Value:
+def _feed_without_past(op: Ops, core_inputs: CoreInputs, inputs: Inputs, manifest: Manifest) -> ir.Value:
     """Feed the core each row with its real tokens first. Returns where each token is in the flattened batch."""
     columns = op.arange(op.sizes(inputs.ids, 1))
     old_columns, new_columns = _real_tokens_first(op, inputs.is_real, columns)
@@ -193,7 +215,7 @@ def _attention_operator(op: Ops, layer: Attention, bias: ir.Value | None) -> ir.
     return op.Transpose(result, perm=attention.SWAP_HEADS_AND_SEQUENCE)
 
 
-def _feed_with_past(op: Ops, core_inputs: CoreInputs, inputs: _Inputs) -> tuple[ir.Value, list[ir.Value]]:
+def _feed_with_past(op: Ops, core_inputs: CoreInputs, inputs: Inputs) -> tuple[ir.Value, list[ir.Value]]:
     """Returns which of this call's tokens are real, and the `present` outputs that the core does not have yet."""
     mask = op.cast(inputs.is_real, INT64)
     total_length = op.sizes(mask, 1)

@@ -1,6 +1,5 @@
 """The forms of a graph that onnxruntime-training can differentiate and optimise."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -8,9 +7,6 @@ import onnx_ir as ir
 from onnxloss.graph import cleanup, weights
 from onnxloss.graph.normalise import TRANSPOSED_SUFFIX
 from onnxloss.graph.ops import BOOL, FLOAT, INT64, Ops, tensor_sequence
-from onnxloss.graph.public import model_onnx
-from onnxloss.options.exporting import ExportOptions
-from onnxloss.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -21,12 +17,11 @@ class AdamW:
     clip: float = 1.0  # the largest norm of all gradients together; 0 for none
 
 
-def forward(core: ir.Model, manifest: Manifest, accumulating: bool) -> ir.Model:
-    """model.onnx with `loss` as its one output, and weights under PyTorch's names and layouts.
+def forward(model: ir.Model, accumulating: bool) -> ir.Model:
+    """From a model.onnx built for gradients: `loss` is the one output, and weights have PyTorch's names and layouts.
 
     If `accumulating`, the loss is multiplied by one more input, `share`: this batch's share of a step's targets.
     """
-    model = model_onnx.build(core, dataclasses.replace(manifest, options=ExportOptions()), for_gradients=True)
     op = Ops(model.graph)
     for name, value in list(model.graph.initializers.items()):
         if name.endswith(TRANSPOSED_SUFFIX) and value.const_value is not None:

@@ -39,6 +39,14 @@ Products = dict[str, list[ir.Node]]  # the MatMuls that read each weight, by its
 
 
 @dataclass(frozen=True)
+class KeptModules:
+    """Patterns for the names of those that stay in fp32."""
+
+    in_fp16: Sequence[str]  # as transformers lists them
+    always: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Calibration:
     """graph/precision/weight_format.py says what each method gives."""
 
@@ -46,7 +54,7 @@ class Calibration:
     folder: Path
     manifest: Manifest
     run: RunOptions
-    fp32_modules: Sequence[str]  # as transformers lists them
+    kept: KeptModules
 
     def inputs_of(self, weights: Sequence[str]) -> dict[str, np.ndarray]:
         def watch(op: Ops, products: Products) -> list[ir.Value]:
@@ -75,7 +83,10 @@ class Calibration:
         return {name: (float(own[0]), float(own[1])) for name, own in zip(weights, largest, strict=True)}
 
     def needs_fp32(self, weight: str) -> bool:
-        return any(re.search(rf"(^|\.){module}($|\.)", weight) for module in self.fp32_modules)
+        return _is_in(weight, self.kept.in_fp16) or self.stays_exact(weight)
+
+    def stays_exact(self, weight: str) -> bool:
+        return _is_in(weight, self.kept.always)
 
     def _ids(self, text: str) -> np.ndarray:
         return ids_for(text, self.folder, self.manifest)
@@ -95,6 +106,10 @@ class Calibration:
             sample = cases.of_one_text(ids, untiled.model)
             outputs = bare.run(session, sample.ids, sample.mask, sample.labels)
             yield [outputs[f"watched {number}"] for number in range(len(values))]
+
+
+def _is_in(weight: str, modules: Sequence[str]) -> bool:
+    return any(re.search(rf"(^|\.){module}($|\.)", weight) for module in modules)
 
 
 def _factor(product: ir.Node) -> ir.Value:

@@ -50,6 +50,7 @@ class PathFailedError(Exception):
 @dataclass(frozen=True, kw_only=True)
 class Export(ExportJob, RunOptions):
     origin: Origin
+    is_to_be_trained: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,15 @@ class TracedCore:
 
 def load(job: Export) -> LoadedSource:
     from onnxloss.exporters import recipes
-    from onnxloss.exporters.load import hf_tokenizer, inspection, kinds, loading, sources
+    from onnxloss.exporters.load import hf_tokenizer, inspection, loading, sources
     from onnxloss.exporters.load.behaviour import PositionIds
 
     progress.stage("Loading the model, and trying it on a few short rows")
     origin = job.origin
     reference_model = loading.load(origin)
-    task = kinds.task_of_model(reference_model)
-    recipe = recipes.BY_TASK[task]
+    recipe = recipes.of(reference_model)
+    if not (job.for_training or job.is_to_be_trained):
+        recipe.refuse_untrained(reference_model)
     recipe.task.refuse({"--src-lang": job.src_lang, "--tgt-lang": job.tgt_lang})
     found, tokenizer_facts = recipe.prepare_tokenizer(
         hf_tokenizer.load(origin, job.tokenizer), job.src_lang, job.tgt_lang
@@ -92,7 +94,7 @@ def load(job: Export) -> LoadedSource:
         raise OnnxLossError("This model does not count its positions from 0. Leave out --position-ids.")
     if job.position_ids and behaviour.position_ids is PositionIds.UNUSED:
         warn("This model makes no use of position ids, so that input is ignored, as it is in PyTorch.")
-    if job.token_type_ids and not behaviour.task_facts["token_types"]:
+    if job.token_type_ids and not behaviour.task_facts.get("token_types"):
         raise OnnxLossError("This model has no token types. Leave out --token-type-ids.")
     own_length = recipe.context_length(model)
     if own_length and (job.context or 0) > own_length and inspection.has_position_table(model):
@@ -104,16 +106,18 @@ def load(job: Export) -> LoadedSource:
         )
 
     in_tokenizer, in_config = map(hf_tokenizer.special_ids, (found.tokenizer, inspection.text_config(model)))
-    bos_id, eos_id = model_config.special_ids(in_tokenizer, in_config, behaviour.vocab_size)
+    bos_id, eos_id = model_config.special_ids(
+        in_tokenizer, in_config, max(behaviour.vocab_size, behaviour.input_vocab_size)
+    )
     facts = ModelFacts(
         vocab_size=behaviour.vocab_size,
         context=job.context or own_length,
         bos_token_id=bos_id,
         eos_token_id=eos_id,
-        embedded_ids=behaviour.input_vocab_size if behaviour.input_vocab_size < behaviour.vocab_size else None,
+        embedded_ids=behaviour.input_vocab_size if behaviour.input_vocab_size != behaviour.vocab_size else None,
         why_no_tokenizer=found.problem,
         key_budget=inspection.key_budget(model),
-        task=task,
+        task=recipe.task.name,
         **behaviour.task_facts,
         **tokenizer_facts,
     )
@@ -167,7 +171,7 @@ def trace(source: LoadedSource, fused: bool, earlier_notes: Sequence[str]) -> Tr
     progress.stage("Tracing it again, with its own attention" if earlier_notes else "Tracing it into an ONNX graph")
     manifest = source.manifest
     with reworded(PathFailedError):
-        traced = trace_model(source.model, source.behaviour, manifest, fused)
+        traced = trace_model(source.model, source.recipe, source.behaviour, manifest, fused)
     for length in traced.doubtful_lengths:
         if length > cases.DEFAULT_MAX_LENGTH + 1:  # too long for the self-check to try
             raise PathFailedError(

@@ -26,6 +26,7 @@ from onnxloss.exporters.load.origin import Origin
 from onnxloss.graph import onnx_io, precision
 from onnxloss.graph.public.trainable import AdamW
 from onnxloss.jobs.export import export_stages, folders, lower_precision, room
+from onnxloss.jobs.export.calibration import KeptModules
 from onnxloss.jobs.export.export_stages import Export
 from onnxloss.options.exporting import ExportOptions
 from onnxloss.options.group import keywords_of
@@ -84,11 +85,11 @@ def _write_all_but_manifest(job: Export, folder: Path) -> Manifest:
 
     with quiet():
         job, parameter_count = _fitted_to_config(job, folder)
-        manifest, reference, fp32_modules = _write_first_form(job, folder)
+        manifest, reference, kept = _write_first_form(job, folder)
         gc.collect()  # PyTorch's model goes before ONNX Runtime loads weights of its own
         final_form, on_cpu = job.part(ExportOptions), job.run.on_cpu()
         if manifest.options != final_form:
-            manifest = lower_precision.convert(folder, manifest, final_form, on_cpu, reference, fp32_modules)
+            manifest = lower_precision.convert(folder, manifest, final_form, on_cpu, reference, kept)
         answers.store(folder, manifest, reference)
         if backends.of(job.run).is_device:
             progress.stage(f"Comparing the model on {job.run.provider} with PyTorch")
@@ -131,7 +132,7 @@ def _fitted_to_config(job: Export, folder: Path) -> tuple[Export, int]:
         job = dataclasses.replace(job, precision=QUANTISED)
     forms = {"--with-past": job.with_past, "--position-ids": job.position_ids, "--no-shift": not job.shift}
     tasks.named(outline.task).refuse(
-        forms | {"--for-training": job.for_training, "--token-type-ids": job.token_type_ids}
+        forms | {"--for-training": job.for_training, "--token-type-ids": job.token_type_ids, "--long": job.long}
     )
     if job.with_past and outline.has_other_state:
         raise OnnxLossError("This model carries other state than keys and values, so leave out --with-past.")
@@ -141,7 +142,7 @@ def _fitted_to_config(job: Export, folder: Path) -> tuple[Export, int]:
     return job, outline.parameter_count
 
 
-def _write_first_form(job: Export, folder: Path) -> tuple[Manifest, Reference, list[str]]:
+def _write_first_form(job: Export, folder: Path) -> tuple[Manifest, Reference, KeptModules]:
     """Returns the folder's manifest, the reference that it matched, and the modules that must stay in fp32."""
     from onnxloss.exporters.load import inspection
 
@@ -156,7 +157,8 @@ def _write_first_form(job: Export, folder: Path) -> tuple[Manifest, Reference, l
             export_stages.write(folder, loaded, traced)
             run, shortcut = job.run.mapped_on_cpu(), loaded.recipe.shortcut
             manifest = export_stages.prove(folder, traced.manifest, run, reference, shortcut)
-            return manifest, reference, inspection.fp32_modules(loaded.model)
+            kept = KeptModules(inspection.fp32_modules(loaded.model), loaded.recipe.exact_modules(loaded.model))
+            return manifest, reference, kept
         except export_stages.PathFailedError as failure:
             reason = str(failure)
         log.info("No %s path: %s", "fused" if fused else "plain", reason)

@@ -3,7 +3,6 @@
 import dataclasses
 import pkgutil
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from onnxloss.checks.parity import cases
 from onnxloss.checks.parity.reference import Reference
 from onnxloss.graph import onnx_io, precision
 from onnxloss.jobs.export import folders
-from onnxloss.jobs.export.calibration import Calibration, ids_for
+from onnxloss.jobs.export.calibration import Calibration, KeptModules, ids_for
 from onnxloss.options.exporting import ExportOptions
 from onnxloss.options.models import RunOptions
 from onnxloss.runtime.runner import Runner
@@ -29,7 +28,7 @@ def convert(
     options: ExportOptions,
     run: RunOptions,
     reference: Reference,
-    fp32_modules: Sequence[str],
+    kept: KeptModules,
 ) -> Manifest:
     """`options` is the final form. `run` is the CPU. Returns the new manifest."""
     fp32_folder = _set_aside(folder)
@@ -37,7 +36,7 @@ def convert(
     stored = precision.named(options.precision)
     if not stored.is_exact and stored.convert is not None:
         progress.stage(f"Converting the weights to {options.precision}")
-        calibration = Calibration(core, fp32_folder, fp32_manifest, run.mapped_on_cpu(), fp32_modules)
+        calibration = Calibration(core, fp32_folder, fp32_manifest, run.mapped_on_cpu(), kept)
         core = pkgutil.resolve_name(stored.convert)(core, calibration)
     manifest = dataclasses.replace(fp32_manifest, options=options)
     folders.write_graphs(folder, core, manifest)
@@ -50,9 +49,9 @@ def convert(
         progress.stage("Comparing it again, rounded as on a GPU")
         folders.prove_in_real_halves(folder, manifest, run, reference)
     if not stored.is_exact:
-        progress.stage(f"Measuring what {options.precision} costs in perplexity")
+        progress.stage(f"Measuring what {options.precision} costs")
         fp32_losses = _prose_losses(fp32_folder, fp32_manifest, run.mapped_on_cpu())
-        drift = _drift(fp32_losses, _prose_losses(folder, manifest, run))
+        drift = _drift(fp32_losses, _prose_losses(folder, manifest, run), manifest)
         measured_on = "built-in text" if (folder / TOKENIZER_FILE).exists() else "random ids"
         manifest = dataclasses.replace(manifest, drift={"measured_on": measured_on, **drift})
     shutil.rmtree(fp32_folder)
@@ -71,15 +70,14 @@ def _set_aside(folder: Path) -> Path:
 def _prose_losses(folder: Path, manifest: Manifest, run: RunOptions) -> np.ndarray:
     facts, rows = manifest.model, (ids_for(text, folder, manifest) for text in cases.PROSE)
     samples = [tasks.named(facts.task).as_scored(ids, facts) or cases.of_one_text(ids, facts) for ids in rows]
-    requests = [request for sample in samples for request in sample.requests(manifest)]
-    answers = Engine(Runner(folder, manifest, run)).answer(requests)
-    return np.concatenate([answer["loss"] for answer in answers]).astype(np.float64)
+    engine = Engine(Runner(folder, manifest, run))
+    losses = [sample.as_judged(engine.loss(sample).token_loss)[sample.counted] for sample in samples]
+    return np.concatenate(losses).astype(np.float64)
 
 
-def _drift(fp32_losses: np.ndarray, losses: np.ndarray) -> dict[str, Any]:
+def _drift(fp32_losses: np.ndarray, losses: np.ndarray, manifest: Manifest) -> dict[str, Any]:
     changes = losses - fp32_losses
-    return {
-        "tokens": len(changes),
-        "perplexity_change_percent": float(100 * np.expm1(changes.mean())),
-        "mean_token_loss_change": float(np.abs(changes).mean()),
-    }
+    drift = {"tokens": len(changes), "mean_token_loss_change": float(np.abs(changes).mean())}
+    if tasks.named(manifest.model.task).predicts_text:
+        drift["perplexity_change_percent"] = float(100 * np.expm1(changes.mean()))
+    return drift

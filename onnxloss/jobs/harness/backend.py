@@ -75,7 +75,9 @@ class OnnxLossLM(LM):
             self.model = _load(pretrained, device, options)
             self.notices: list[Notice] = notices.so_far()  # and those of all requests since
         self._task = self.model.engine.task
-        self._task.refuse({"lm-eval": True}, "For pseudo-log-likelihoods, use `onnxloss score --choices`")
+        self._task.refuse(
+            {"lm-eval": True}, "Use `onnxloss score`, with --choices for a masked model's pseudo-log-likelihoods"
+        )
         context_length = self.model.manifest.model.context_length
         if self._task.needs_contexts and max_length is None:
             trained_on = seq2seq.default_max_length(self.model)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from onnxloss.scoring.chat.conversations import Document
+from onnxloss.scoring.rows.examples import Example
 from onnxloss.scoring.text.token_ids import TokenIds
 
 
@@ -14,8 +15,8 @@ class Pair:
     target: str
 
 
-AnyDocument = Document | Pair | TokenIds
+AnyDocument = Document | Pair | TokenIds | Example
 
 
-def as_document(context: str | None, document: Document | TokenIds) -> AnyDocument:
+def as_document(context: str | None, document: Document | TokenIds | Example) -> AnyDocument:
     return document if context is None or not isinstance(document, str) else Pair(context, document)

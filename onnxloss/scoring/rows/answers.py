@@ -1,42 +1,19 @@
 """Run prepared texts. scoring/rows/scores.py shapes the results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from onnxloss import progress
-from onnxloss.errors import OnnxLossError
-from onnxloss.graph.contract import Reduction
 from onnxloss.options.scoring import ScoreOptions
-from onnxloss.runtime.question import DETAILS, LOSS, Question
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.engine import Engine, RunBatches, joined
 from onnxloss.scoring.request import Request, count_targets
-from onnxloss.scoring.rows import measures, word_boundary
+from onnxloss.scoring.rows import word_boundary
+from onnxloss.scoring.rows.answered import AnsweredText
 from onnxloss.scoring.rows.prepared import PreparedText
 from onnxloss.scoring.text import row_notices
-from onnxloss.scoring.text.row_notices import RowNotice
 from onnxloss.scoring.text.tokenizer import Tokenizer
-from onnxloss.scoring.text.tokens import Tokens
-from onnxloss.scoring.text.unread import Unread
-
-
-@dataclass(frozen=True)
-class AnsweredText:
-    """A text, or a part of one, with the values for its targets."""
-
-    text: str
-    tokens: Tokens
-    is_target: np.ndarray  # bool [tokens]
-    values: TargetValues
-    unread: Unread
-    other_notices: list[RowNotice]
-    has_markers: bool = False
-
-    @property
-    def notices(self) -> list[RowNotice]:
-        return self.unread.notices + self.other_notices
 
 
 def answer(
@@ -48,7 +25,7 @@ def answer(
     run_batches: RunBatches | None = None,
 ) -> list[AnsweredText]:
     """The values for each text's targets, joined over its windows. All the texts are batched together."""
-    question = _question(engine, tokenizer, options)
+    question = engine.task.results.question(tokenizer, options)
     requests = [request for text in texts for request in _all_requests(text)]
     window_answers = iter(engine.answer(requests, question, advance, run_batches))
 
@@ -66,7 +43,9 @@ def answer(
             values = values | {"loss_alone": values_of(text.alone)["loss"]}
         notices = text.other_notices + row_notices.counted(row_notices.CUT_CONTEXT, text.cut_tokens)
         answered.append(
-            AnsweredText(text.text, text.tokens, text.is_target, values, text.unread, notices, text.has_markers)
+            AnsweredText(
+                text.text, text.tokens, text.is_target, values, text.unread, notices, text.has_markers, text.asked
+            )
         )
     return answered
 
@@ -78,16 +57,3 @@ def count_predictions(texts: Sequence[PreparedText]) -> int:
 
 def _all_requests(text: PreparedText) -> list[Request]:
     return [*text.requests, *filter(None, [text.after_the_end]), *text.alone]
-
-
-def _question(engine: Engine, tokenizer: Tokenizer, options: ScoreOptions) -> Question:
-    """The cheapest one that gives all that is asked for."""
-    facts = engine.facts
-    if options.top_k is None and not options.word_boundary:
-        return DETAILS if options.rank or options.entropy or measures.need_moments(options) else LOSS
-    if (options.top_k or 0) > facts.vocab_size:
-        raise OnnxLossError(f"--top-k is past the model's vocabulary. Use {facts.vocab_size:,} or less.")
-    if options.word_boundary:
-        token_sets = word_boundary.token_sets(tokenizer, facts.eos_token_id)
-        return Question(Reduction.EVERYTHING, options.top_k or 1, token_sets)
-    return Question(Reduction.RANKED if options.rank else Reduction.DISTRIBUTION, options.top_k or 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxloss.options.scoring import ScoreOptions
-from onnxloss.scoring.rows.answers import AnsweredText
+from onnxloss.scoring.rows.answered import AnsweredText
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from onnxloss.scoring.text import row_notices, scored_text
 from onnxloss.scoring.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from onnxloss.scoring.rows.answers import AnsweredText
+    from onnxloss.scoring.rows.answered import AnsweredText
 
 _DEFAULT_SHARE = 0.2
 _LEAST_VARIANCE = float(np.finfo(np.float32).tiny)  # where a model is so sure that float32 gives 0

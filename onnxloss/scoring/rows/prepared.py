@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from onnxloss.scoring.chat.chat_tokens import ChatTokens
 from onnxloss.scoring.chat.conversations import Document
 from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.request import Request, count_targets
+from onnxloss.scoring.rows.examples import Example
 from onnxloss.scoring.text import row_notices, scored_text, unread
 from onnxloss.scoring.text.row_notices import RowNotice
 from onnxloss.scoring.text.token_ids import TokenIds
@@ -18,7 +20,7 @@ from onnxloss.scoring.text.tokenizer import Tokenizer
 from onnxloss.scoring.text.tokens import Tokens
 from onnxloss.scoring.text.unread import Unread
 
-ContextAndText = tuple[str | None, Document | TokenIds]  # only plain text has a context here
+ContextAndText = tuple[str | None, Document | TokenIds | Example]  # only plain text has a context here
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class PreparedText:
     after_the_end: Request | None = None  # for the word boundary
     alone: Sequence[Request] = ()  # for ifd: the same targets without their prompt
     has_markers: bool = False  # it spells the special tokens of a chat template, which are no text
+    asked: Any = None  # whatever else its task makes its result of
 
     @classmethod
     def of(

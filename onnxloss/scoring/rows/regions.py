@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxloss.scoring.rows.answers import AnsweredText
+from onnxloss.scoring.rows.answered import AnsweredText
 from onnxloss.scoring.rows.scores import first_tokens
 from onnxloss.scoring.text import scored_text
 from onnxloss.scoring.text.tokenizer import Tokenizer

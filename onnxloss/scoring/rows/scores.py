@@ -14,7 +14,7 @@ from onnxloss.options.scoring import ScoreOptions
 from onnxloss.runtime.runner import TargetValues
 from onnxloss.scoring.perplexity.totals import exp
 from onnxloss.scoring.rows import arrays, measures
-from onnxloss.scoring.rows.answers import AnsweredText
+from onnxloss.scoring.rows.answered import AnsweredText
 from onnxloss.scoring.text.row_notices import RowNotice, charge
 from onnxloss.scoring.text.scored_text import WORD
 from onnxloss.scoring.text.tokenizer import Tokenizer

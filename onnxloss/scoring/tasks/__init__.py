@@ -1,10 +1,11 @@
 """What a model predicts. Each task is a package here, and has a recipe for export in exporters/recipes."""
 
 from onnxloss.errors import check_choice
-from onnxloss.scoring.tasks import causal, masked, seq2seq
+from onnxloss.scoring.tasks import causal, classification, masked, seq2seq, token_classification
 from onnxloss.scoring.tasks.task import Task
 
-_BY_NAME = {package.TASK.name: package.TASK for package in (causal, masked, seq2seq)}
+_PACKAGES = (causal, masked, seq2seq, classification, token_classification)
+_BY_NAME = {package.TASK.name: package.TASK for package in _PACKAGES}
 
 
 def named(name: str) -> Task:

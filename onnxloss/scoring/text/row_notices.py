@@ -15,6 +15,9 @@ TOKENISED_APART = "tokenised-apart"
 HOLDS_MASK = "holds-mask"
 OTHER_WHITESPACE = "other-whitespace"
 NO_TURN = "no-turn"
+CUT_TEXT = "cut-text"
+IN_WINDOWS = "in-windows"
+UNREADABLE_TEXT = "unreadable-text"
 
 # What it costs to spell out a byte with no model at all. Wherever texts or tokenizers compete, text that the model did
 # not predict is charged this, so that none wins by it.
@@ -35,6 +38,9 @@ _MESSAGES = {
         "cancel, and neither means much alone."
     ),
     NO_TURN: "The conversation has no turn of the assistant's to score. --turns all counts every role.",
+    CUT_TEXT: "The text does not fit in the window, so it is cut: {amount:,} token(s) are not read.",
+    IN_WINDOWS: "The text does not fit in the window, so each word is classified with only the text around it.",
+    UNREADABLE_TEXT: "The text holds characters that the tokenizer lacks, so the model does not read all of it.",
 }
 
 

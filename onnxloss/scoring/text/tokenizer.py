@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tokenizers
 
-from onnxloss.errors import OnnxLossError, first_line
+from onnxloss.errors import BadRowError, OnnxLossError, first_line
 from onnxloss.scoring.text import sections
 from onnxloss.scoring.text.tokens import Tokens
 from onnxloss.store import chat_files, model_config
@@ -54,6 +54,7 @@ class Tokenizer:
         switch_off_training_settings(self._backend)
         config = model_config.read_json(path.with_name(TOKENIZER_CONFIG_FILE))
         self._backend.encode_special_tokens = bool(config.get("split_special_tokens"))  # tokenizer.json cannot hold it
+        self.truncates_left = config.get("truncation_side") == "left"
         self.facts, self._folder = facts, path.parent
         self._is_dropped: dict[str, bool] = {}
         self._texts: dict[int, str] = {}
@@ -169,6 +170,27 @@ class Tokenizer:
         """The text's own tokens, with none added."""
         self.ensure_reads_text()
         return sections.encode(self._backend, text, with_words)
+
+    def split_words(self, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, with none added, as with `is_split_into_words`. Also the index of each token's word."""
+        self.ensure_reads_text()
+        try:
+            encoding = self._backend.encode(list(words), is_pretokenized=True, add_special_tokens=False)
+        except Exception as error:  # tokenizers raises plain Exception
+            raise BadRowError(f"the tokenizer cannot split its words ({first_line(error)})") from error
+        return np.array(encoding.ids, np.int32), np.array(encoding.word_ids, np.int64)
+
+    @functools.cached_property
+    def forms(self) -> dict[int, list[tuple[int | None, int]]]:
+        """For one text and for two: each id that it puts around them, or None for a text, with its token type."""
+        sample = _of_one_token()
+        sample.post_processor = self._backend.post_processor
+        forms = {}
+        for count in (1, 2):
+            own = sample.encode("a", "a" if count == 2 else None)
+            parts = zip(own.ids, own.special_tokens_mask, own.type_ids, strict=True)
+            forms[count] = [(token_id if is_added else None, type_id) for token_id, is_added, type_id in parts]
+        return forms
 
     def between_added(self, tokens: Tokens, text_length: int) -> Tokens:
         """`tokens` with all that the tokenizer adds at both ends, even if they begin with some of it."""
@@ -299,9 +321,12 @@ def _lacks(path: Path, facts: ModelFacts) -> OnnxLossError:
     return OnnxLossError(f"{path.parent} has no {path.name}, so it scores token ids, but no text. {advice}")
 
 
+def _of_one_token() -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+
+
 def _added_ids(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     """What it puts before and after a text of one token. That is made elsewhere, since it may know no letter."""
-    one_token = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a")).encode("a")
-    processed = backend.post_process(one_token)
+    processed = backend.post_process(_of_one_token().encode("a"))
     index = processed.special_tokens_mask.index(0)
     return processed.ids[:index], processed.ids[index + 1 :]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from onnxloss.options.reading import LabelKind
 from onnxloss.options.scoring import ScoreOptions
 from onnxloss.serving import limits
 from onnxloss.serving.errors import HttpError
@@ -102,7 +103,8 @@ Score: Any = msgspec.defstruct(
     [
         ("texts", str | list[Any] | dict[str, Any]),
         ("contexts", list[Any] | None, None),
-        *map(_as_field, dataclasses.fields(ScoreOptions)),
+        ("labels", list[Any] | None, None),
+        *map(_as_field, (*dataclasses.fields(ScoreOptions), *dataclasses.fields(LabelKind))),
     ],
     bases=(Body,),
     kw_only=True,

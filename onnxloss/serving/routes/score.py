@@ -1,5 +1,6 @@
 """`Model.score`, whose requests wait in the server's queue."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from onnxloss.serving.work.queries import Query
 
 _USUAL_WINDOW = 2048
 _OBJECTS_OF_A_ROW = 8
-_FIELDS_BY_FLAG = {"--context-field": "contexts"} | {
+_FIELDS_BY_FLAG = {"--context-field": "contexts", "--label-field": "labels"} | {
     f"--{name.replace('_', '-')}": name for name in bodies.Score.__struct_fields__
 }
 
@@ -34,13 +35,14 @@ def score(visit: Visit, body: Any) -> Lazy:
     del keywords["model"]
     texts, contexts = keywords.pop("texts"), keywords.pop("contexts")
     with reworded(_in_our_words):
-        options = ScoreOptions(**keywords)
+        options = ScoreOptions(**{field.name: keywords[field.name] for field in dataclasses.fields(ScoreOptions)})
         _refuse_if_too_large(visit, texts, contexts, options)
         model = service.model.through(_Queue(visit, options))
         try:
             results = model.score(texts, contexts=contexts, **keywords)
         except _TooWideError:  # the default window, which the server's own limit now replaces
-            results = model.score(texts, contexts=contexts, **keywords | {"window": service.max_length})
+            keywords["window"] = service.max_length
+            results = model.score(texts, contexts=contexts, **keywords)
     return Lazy(results=iter(results))
 
 
@@ -83,6 +85,7 @@ class _Queue(Engine):
         token_count = sum(len(request.ids) for request in requests) if options.chat or options.ids else target_count
         log_probs = token_count * (1 + (options.top_k or 0))
         objects = log_probs * (options.lists_tokens or options.lists_words)
+        objects += target_count * len(self.facts.labels)  # a classifier's probabilities
         limits.refuse_past(
             limits.OBJECTS, objects, "tokens and alternatives in lists", "Set arrays, or send it in parts"
         )

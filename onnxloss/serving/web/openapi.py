@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from onnxloss.scoring.rows.scores import Score
 from onnxloss.serving.routes.bodies import Body
 from onnxloss.version import VERSION
 
@@ -75,7 +74,7 @@ class _ChatReply(_Generated):
 
 
 class _ScoreReply(msgspec.Struct):
-    results: list[Score]
+    results: list[dict[str, Any]]  # a classifier's have other fields than a language model's
 
 
 class _TokenizeReply(msgspec.Struct):

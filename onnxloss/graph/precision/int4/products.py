@@ -47,7 +47,7 @@ class _Table:
 
 
 def convert(core: ir.Model, calibration: Calibration) -> ir.Model:
-    by_activation, op = products(core), Ops(core.graph)
+    by_activation, op = products(core, calibration), Ops(core.graph)
     lookups = list(filter(looks_up_input_ids, core.graph))
     samples = calibration.inputs_of([readers[0].weight_name for readers in by_activation.values()])
     tables: dict[str, _Table] = {}

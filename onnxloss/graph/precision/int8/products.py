@@ -66,7 +66,7 @@ class Product:
         return result, None
 
 
-def products(core: ir.Model) -> dict[ir.Value, list[Product]]:
+def products(core: ir.Model, calibration: Calibration) -> dict[ir.Value, list[Product]]:
     """The products to quantise, by the activation that they read."""
     output_projection = projection.find_matrix(core.graph.outputs[0])
     by_activation: dict[ir.Value, list[Product]] = {}
@@ -80,17 +80,17 @@ def products(core: ir.Model) -> dict[ir.Value, list[Product]]:
         if data is None or not weight.is_initializer() or data.dtype != FLOAT or len(data.shape) != 2:
             continue
         is_shared = len(weight.uses()) > 1 and not is_projection
-        if not is_shared and not _ROUTER.search(name):
+        if not is_shared and not _ROUTER.search(name) and not calibration.stays_exact(name):
             by_activation.setdefault(input_of(node, 0), []).append(Product(node, name, data, is_projection))
     return by_activation
 
 
 def convert(core: ir.Model, calibration: Calibration) -> ir.Model:
-    samples = calibration.inputs_of([readers[0].weight_name for readers in products(core).values()])
+    samples = calibration.inputs_of([readers[0].weight_name for readers in products(core, calibration).values()])
     statistics = {name: ChannelStatistics.of(sample) for name, sample in samples.items()}
     del samples
     op = Ops(core.graph)
-    for readers in products(core).values():
+    for readers in products(core, calibration).values():
         activation, name = input_of(readers[0].node, 0), readers[0].weight_name
         may_fold = len(activation.uses()) == len(readers)
         if any(product.is_projection for product in readers):

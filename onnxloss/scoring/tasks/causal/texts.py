@@ -15,6 +15,7 @@ from onnxloss.scoring.perplexity import protocols
 from onnxloss.scoring.perplexity.windows import Windowing, rolling
 from onnxloss.scoring.request import Request, count_targets
 from onnxloss.scoring.rows import word_boundary
+from onnxloss.scoring.rows.examples import Example
 from onnxloss.scoring.rows.prepared import ContextAndText, PreparedText
 from onnxloss.scoring.tasks.causal import ids
 from onnxloss.scoring.text import continuations, row_notices, unread
@@ -29,6 +30,7 @@ def prepare(tokenizer: Tokenizer, items: Sequence[ContextAndText], options: Scor
     windowing = protocols.SLIDING.windowing(context_length, options.window, options.stride, options.bos or None)
     prepared = []
     for index, (context, text) in enumerate(items):
+        assert not isinstance(text, Example)
         if isinstance(text, TokenIds):
             prepared.append(ids.prepare(tokenizer, text, index, options))
         elif isinstance(text, Conversation):

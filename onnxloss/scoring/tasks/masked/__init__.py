@@ -2,11 +2,11 @@
 
 from onnxloss.scoring.tasks.masked import batches, cases, pseudo_likelihood, tensors
 from onnxloss.scoring.tasks.masked.requests import MaskedWindow
-from onnxloss.scoring.tasks.task import Task
+from onnxloss.scoring.tasks.task import FOR_LANGUAGE_MODELS, Task
 
 TASK = Task(
     name="masked",
-    takes=frozenset({"--masking", "--stride", "--group-by", "--token-type-ids"}),
+    takes=FOR_LANGUAGE_MODELS | frozenset({"--masking", "--stride", "--group-by", "--token-type-ids"}),
     prepare_texts=pseudo_likelihood.prepare,
     protocol=lambda method: pseudo_likelihood.protocol(method.masking),
     request_type=MaskedWindow,

@@ -2,11 +2,11 @@
 
 from onnxloss.scoring.tasks.seq2seq import batches, cases, pairs, pieces, tensors
 from onnxloss.scoring.tasks.seq2seq.requests import Seq2SeqRequest
-from onnxloss.scoring.tasks.task import SOURCES, Task
+from onnxloss.scoring.tasks.task import FOR_LANGUAGE_MODELS, SOURCES, Task
 
 TASK = Task(
     name="seq2seq",
-    takes=frozenset({SOURCES, "--src-lang", "--tgt-lang", "lm-eval"}),
+    takes=FOR_LANGUAGE_MODELS | frozenset({SOURCES, "--src-lang", "--tgt-lang", "lm-eval"}),
     needs_contexts=True,
     open_tokenizer=pieces.open_tokenizer,
     refuse_bad_row=pairs.refuse_bad_pair,

@@ -1,6 +1,6 @@
 """What a collator gives for an encoder-decoder model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,10 @@ from onnxloss.store.manifest import Manifest, ModelFacts
 
 class Seq2SeqTensors(tensors.PassedThrough):
     """`ids` and `mask` are the sources'. `labels` is [batch, target]."""
+
+    @classmethod
+    def as_labels(cls, stored: Sequence[Sequence[float]], ids: np.ndarray, problem_type: str | None) -> np.ndarray:
+        return np.array(stored, np.int64).reshape(len(ids), -1)
 
     def requests(self, manifest: Manifest) -> list[Request]:
         """Padding on a source's right is left out, unless the model is one that sees it."""
