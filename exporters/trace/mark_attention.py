@@ -21,14 +21,14 @@ class AttentionMarker:
     names.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, wrapper: torch.nn.Module) -> None:
         self.spans: list[Span | None] = []  # of each mask in the order asked for; None for an unknown kind
         self.call_count = 0
         self._masks: list[tuple[torch.Tensor, Span | None]] = []
         transformers.AttentionInterface.register("onnxloss", self._attend)
         transformers.AttentionMaskInterface.register("onnxloss", self._mask)
         loading.set_implementation(model, attention="onnxloss")
-        model.register_forward_pre_hook(lambda *_: self._masks.clear())
+        wrapper.register_forward_pre_hook(lambda *_: self._masks.clear())
 
     def _mask(
         self, batch_size: int, q_length: int, kv_length: int, mask_function: Callable, **keywords: Any

@@ -121,7 +121,7 @@ def _example_length(context_length: int | None) -> int:
 
 def _mark_attention(model: torch.nn.Module, call: _Call) -> int | None:
     """Returns the widest window or chunk among the layers, if any has one."""
-    marker = AttentionMarker(model)
+    marker = AttentionMarker(model, call.wrapper)
     call.wrapper(**call.arguments)  # the marker learns each mask's span
     if not marker.call_count:
         raise OnnxLossError("it does not use transformers' attention interface")
