@@ -140,6 +140,7 @@ bench-more: $(VENV)/.bench
 	$(BENCH).arrays
 	$(BENCH).recurrent
 	$(BENCH).other_tasks
+	$(BENCH).classifiers
 	$(BENCH).files
 
 bench-memory: $(VENV)/.dev

@@ -64,21 +64,20 @@ def _prepare_tokenizer(found: Found, *_: Any) -> tuple[Found, dict[str, Any]]:
 
 def _observe_encoder(model: Any) -> Behaviour:
     wrapper = Wrapper(model)
-    logits = behaviour.probe(wrapper, for_each_token=False)
-    class_count, _ = behaviour.vocab_sizes(model, logits)
+    id_count, class_count = _embedded_ids(model), behaviour.probe(wrapper, for_each_token=False).shape[-1]
     facts = _facts(model, class_count) | {"token_types": _token_type_count(wrapper)}
     pad_id = getattr(inspection.text_config(model), "pad_token_id", None)
-    if isinstance(pad_id, int) and 0 <= pad_id < _embedded_ids(model):
+    if isinstance(pad_id, int) and 0 <= pad_id < id_count:
         facts["pad_token_id"] = pad_id
-    return Behaviour(class_count, _embedded_ids(model), task_facts=facts)
+    return Behaviour(class_count, id_count, task_facts=facts)
 
 
 def _token_type_count(wrapper: Wrapper) -> int:
     count = getattr(inspection.text_config(wrapper.model), "type_vocab_size", None)
     if "token_type_ids" not in wrapper.keywords or isinstance(count, int):
         return count if "token_type_ids" in wrapper.keywords and count else 0
-    ids = inspection.valid_ids(wrapper.model, [[3, 4, 5, 6]])
-    alike, unlike = (wrapper.logits(ids, token_type_ids=torch.tensor([own])) for own in ([0] * 4, [0, 0, 1, 1]))
+    ids = inspection.valid_ids(wrapper.model, [list(range(3, 19))])
+    alike, unlike = (wrapper.logits(ids, token_type_ids=own) for own in (ids * 0, ids % 2))
     return 0 if torch.equal(alike, unlike) else _XLNET_TOKEN_TYPES
 
 

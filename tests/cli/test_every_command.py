@@ -142,10 +142,8 @@ def test_a_loss_near_a_uniform_guess_draws_a_warning(run, gpt2, command):
 
 @pytest.mark.parametrize("command", [*READERS, "export", "eval"])
 def test_a_model_with_no_head(run, command, tmp_path):
-    transformers.BertForSequenceClassification(tiny.config("bert", is_decoder=False)).save_pretrained(
-        tmp_path / "encoder"
-    )
-    assert "BertForSequenceClassification, a base or encoder model" in run(command, tmp_path / "encoder", status=2).err
+    transformers.BertForQuestionAnswering(tiny.config("bert", is_decoder=False)).save_pretrained(tmp_path / "encoder")
+    assert "BertForQuestionAnswering, a model that finds" in run(command, tmp_path / "encoder", status=2).err
 
 
 @pytest.mark.parametrize("command", [*READERS, "train"])

@@ -40,6 +40,8 @@ def jobs_of_other_tasks():
     return {
         "masked": {"texts": lambda model: model.score([text(400, random), *texts[:30]], rank=True)},
         "seq2seq": {"texts": lambda model: model.score(texts, contexts=sources, rank=True)},
+        "classification": {"texts": lambda model: model.score(texts)},
+        "token-classification": {"texts": lambda model: model.score(texts)},
     }
 
 

@@ -163,8 +163,8 @@ def test_a_masked_models_adapter_is_judged_by_its_weights_and_not_its_label(bert
     saved(transformers.BertModel, "FEATURE_EXTRACTION")
     with pytest.raises(onnxloss.OnnxLossError, match=r"trained on BertModel.*--allow untrained-head"):
         onnxloss.export(tmp_path / "adapter", tmp_path / "out")
-    saved(transformers.BertForSequenceClassification, "SEQ_CLS")
-    with pytest.raises(onnxloss.OnnxLossError, match="trained for SEQ_CLS"):
+    saved(transformers.BertForQuestionAnswering, "QUESTION_ANS")
+    with pytest.raises(onnxloss.OnnxLossError, match="trained for QUESTION_ANS"):
         onnxloss.export(tmp_path / "adapter", tmp_path / "out")
 
 

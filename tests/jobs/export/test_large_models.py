@@ -77,8 +77,8 @@ def test_the_disk_for_stacked_experts_is_counted(only_a_config, cli, monkeypatch
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
-        (lambda: transformers.WhisperConfig(), [], "no head that predicts text from text"),
-        (lambda: transformers.LlamaConfig(architectures=["LlamaForSequenceClassification"]), [], "no head"),
+        (lambda: transformers.WhisperConfig(), [], "turns speech into text"),
+        (lambda: transformers.LlamaConfig(architectures=["LlamaForQuestionAnswering"]), [], "export-loss"),
         (lambda: transformers.BertConfig(architectures=["BertLMHeadModel"]), [], "sees ahead"),
         (lambda: transformers.XLNetConfig(), [], "sees ahead"),
         (lambda: transformers.LlamaConfig(quantization_config={"quant_method": "hqq"}), [], "quantised checkpoint"),

@@ -115,6 +115,16 @@ def test_masked_and_encoder_decoder_models(bert, t5, exported, tmp_path):
         assert found["syncs"] <= 6 * len(found["shapes"])
 
 
+def test_classifiers(classifier, tagger, reward, exported):
+    folders = [made.folder for made in (classifier, tagger, reward)]
+    folders += [exported("bert", task="classification", precision=name).folder for name in ("fp16", "int8")]
+    report = json.loads(dry_run(*folders, gpu="H100"))
+    assert len(report) == 5
+    for found in (own["texts"] for own in report.values()):
+        assert found["launches"] > 0 and found["bad_launches"] == 0
+        assert found["syncs"] <= 6 * len(found["shapes"])
+
+
 def test_the_host_waits_for_no_layer(seen):
     """It waits twice for each run of a session. Gemma 2's small vocabulary takes one run of the head a batch."""
     assert [seen(name, "A100")["choices"]["syncs"] for name in NAMES] == [4] * len(NAMES)

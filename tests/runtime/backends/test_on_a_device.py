@@ -18,6 +18,7 @@ from onnxloss.scoring.request import Request
 from support import lowerings, overflow, quantisers, tiny, truth
 
 SHAPES = [("gpt2", "causal"), ("llama", "causal"), ("gemma2", "causal"), ("bert", "masked"), ("t5", "seq2seq")]
+SHAPES += [("bert", "classification")]
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
 
 

@@ -195,7 +195,7 @@ def test_a_checkpoint_without_a_trained_head_is_refused(tmp_path):
         onnxloss.export(tmp_path / "bare", tmp_path / "out")
     with pytest.raises(OnnxLossError, match="would be random"):
         onnxloss.export(tmp_path / "bare", tmp_path / "out", task="masked")
-    with pytest.raises(OnnxLossError, match="no head"):
+    with pytest.raises(OnnxLossError, match="is a classifier, so its task is classification"):
         onnxloss.export(tmp_path / "classifier", tmp_path / "out", task="masked")
     with pytest.raises(OnnxLossError, match="would be random"):
         onnxloss.export(tmp_path / "judge", tmp_path / "out")
