@@ -104,8 +104,16 @@ def sweep(names):
 
 def short(reason):
     reason = reason.partition("exported right: ")[2] or reason
-    sentence = reason.partition(". docs/")[0].partition(". Its loss")[0].replace("|", "/").removesuffix(".")
+    sentence = reason.partition(". docs/")[0].partition(". Its loss")[0].partition(". onnxloss exports")[0]
+    sentence = sentence.replace("|", "/").removesuffix(".")
     return f"{sentence[:1].upper()}{sentence[1:]}."
+
+
+def title(task, model_type):
+    """An encoder-decoder is among the causal models only for its decoder, which has a class of its own."""
+    if task == "causal" and getattr(transformers.CONFIG_MAPPING[model_type], "is_encoder_decoder", False):
+        return f"{model_type}: only its decoder, `{modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]}`"
+    return model_type
 
 
 def write_table(task):
@@ -122,7 +130,7 @@ def write_table(task):
         f"refused, and {len(wrong)} are wrong or crash."
     )
     rows = [
-        [name, "yes", *("yes" if word in r["path"] else "no" for word in shortcuts), f"{r['error']:.0e}"]
+        [title(task, name), "yes", *("yes" if word in r["path"] else "no" for word in shortcuts), f"{r['error']:.0e}"]
         for name, r in exported.items()
     ]
     failures = [[name, short(r.get("reason") or f"WRONG by {r['error']:.0e}")] for name, r in (refused | wrong).items()]
