@@ -77,7 +77,10 @@ def _token_type_count(wrapper: Wrapper) -> int:
     if "token_type_ids" not in wrapper.keywords or isinstance(count, int):
         return count if "token_type_ids" in wrapper.keywords and count else 0
     ids = inspection.valid_ids(wrapper.model, [list(range(3, 19))])
-    alike, unlike = (wrapper.logits(ids, token_type_ids=own) for own in (ids * 0, ids % 2))
+    try:
+        alike, unlike = (wrapper.logits(ids, token_type_ids=own) for own in (ids * 0, ids % 2))
+    except Exception as error:  # the model's own code
+        raise OnnxLossError(f"{type(wrapper.model).__name__} does not take one token type for each token.") from error
     return 0 if torch.equal(alike, unlike) else _XLNET_TOKEN_TYPES
 
 

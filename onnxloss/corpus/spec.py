@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from onnxloss.options.jobs import ScoreJob
-from onnxloss.options.scoring import ScoreOptions
+from onnxloss.options.scoring import OF_A_CLASS, ScoreOptions
 from onnxloss.scoring import tasks
 from onnxloss.scoring.rows import arrays, scores
 from onnxloss.scoring.rows.results import TOTAL_TYPES, FieldTypes, Results
@@ -30,6 +30,13 @@ class ScoreSpec:
         totals = tasks.named(facts.task).results.field_types(facts, job.label_field is not None)
         has_parts = bool(job.choice_fields), bool(job.group_fields)
         return cls(job.scoring, job.html is not None, *has_parts, job.rows, facts.task, totals)
+
+    @property
+    def numbers(self) -> list[str]:
+        """The figures that rows can be kept by."""
+        classes = self.totals["probabilities"] if isinstance(self.totals.get("probabilities"), dict) else ()
+        totals = [name for name, kind in self.totals.items() if kind in (int, float)]
+        return [*totals, *self.options.measures, *(f"{OF_A_CLASS}{name}" for name in classes)]
 
     @property
     def results(self) -> Results:

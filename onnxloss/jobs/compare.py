@@ -42,6 +42,7 @@ class _CompareCall(CompareJob):
     text: Any = None
     _: KW_ONLY
     contexts: Iterable[str] | None = None
+    field: str | None = None  # of a file's rows or of labelled ones, the one that holds the text
 
 
 @keywords_of(_CompareCall)
@@ -232,14 +233,17 @@ def _together(
 
 def _documents(call: _CompareCall) -> Iterable[AnyDocument]:
     text = call.text
-    if (call.contexts if isinstance(text, Path) else call.context_field) is not None:
+    has_rows = isinstance(text, Path) or (not isinstance(text, str) and (call.label_field or call.field) is not None)
+    if not has_rows and (call.label_field or call.field) is not None:
+        raise OnnxLossError("A text has no fields. Give a list of dicts, or the pathlib.Path of a file.")
+    if (call.contexts if has_rows else call.context_field) is not None:
         raise OnnxLossError(
             "A file's sources are named by context_field, and those of a list of texts are its contexts."
         )
-    if call.label_field is not None and not isinstance(text, Path):
-        raise OnnxLossError("label_field names a field of a file. Give the text as a pathlib.Path.")
     if isinstance(text, Path):
         return inputs.documents([str(text)], call.part(ReadOptions))
+    if has_rows:
+        return inputs.of_rows(text, call.part(ReadOptions))
     if isinstance(text, str):
         as_path = Path(text[-_LONGEST_FILE_NAME:])
         if sources.format_of(as_path) and as_path.is_file():

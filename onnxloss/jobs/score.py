@@ -115,10 +115,10 @@ def _filter(job: ScoreJob, spec: ScoreSpec) -> Filter:
     keeping = job.part(Filter)
     if keeping.is_filtering and keeping.keep_by is None and keeping.ranked_field != spec.results.ranked_by:
         keeping = dataclasses.replace(keeping, keep_by=spec.results.ranked_by)
-    if keeping.is_filtering and keeping.ranked_field not in (*spec.totals, *spec.options.measures):
-        raise OnnxLossError(
-            f"These rows have no {keeping.ranked_field} to keep them by. Go by loss, with --label-field."
-        )
+    if keeping.is_filtering and keeping.ranked_field not in spec.numbers:
+        names = ", ".join(spec.numbers[:10]) or "nothing"
+        loss = "" if "loss" in spec.numbers else " With --label-field, they also have a loss."
+        raise OnnxLossError(f"These rows have no number called {keeping.ranked_field}. --keep-by takes {names}.{loss}")
     return keeping
 
 

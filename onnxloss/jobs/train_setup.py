@@ -92,7 +92,7 @@ def load(model: Any, corpus: Any, options: TrainJob) -> Setup:
     lazy_weights.replace_all(module, lazy_weights.values)
     if has_labels:
         with quiet():
-            module, corpus = _as_classifier(module, corpus, settings.seed)
+            module, found, corpus = _as_classifier(module, found, corpus, settings.seed)
     task = tasks.named(kinds.task_of_model(module))
     _refuse_other_tasks(task.name)
     task.refuse({CHAT: settings.chat, "--turns": settings.turns})
@@ -115,17 +115,21 @@ def load(model: Any, corpus: Any, options: TrainJob) -> Setup:
     )
 
 
-def _as_classifier(module: Any, rows: Iterable[Any], seed: int) -> tuple[Any, Iterable[Any]]:
-    """The model, with a new head unless it is a classifier, and the rows as examples."""
+def _as_classifier(module: Any, found: Any, rows: Iterable[Any], seed: int) -> tuple[Any, Any, Iterable[Any]]:
+    """The model, with a new head unless it is a classifier, its tokenizer, and the rows as examples."""
     from onnxloss.exporters.load import heads, kinds
 
     task = tasks.named(kinds.task_of_model(module))
     if LABELS in task.takes:
-        return module, inputs.examples(rows, takes_words=WORDS in task.takes)
+        return module, found, inputs.examples(rows, takes_words=WORDS in task.takes)
     examples = list(inputs.examples(rows, takes_words=True))
     head = new_head.for_examples(examples)
     notices.tell("new-head", f"The model gets a new head for {head}.")
-    return heads.with_new_head(module, head.task, head.problem_type, head.names, seed), examples
+    if WORDS in tasks.named(head.task).takes:
+        found = dataclasses.replace(found, tokenizer=heads.for_lists_of_words(found.tokenizer))
+    elif any(isinstance(example.content, tuple) for example in examples):  # a text that only looks like a list
+        examples = list(inputs.examples(rows, takes_words=False))
+    return heads.with_new_head(module, head.task, head.problem_type, head.names, seed), found, examples
 
 
 def _refuse_other_tasks(task: str) -> None:

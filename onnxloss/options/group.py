@@ -52,9 +52,9 @@ class Group:
         return group(**{name: getattr(self, name) for name in names} | changes)
 
 
-def given(values: Any) -> dict[str, Any]:
+def given(values: Any, *only: str) -> dict[str, Any]:
     """A dataclass's fields that are not at their defaults. A record of these stays the same when a field is added."""
-    fields = dataclasses.fields(values)
+    fields = [field for field in dataclasses.fields(values) if not only or field.name in only]
     return {field.name: getattr(values, field.name) for field in fields if getattr(values, field.name) != field.default}
 
 

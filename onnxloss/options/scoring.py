@@ -14,6 +14,7 @@ from onnxloss.options.reading import ContentOptions
 _MOST_TOP_K = 1000
 MEASURES = ("min_k", "min_k_pp", "fast_detect", "ifd", "bits_per_byte")  # see scoring/rows/measures.py
 TOTALS = ("nll", "tokens", "loss", "perplexity")
+OF_A_CLASS = "probabilities."  # with a name after it, for --keep-by
 
 detail = functools.partial(Flag, panel="Words and tokens")
 _measuring = functools.partial(Flag, panel="More figures for each row")
@@ -179,7 +180,11 @@ class FilterOptions(Group):
     ] = None
     keep_by: Annotated[
         str | None,
-        _keeping("The figure that the --keep flags go by: nll, tokens, loss, a measure, or perplexity.", "FIELD"),
+        _keeping(
+            "The figure that the --keep flags go by: nll, tokens, loss, a measure, or perplexity. For a classifier: "
+            "loss, probabilities.NAME, or a prediction that is a number.",
+            "FIELD",
+        ),
     ] = None
     keep_highest: Annotated[bool, _keeping("Make --keep-fraction keep the highest, and not the lowest.")] = False
     keep_above: Annotated[float | None, _keeping("Keep only the rows whose --keep-by figure is above this.")] = None
@@ -190,8 +195,9 @@ class FilterOptions(Group):
         if not self.lowest <= self.highest:  # NaN fails this too
             raise OnnxLossError("No perplexity lies between --min-perplexity and --max-perplexity.")
         _check_share("--keep-fraction", self.keep_fraction)
-        if self.ranked_field not in TOTALS + MEASURES:
-            check_choice("--keep-by", self.keep_by, TOTALS + MEASURES)
+        known = (*TOTALS, *MEASURES, "accuracy", "prediction", f"{OF_A_CLASS}NAME")
+        if self.ranked_field not in known and not self.ranked_field.startswith(OF_A_CLASS):
+            check_choice("--keep-by", self.keep_by, known)
         bounds = [bound for bound in (self.keep_above, self.keep_below) if bound is not None]
         if any(map(math.isnan, bounds)) or (len(bounds) == 2 and bounds[0] >= bounds[1]):
             raise OnnxLossError("No figure lies between --keep-above and --keep-below.")
@@ -209,7 +215,8 @@ class FilterOptions(Group):
 
     @property
     def ranked_field(self) -> str:
-        return "perplexity" if self.keep_by is None else as_field(self.keep_by)
+        name = "perplexity" if self.keep_by is None else self.keep_by
+        return name if name.startswith(OF_A_CLASS) else as_field(name)
 
     @property
     def lowest(self) -> float:

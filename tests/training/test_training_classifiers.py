@@ -97,3 +97,13 @@ def test_a_language_model_gets_a_new_head_and_learns_it(gpt2, cli, tmp_path):
     for row, found in zip(rows, onnxloss.load(out).score([row["text"] for row in rows]), strict=True):
         expected = classes.logits(saved, input_ids=[gpt2.words(row["text"]).input_ids])[0]
         assert (found.prediction, found.logits) == (row["y"], pytest.approx(expected.tolist(), abs=1e-4))
+
+
+def test_a_new_head_for_words_reads_a_text_as_it_learnt_the_list(gpt2, tmp_path):
+    rows = [{"text": ["the", "cat", "sat"], "y": ["O", "Animal", "O"]}] * 2
+    onnxloss.train(gpt2.source, rows, tmp_path / "out", label_field="y", steps=1, held_out=0)
+    saved = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "out")
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("the cat sat").input_ids
+    assert ids == gpt2.words(" the cat sat").input_ids
+    for found in onnxloss.load(tmp_path / "out").score([rows[0]["text"], "the cat sat"]):
+        assert np.array(found.logits) == pytest.approx(classes.logits(saved, input_ids=[ids])[0].numpy(), abs=1e-4)

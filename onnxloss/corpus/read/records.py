@@ -16,7 +16,7 @@ from onnxloss.notices import tell, warn
 from onnxloss.options.reading import IDS_FIELD, MESSAGES_FIELD, TEXT_FIELD, ReadOptions
 from onnxloss.scoring.chat import conversations
 from onnxloss.scoring.chat.conversations import Conversation
-from onnxloss.scoring.rows.examples import Example, as_words
+from onnxloss.scoring.rows.examples import Example, as_words, from_cell
 from onnxloss.scoring.rows.prepared import ContextAndText
 from onnxloss.scoring.text import id_fields
 from onnxloss.scoring.text.token_ids import TokenIds
@@ -137,7 +137,7 @@ def _item(name: str, value: Any, row: Fields, options: ReadOptions) -> ContextAn
 
 def _example(name: str, value: Any, row: Fields, options: ReadOptions) -> ContextAndText:
     label = None if options.label_field is None else _find(row, options.label_field, "--label-field")
-    words = as_words(value) if options.takes_words and options.context_field is None else None
+    words = as_words(from_cell(value)) if options.takes_words and options.context_field is None else None
     if words is not None:
         _text(name, "".join(words), options)
     item: Any = _item(name, value, row, options) if words is None else (None, words)

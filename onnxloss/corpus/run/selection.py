@@ -8,7 +8,7 @@ from typing import Any
 from onnxloss import notices
 from onnxloss.corpus.figures import Figures, notices_in
 from onnxloss.errors import OnnxLossError
-from onnxloss.options.scoring import TOTALS, FilterOptions
+from onnxloss.options.scoring import OF_A_CLASS, TOTALS, FilterOptions
 from onnxloss.scoring.perplexity.totals import exp
 from onnxloss.scoring.text.row_notices import BLANK_SOURCE, CUT_CONTEXT, RowNotice, charge
 
@@ -33,6 +33,8 @@ class Filter(FilterOptions):
 
         Without its whole context, a record's figure is not the one that was asked for.
         """
+        if self.ranked_field.startswith(OF_A_CLASS) and (by_class := figures["probabilities"]):
+            figures = figures | {self.ranked_field: by_class[self.ranked_field.removeprefix(OF_A_CLASS)]}
         if figures.get("tokens") == 0 or figures.get(self.ranked_field) is None:
             return None
         own = notices_in(figures)

@@ -109,7 +109,7 @@ class Task:
 
     def refuse_given(self, options: Group, *names: str) -> None:
         """The same for some fields of a group, by their flags."""
-        self.refuse({f"--{name.replace('_', '-')}": name in given(options) for name in names})
+        self.refuse({f"--{name.replace('_', '-')}": True for name in given(options, *names)})
 
     @property
     def predicts_text(self) -> bool:

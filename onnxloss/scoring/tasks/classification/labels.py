@@ -3,10 +3,7 @@
 Where a label could mean two things, the row is bad, and --label-kind settles it.
 """
 
-import ast
-import contextlib
 import functools
-import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +12,7 @@ import numpy as np
 
 from onnxloss.errors import BadRowError
 from onnxloss.graph.contract import IGNORE
+from onnxloss.scoring.rows.examples import from_cell
 from onnxloss.scoring.tasks.classification.problems import ONE_LABEL, REGRESSION
 from onnxloss.store.manifest import ModelFacts
 
@@ -32,26 +30,23 @@ def of_text(given: Any, kind: str | None, facts: ModelFacts) -> np.ndarray | Non
     listed = value if isinstance(value, list) else [value]
     if facts.problem_type == REGRESSION:
         return np.array([_numbers(listed, len(names))])
+    if as_number(value) == IGNORE:
+        return None
     if isinstance(value, str) and value not in names:
         listed = value.split(",")
     return np.array([_shares(listed, kind, names)], np.float64)
 
 
 def plain(given: Any) -> Any:
-    """NumPy's values as Python's, and the text of a list as that list."""
-    value = given.tolist() if hasattr(given, "tolist") else list(given) if isinstance(given, tuple) else given
-    if not isinstance(value, str) or not value.lstrip().startswith("["):
-        return value
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value)
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        if str(parsed := ast.literal_eval(value)) == value:  # as pandas writes a list. It gives an array no commas.
-            return parsed
-    return value
+    """NumPy's values as Python's, and any kind of list as a list."""
+    if isinstance(given, tuple | set | frozenset):
+        return list(given)
+    return from_cell(given.tolist() if hasattr(given, "tolist") else given)
 
 
 def is_missing(value: Any) -> bool:
-    is_blank = isinstance(value, str) and not value.strip()
+    """<NA> is how pandas prints its own missing value."""
+    is_blank = str(value).strip() in ("", "<NA>")
     return value is None or is_blank or (isinstance(value, float) and math.isnan(value))
 
 

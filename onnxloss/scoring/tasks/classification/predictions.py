@@ -31,7 +31,6 @@ class Classified:
     words: list[str] | None
     tokens: int  # those that were read
     task: str
-    counts: LabelCounts = field(repr=False)  # to add up over many texts
     notices: list[Notice] = field(default_factory=list, compare=False)
 
 
@@ -68,27 +67,16 @@ def with_verdict(
     prediction, probabilities, logits = first_three
     correct = counts.right == counts.judged if counts.judged else None
     accuracy = None if words is None else counts.accuracy
-    return Classified(
-        prediction,
-        probabilities,
-        logits,
-        counts.mean_loss,
-        correct,
-        accuracy,
-        words,
-        counts.tokens,
-        task,
-        counts,
-        notices,
-    )
+    loss, tokens = counts.mean_loss, counts.tokens
+    return Classified(prediction, probabilities, logits, loss, correct, accuracy, words, tokens, task, notices)
 
 
 def results(result: Any, field_types: Any) -> Results:
     """For a task whose `result` gives a `Classified`."""
 
     def figures(tokenizer: Tokenizer, text: AnsweredText) -> dict[str, Any]:
-        own = vars(result(tokenizer, text, ScoreOptions(), []))
-        return own | {LABEL_COUNTS: vars(own["counts"])}
+        counts = count(logits_of(text, tokenizer.facts), text, tokenizer.facts)
+        return vars(result(tokenizer, text, ScoreOptions(), [])) | {LABEL_COUNTS: vars(counts)}
 
     return Results(
         question=lambda tokenizer, options: LOG_PROBS,

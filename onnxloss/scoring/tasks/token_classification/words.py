@@ -61,28 +61,24 @@ def as_training_rows(text: PreparedText) -> list[dict[str, Any]]:
     return rows
 
 
-def given_words(example: Example) -> Words | None:
-    """A table's cell holds a list as text."""
-    return as_words(labels.plain(example.content))
-
-
 def _labels(example: Example, facts: ModelFacts) -> np.ndarray | None:
     """[words]"""
     if example.first is not None:
         raise BadRowError("a token classifier reads one text. Leave out --context-field")
-    listed, words = labels.plain(example.label), given_words(example)
+    listed, words = labels.plain(example.label), as_words(example.content)
     if labels.is_missing(listed):
         return None
     if words is None:
         raise BadRowError('labels need a list of words, such as ["Anna", "sang"], and this is one text. Split it')
     if not isinstance(listed, list) or len(listed) != len(words):
         raise BadRowError(f"it has {len(words):,} words, and its label {listed!r:.60} is no list of so many")
-    classes = [IGNORE if own is None else labels.class_of(own, example.label_kind, facts.labels) for own in listed]
+    kind = example.label_kind
+    classes = [IGNORE if labels.is_missing(own) else labels.class_of(own, kind, facts.labels) for own in listed]
     return np.array(classes, np.int64)
 
 
 def _prepare_one(tokenizer: Tokenizer, example: Example, window: int) -> PreparedText:
-    own_labels, words = _labels(example, tokenizer.facts), given_words(example)
+    own_labels, words = _labels(example, tokenizer.facts), as_words(example.content)
     if words is None:
         text = str(example.content)
         words, ids, word_of_token = _cut_into_words(tokenizer, text)

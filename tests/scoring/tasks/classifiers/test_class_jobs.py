@@ -4,6 +4,8 @@ import copy
 import csv
 import json
 
+import numpy as np
+import pandas
 import pyarrow.parquet
 import pytest
 import torch
@@ -88,6 +90,9 @@ def test_a_token_classifiers_mean_is_over_all_labelled_words(tagger, cli, tmp_pa
     loss = tagger.torch(batch.input_ids, batch.attention_mask, labels=labels).loss.item()
     assert (summary["labels"], summary["loss"]) == (4, pytest.approx(loss, abs=1e-5))
     assert pyarrow.parquet.read_table(tmp_path / "out.parquet")["words"].to_pylist() == [row["tokens"] for row in given]
+    pandas.DataFrame(given).map(np.array).to_csv(tmp_path / "rows.csv", index=False)  # lists with no commas
+    summary = cli("score", tagger.folder, tmp_path / "rows.csv", *options, "--overwrite").json()
+    assert summary["loss"] == pytest.approx(loss, abs=1e-5)
 
 
 def test_compare_gives_kl_and_the_share_that_changed(classifier, rows, cli, tmp_path):
@@ -109,6 +114,7 @@ def test_compare_gives_kl_and_the_share_that_changed(classifier, rows, cli, tmp_
     failed = cli(*command, "--max-changed", 100 * changed - 1, status=1)
     assert "predictions changed" in failed.out + failed.err and "perplex" not in (failed.out + failed.err).lower()
     cli(*command, "--max-changed", 100 * changed + 1)
+    assert onnxloss.compare(classifier.folder, folder, ROWS, label_field="label").other_loss == found["other_loss"]
 
 
 @pytest.mark.parametrize("flag", ["--per-word", "--measure min-k", "--max-perplexity 5", "--html page.html", "--ids"])
@@ -117,3 +123,17 @@ def test_flags_for_language_models_are_refused_by_name(classifier, rows, cli, fl
         f"{flag.split()[0]} does not apply to a classifier"
         in cli("score", classifier.folder, rows, *flag.split(), status=2).err
     )
+
+
+def test_rows_are_kept_by_a_class_or_by_a_reward(classifier, reward, rows, cli):
+    rewards = classes.logits(
+        reward.torch, input_ids=reward.words([row["text"] for row in ROWS], padding=True).input_ids
+    )
+    for made, name, figures in [
+        (classifier, "probabilities.good", log_probs(classifier)[:, 2]),
+        (reward, "prediction", rewards[:, 0]),
+    ]:
+        kept = cli("score", made.folder, rows, "--keep-by", name, "--keep-fraction", 0.25, "--keep-highest").rows()
+        assert [row["text"] for row in kept] == [ROWS[index]["text"] for index in sorted(figures.argsort()[9:])]
+    refused = cli("score", classifier.folder, rows, "--keep-by", "prediction", "--keep-above", 0, status=2)
+    assert "--keep-by takes probabilities.bad, " in refused.err

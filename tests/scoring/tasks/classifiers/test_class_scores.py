@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +11,10 @@ from hypothesis import strategies as st
 
 from onnxloss import OnnxLossError
 from onnxloss.errors import BadRowError
+from onnxloss.scoring.rows.examples import Example
 from onnxloss.scoring.tasks.classification import labels
+from onnxloss.scoring.tasks.classification.problems import REGRESSION, SEVERAL_LABELS
+from onnxloss.training import new_head
 from support import chats, classes, tiny
 
 TEXTS = ["the cat sat on the mat", "it", "the dog ran in the park while it was raining"]
@@ -44,7 +48,10 @@ def test_several_labels_in_each_spelling(exported):
         [1, 0, 1],
         "[1.0, 0.0, 1.0]",
         "bad, good",
-        "['good', 'bad']",
+        "['good','bad']",
+        "['bad'\n 'good']",
+        "[1. 0. 1.]",
+        {"bad", "good"},
         np.array([2, 0]),
     ]
     for found in made.model.score(TEXTS[:1] * len(spellings), labels=spellings):
@@ -145,3 +152,19 @@ def test_what_does_not_apply_is_refused_by_name(classifier, tagger, gpt2):
             call()
     with pytest.raises(OnnxLossError, match="labels"):
         model.score(TEXTS, labels=[0, 1])
+
+
+def test_a_tables_columns_with_a_missing_label(classifier):
+    found = classifier.model.score(pandas.Series(TEXTS), labels=pandas.array([1, None, -100], dtype="Int64"))
+    loss = -logits(classifier, TEXTS[0]).log_softmax(-1)[1].item()
+    assert [own.loss for own in found] == [pytest.approx(loss, abs=1e-5), None, None]
+
+
+def test_a_missing_label_is_no_class_of_a_new_head():
+    def head(*own):
+        return new_head.for_examples([Example("a text", label=label) for label in own])
+
+    assert head("b", "a", "-100", " ", "B").names == ["a", "b"]
+    assert (head("[0 1 0]", "[1 0 0]").problem_type, head("0.5", "2").problem_type) == (SEVERAL_LABELS, REGRESSION)
+    with pytest.raises(OnnxLossError, match="'n/a' is not"):
+        head("0.5", "1.7", "n/a")
