@@ -113,11 +113,11 @@ def through_clients(texts):
     return lambda url: lambda: asyncio.run(all_clients(url))
 
 
-def race(contestants):
-    """The seconds of each. All must give the same sum of log-probabilities."""
-    first, *others = results = list(
-        timing.race(dict(enumerate(contestants)), contest.ROUNDS, lambda run: run()).values()
-    )
+def race(contestants, peer=None):
+    """The seconds of each, and then of the peer. All but that must give the same sum of log-probabilities."""
+    every = [*contestants, *([peer] if peer else [])]
+    results = list(timing.race(dict(enumerate(every)), contest.ROUNDS, lambda run: run()).values())
+    first, *others = results[: len(contestants)]
     print([(result.turns, result.answer) for result in results], flush=True)
     if any(abs(other.answer / first.answer - 1) > 1e-3 for other in others):
         raise SystemExit("The contestants disagree.")
@@ -152,8 +152,11 @@ def speed():
         rows.append([title, f"{seconds:.2f} s", f"{own:.2f} s, `.loglikelihood`", f"{seconds / own:.2f}x the time"])
 
     as_text = {"tokenizer_backend": "huggingface", "tokenizer": "gpt2", "tokenized_requests": False}
-    with_shots = through_lm_eval(arc_pairs(QUESTIONS_WITH_SHOTS, SHOTS), **as_text)
-    seconds, peer = race([on_a_new(server, model, with_shots) for server in (our_server, llama_server)])
+    long_pairs = arc_pairs(QUESTIONS_WITH_SHOTS, SHOTS)
+    with_shots = through_lm_eval(long_pairs, **as_text)
+    ours, theirs = (on_a_new(server, model, with_shots) for server in (our_server, llama_server))
+    directly = in_process(lambda: sum(result.logprob for result in model.loglikelihood(long_pairs)))
+    _, seconds, peer = race([directly, ours], theirs)
     title = f"{QUESTIONS_WITH_SHOTS} of those with five shots, one request at a time"
     rows.append([title, f"{seconds:.2f} s", f"{peer:.2f} s, llama-cpp-python", f"{peer / seconds:.1f}x the speed"])
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
-_REFUSED = ("field", "context_field")
+_REFUSED = ("field", "context_field", "label_field")
 _LISTS = ("choices", "group_by")
 
 

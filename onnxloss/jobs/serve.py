@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
@@ -22,7 +23,8 @@ from onnxloss.serving.web import app
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, so that none is closed just as it is used
 
 
-def run(model_name: str, job: ServeJob) -> None:
+def run(model_name: str, job: ServeJob, announce: Callable[[dict[str, object]], None]) -> None:
+    """`announce` is called once clients can connect."""
     key = _key(job)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(job, has_key=key is not None))
@@ -52,6 +54,7 @@ def run(model_name: str, job: ServeJob) -> None:
         warnings.simplefilter("ignore", OnnxLossWarning)  # they may quote a client's text, and its reply has them
         with contextlib.suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has finished
             status.info("Serving %s at %s, with %s. Ctrl-C stops it.", service.name, url, cache)
+            announce({"name": service.name, "url": url, "cache_bytes": service.cache_bytes})
             uvicorn.Server(config).run([listener])
     status.info("Stopped.")
 

@@ -90,8 +90,8 @@ def test_ids_spell_what_the_tokenizer_decodes(server, chat):
         assert server.complete(ids, echo=True, max_tokens=0)["choices"][0]["text"] == chat.words.decode(ids)
     body = {"messages": MESSAGES, "temperature": 5, "seed": 1, "max_tokens": 40, "logprobs": True}
     (choice,) = server.post("/v1/chat/completions", **body)["choices"]
-    text = b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"]["content"]).decode(errors="replace")
-    assert re.sub("<(unk|/?s)>", "", text) == choice["message"]["content"]
+    spelt = b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"]["content"])
+    assert re.sub(b"<(unk|/?s)>", b"", spelt).decode(errors="replace") == choice["message"]["content"]
 
 
 def test_a_text_ends_before_its_stop(server, chat):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -67,7 +68,7 @@ def test_a_key_guards_all_but_the_page_and_nothing_is_logged(chat):
         server.post("/score", 400, texts=[{"text": SECRET}])
         server.get(f"/{SECRET}?key={KEY}")
         server.process.terminate()
-        assert server.process.stderr.read() == "Stopped.\n"
+        assert re.search(r"Serving .* Ctrl-C stops it.\nStopped.\n$", server.process.stderr.read())
 
 
 @pytest.mark.parametrize(

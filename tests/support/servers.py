@@ -1,6 +1,7 @@
 """`onnxloss serve` in a process of its own, on loopback."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -41,15 +42,12 @@ class Server:
 
 @contextlib.contextmanager
 def serving(model, *flags, **environment):
-    command = [sys.executable, "-m", "onnxloss", "serve", *map(str, [model, "--port", 0, *flags])]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
+    command = [sys.executable, "-m", "onnxloss", "serve", *map(str, [model, "--port", 0, "--json", *flags])]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, text=True, env=os.environ | environment) as process:
         try:
-            lines = []
-            for line in process.stderr:
-                lines.append(line)
-                if found := re.search(r"Serving .* at (http://\S+),", line):
-                    yield Server(process, found[1])
-                    return
-            raise AssertionError("".join(lines))
+            announced = process.stdout.readline()
+            assert announced, process.stderr.read()
+            yield Server(process, json.loads(announced)["url"])
         finally:
             process.kill()

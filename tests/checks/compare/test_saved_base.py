@@ -15,7 +15,7 @@ from support import corpora, tiny, truth
 
 TEXTS = corpora.texts(50)
 CHATS = [[{"role": "user", "content": text}, {"role": "assistant", "content": text[::-1]}] for text in TEXTS[:3]]
-FIGURES = ("base_perplexity", "base_bits_per_byte", "kl_mean", "kl_mean_stderr", "kl_p999", "tokens", "method")
+FIGURES = ("base_perplexity", "base_bits_per_byte", "kl_mean", "kl_mean_stderr", "kl_p999", "tokens")
 
 
 def pytorchs_kl(base, other, rows):
@@ -67,7 +67,7 @@ def test_it_stands_for_any_base_and_protocol(exported, made, text, options, tmp_
     assert [getattr(later, name) for name in FIGURES] == pytest.approx(
         [getattr(direct, name) for name in FIGURES], rel=1e-6, abs=1e-6
     )
-    assert later.passed and later.kl_max < 1e-6
+    assert later.passed and later.kl_max < 1e-6 and later.method == direct.method
 
 
 def test_it_grows_by_the_width_of_the_model_and_not_by_its_vocabulary(gpt2, saved, tmp_path):

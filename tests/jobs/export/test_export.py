@@ -51,9 +51,9 @@ def test_the_folder_describes_itself(gpt2):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: transformers.AutoModel.from_config(tiny.config("gpt2")), "GPT2Model, a base or encoder"),
+        (lambda: transformers.AutoModel.from_config(tiny.config("gpt2")), "GPT2Model, a base model with no head"),
         (lambda: tiny.model("bert", is_decoder=False), "sees ahead"),
-        (lambda: transformers.BartModel(tiny.config("bart")), "BartModel, a base or encoder"),
+        (lambda: transformers.BartModel(tiny.config("bart")), "BartModel, a base model with no head"),
     ],
 )
 def test_a_model_with_no_head_is_refused(make, message, tmp_path):
