@@ -150,7 +150,8 @@ def _tasks_of_classes(config: Any, classes: Sequence[str]) -> list[str]:
 
     for ending, task in CLASSIFIER_ENDINGS.items():
         if has_class(None, (ending,)):
-            return [] if getattr(config, "is_encoder_decoder", False) else [task]
+            # T5's classifier of tokens has only the encoder, whatever its config says.
+            return [] if task == CLASSIFICATION and getattr(config, "is_encoder_decoder", False) else [task]
     by_config, is_known_causal = _tasks_of_config(config), not _CAUSAL_CLASSES.isdisjoint(classes)
     if getattr(config, "is_encoder_decoder", False) and not is_known_causal:
         return by_config if has_class(_SEQ2SEQ_CLASSES.get(config.model_type), _SEQ2SEQ_ENDINGS) else []

@@ -81,6 +81,11 @@ def _token_type_count(wrapper: Wrapper) -> int:
         alike, unlike = (wrapper.logits(ids, token_type_ids=own) for own in (ids * 0, ids % 2))
     except Exception as error:  # the model's own code
         raise OnnxLossError(f"{type(wrapper.model).__name__} does not take one token type for each token.") from error
+    if not torch.allclose(alike, wrapper.logits(ids), atol=1e-5):
+        raise OnnxLossError(
+            f"{type(wrapper.model).__name__} gives one result with token types of 0 and another with none, and nothing "
+            "says which way it was trained."
+        )
     return 0 if torch.equal(alike, unlike) else _XLNET_TOKEN_TYPES
 
 
