@@ -115,7 +115,11 @@ def test_the_variable_chooses_the_path_and_results_name_it(gpt2, monkeypatch, ch
     ],
 )
 def test_a_failed_build_leaves_its_reason_for_doctor(tmp_path, monkeypatch, cli, compiler, machine, reason):
-    monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "kernels"))
+    monkeypatch.setattr(
+        build,
+        "SOURCES",
+        shutil.copytree(build.SOURCES, tmp_path / "kernels", ignore=shutil.ignore_patterns("library-*")),
+    )
     monkeypatch.setenv("CC", compiler)
     with monkeypatch.context() as patch:
         patch.setattr(platform, "machine", lambda: machine)

@@ -91,7 +91,7 @@ def test_ids_spell_what_the_tokenizer_decodes(server, chat):
     body = {"messages": MESSAGES, "temperature": 5, "seed": 1, "max_tokens": 40, "logprobs": True}
     (choice,) = server.post("/v1/chat/completions", **body)["choices"]
     spelt = b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"]["content"])
-    assert re.sub(b"<(unk|/?s)>", b"", spelt).decode(errors="replace") == choice["message"]["content"]
+    assert re.sub("<(unk|/?s)>", "", spelt.decode(errors="replace")) == choice["message"]["content"]
 
 
 def test_a_text_ends_before_its_stop(server, chat):

@@ -252,6 +252,9 @@ class Tokenizer:
         spellings: list[str] = []
         stream = None if goes_on else tokenizers.decoders.DecodeStream(skip_special_tokens=False)
         for token_id in ids.tolist():
+            if not self.name_of(token_id):  # a model may have more ids than its tokenizer
+                spellings.append("")
+                continue
             if "\ufffd" in self.text_of(token_id):
                 spellings.append(characters.decode(self.bytes_of(token_id)))
                 stream = None
@@ -260,7 +263,7 @@ class Tokenizer:
                 if unfinished := characters.decode(b"", final=True):
                     spellings[-1] += unfinished
                 stream = tokenizers.decoders.DecodeStream(self._letter, skip_special_tokens=False)
-            spellings.append((self.name_of(token_id) and stream.step(self._backend, token_id)) or "")
+            spellings.append(stream.step(self._backend, token_id) or "")
         if is_finished and spellings:
             spellings[-1] += characters.decode(b"", final=True)
         return spellings
