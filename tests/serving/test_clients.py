@@ -55,7 +55,8 @@ def test_lm_eval_with_its_remote_tokenizer(served, gpt2, settings):
         return gpt2.words.decode(truth.logits(gpt2.torch, gpt2.words(context).input_ids)[-1].argmax())
 
     pairs = [("the cat", " sat on"), ("the cat", " ran"), ("", "the dog")]
-    pairs += [(context, likeliest(context)) for context in (f"it was {number}" for number in range(12))]
+    greedy_pairs = [(context, likeliest(context)) for context in (f"{number} was {number}" for number in range(60))]
+    pairs += [pair for pair in greedy_pairs if pair[1].isascii() and pair[1].strip()][:6]  # other ids spell no text
     requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
     found, expected = (list(zip(*own.loglikelihood(requests), strict=True)) for own in (ours, peer))
     assert found[0] == pytest.approx(expected[0], abs=1e-4)
