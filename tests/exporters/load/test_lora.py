@@ -164,7 +164,7 @@ def test_a_masked_models_adapter_is_judged_by_its_weights_and_not_its_label(bert
     with pytest.raises(onnxloss.OnnxLossError, match=r"trained on BertModel.*--allow untrained-head"):
         onnxloss.export(tmp_path / "adapter", tmp_path / "out")
     saved(transformers.BertForQuestionAnswering, "QUESTION_ANS")
-    with pytest.raises(onnxloss.OnnxLossError, match="trained for QUESTION_ANS"):
+    with pytest.raises(onnxloss.OnnxLossError, match="trained to find answers"):
         onnxloss.export(tmp_path / "adapter", tmp_path / "out")
 
 
