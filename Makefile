@@ -16,7 +16,7 @@ HEADERS = build/headers
 KERNELS = build/kernels.ready
 # With QUICK=1, test-docs and test-install run the part that CI does.
 ONLY_QUICK = $(if $(QUICK),and quick)
-SLOW = slow and not (train or large)
+SLOW = slow and not (long or train or large)
 comma = ,
 # The tests read its chat templates, and compare with its DPO trainer.
 TEMPLATES = --quiet --no-compile --no-deps trl==1.20.0
@@ -34,7 +34,7 @@ BENCH = PYTHONPATH=tests $(VENV)/bin/python -m benchmarks
 # $(call environment,FOLDER,PACKAGES)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet --no-compile -c constraints.txt $(2) && touch $@
 
-.PHONY: demo test test-slow kernels headers standin openvino lint test-train test-cuda test-cuda-here test-webgpu test-lowest test-makers \
+.PHONY: demo test test-slow test-long kernels headers standin openvino lint test-train test-cuda test-cuda-here test-webgpu test-lowest test-makers \
 	test-install test-docs test-tokenizers test-large test-8b test-deploy lint-workflow \
 	bench bench-more bench-memory bench-int8 bench-precisions bench-quantised bench-serve bench-train bench-dry-run architectures architectures-webgpu reproduce
 

@@ -60,6 +60,7 @@ def test_a_saved_base_gives_pytorchs_kl_once_the_base_is_gone(gpt2, exported, cl
     ],
     ids=["int8", "fp16", "chat", "masked", "seq2seq"],
 )
+@pytest.mark.long
 def test_it_stands_for_any_base_and_protocol(exported, made, text, options, tmp_path):
     folder = exported(**made).folder
     direct = onnxloss.compare(folder, folder, text, save_base=tmp_path / "saved", **options)

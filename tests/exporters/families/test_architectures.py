@@ -41,6 +41,7 @@ if QWEN4_TRACES:
 
 
 @pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.long
 def test_it_matches_pytorch_on_the_expected_path(model_type, tmp_path):
     changes, path = MODELS[model_type]
     model = tiny.model(model_type, **changes)

@@ -74,6 +74,7 @@ def test_any_targets_at_any_positions(wide):
     assert found["greedy"].tolist() == [False, False, True, False, False, False]
 
 
+@pytest.mark.long
 def test_kl_divergence_of_models_that_batch_differently(wide, tmp_path):
     model, folder = wide
     other = copy.deepcopy(model)

@@ -49,6 +49,7 @@ def test_bf16_is_as_exact_as_fp32_in_half_the_size(task, model_type, sizes, tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["long", "logits", "single_file", "with_past"])
 @pytest.mark.parametrize("precision", ["bf16", "int4"])
+@pytest.mark.long
 def test_each_form_of_model_onnx(precision, form, tmp_path):
     model = rounded_to_bf16(tiny.model("gpt2", **WIDE))
     folder = onnxloss.export(model, tmp_path / "out", precision=precision, **{form: True})

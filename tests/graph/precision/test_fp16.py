@@ -55,6 +55,7 @@ def test_an_overflow_fails_the_proof(tmp_path, monkeypatch):
         onnxloss.export(overflow.llama(values=1), tmp_path / "fp16", precision="fp16")
 
 
+@pytest.mark.long
 def test_the_modules_that_transformers_keeps_in_fp32_stay(exported):
     made = exported("t5", task="seq2seq", precision="fp16")
     assert fp32_matrices(made.folder) == {name for name, _ in made.torch.named_parameters() if ".wo." in name}

@@ -96,6 +96,7 @@ def in_parts(gemma, tmp_path_factory):
 
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.long
 def test_onnx_runtimes_quantisers_reach_its_weights_and_attach_takes_their_output(
     gemma, in_parts, is_large, bits, tmp_path
 ):
@@ -162,6 +163,7 @@ def test_long_refuses_by_name(flag, cli):
         ("bloom", {"long": True}, 1e-4),  # the plain path
     ],
 )
+@pytest.mark.long
 def test_other_models_and_precisions(model_type, options, tolerance, tmp_path):
     model = tiny.model(model_type, **SIZES)
     ids, mask = truth.padded([600, 9], VOCABULARY, left=[1])
@@ -191,6 +193,7 @@ def test_long_with_the_forms_that_it_takes(tmp_path):
 @slow
 @pytest.mark.parametrize("long", [False, True])
 @pytest.mark.parametrize(("task", "model_type"), [("masked", "bert"), ("seq2seq", "bart")])
+@pytest.mark.long
 def test_the_other_tasks(task, model_type, long, tmp_path):
     model = tiny.of_task(task, model_type, vocab_size=VOCABULARY)
     folder = onnxloss.export(model, tmp_path / "out", tokenizer=tiny.tokenizer_for(task), long=long)

@@ -96,6 +96,7 @@ def test_every_product_with_a_weight_skips_repeated_tokens(t5):
     assert [is_selected[node.outputs[0]] for node in products] == [True] * (2 * 6 + 2 * 10)
 
 
+@pytest.mark.long
 def test_a_model_that_sees_padding_gets_none(tmp_path):
     model = tiny.of_task("seq2seq", "bart")
 

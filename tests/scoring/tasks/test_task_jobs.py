@@ -81,6 +81,7 @@ def test_perplexity_says_what_it_is(made, rows, cli, tmp_path):
         )
 
 
+@pytest.mark.long
 def test_int8_and_compare(made, exported, rows, cli, tmp_path):
     task = made.model.task
     int8 = exported(made.torch.config.model_type, task=task, precision="int8")
@@ -101,6 +102,7 @@ def test_channels_that_never_fired_keep_a_size():
     assert spread.min() > spread.max() / 10
 
 
+@pytest.mark.long
 def test_check_passes_and_can_fail(made, tmp_path, python):
     saved = tmp_path / "reference.json"
     report = onnxloss.check(made.folder, save_reference=saved, texts=["the cat sat"])
