@@ -49,6 +49,9 @@ test: $(VENV)/.dev $(KERNELS)
 test-slow: $(VENV)/.dev $(KERNELS)
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal -m "$(SLOW)"
 
+test-long: $(VENV)/.dev $(KERNELS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal -m long
+
 # mypy finds packages by their folders, so it gets the tree as it is installed.
 lint: $(VENV)/.dev
 	$(VENV)/bin/clang-format --dry-run --Werror onnxloss/kernels/*.[ch] tests/kernels/*.c
