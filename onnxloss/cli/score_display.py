@@ -151,10 +151,10 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _about_labels(summary: Summary) -> list[str]:
+    if not summary.labels:
+        return []
     accuracy = "" if summary.accuracy is None else f"; accuracy {summary.accuracy:.2%}"
-    return (
-        [f"Mean loss {summary.loss:.4f} over {_counted(summary.labels, 'label')}{accuracy}."] if summary.labels else []
-    )
+    return [f"Mean loss {summary.loss:.4f} over {_counted(summary.labels, 'label')}{accuracy}."]
 
 
 def _about_quantiles(summary: Summary) -> list[str]:

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from onnxloss.options.jobs import ScoreJob
-from onnxloss.options.scoring import OF_A_CLASS, ScoreOptions
+from onnxloss.options.scoring import PROBABILITY_PREFIX, ScoreOptions
 from onnxloss.scoring import tasks
 from onnxloss.scoring.rows import arrays, scores
 from onnxloss.scoring.rows.results import TOTAL_TYPES, FieldTypes, Results
@@ -36,7 +36,7 @@ class ScoreSpec:
         """The figures that rows can be kept by."""
         classes = self.totals["probabilities"] if isinstance(self.totals.get("probabilities"), dict) else ()
         totals = [name for name, kind in self.totals.items() if kind in (int, float)]
-        return [*totals, *self.options.measures, *(f"{OF_A_CLASS}{name}" for name in classes)]
+        return [*totals, *self.options.measures, *(f"{PROBABILITY_PREFIX}{name}" for name in classes)]
 
     @property
     def results(self) -> Results:

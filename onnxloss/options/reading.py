@@ -124,9 +124,8 @@ class LabelKind(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice(
-            "--label-kind", "name" if self.label_kind is None else self.label_kind, ("name", "number", "vector")
-        )
+        if self.label_kind is not None:
+            check_choice("--label-kind", self.label_kind, ("name", "number", "vector"))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from onnxloss.options.reading import ContentOptions
 _MOST_TOP_K = 1000
 MEASURES = ("min_k", "min_k_pp", "fast_detect", "ifd", "bits_per_byte")  # see scoring/rows/measures.py
 TOTALS = ("nll", "tokens", "loss", "perplexity")
-OF_A_CLASS = "probabilities."  # with a name after it, for --keep-by
+PROBABILITY_PREFIX = "probabilities."  # with a name after it, for --keep-by
 
 detail = functools.partial(Flag, panel="Words and tokens")
 _measuring = functools.partial(Flag, panel="More figures for each row")
@@ -195,8 +195,8 @@ class FilterOptions(Group):
         if not self.lowest <= self.highest:  # NaN fails this too
             raise OnnxLossError("No perplexity lies between --min-perplexity and --max-perplexity.")
         _check_share("--keep-fraction", self.keep_fraction)
-        known = (*TOTALS, *MEASURES, "accuracy", "prediction", f"{OF_A_CLASS}NAME")
-        if self.ranked_field not in known and not self.ranked_field.startswith(OF_A_CLASS):
+        known = (*TOTALS, *MEASURES, "accuracy", "prediction", f"{PROBABILITY_PREFIX}NAME")
+        if self.ranked_field not in known and not self.ranked_field.startswith(PROBABILITY_PREFIX):
             check_choice("--keep-by", self.keep_by, known)
         bounds = [bound for bound in (self.keep_above, self.keep_below) if bound is not None]
         if any(map(math.isnan, bounds)) or (len(bounds) == 2 and bounds[0] >= bounds[1]):
@@ -216,7 +216,7 @@ class FilterOptions(Group):
     @property
     def ranked_field(self) -> str:
         name = "perplexity" if self.keep_by is None else self.keep_by
-        return name if name.startswith(OF_A_CLASS) else as_field(name)
+        return name if name.startswith(PROBABILITY_PREFIX) else as_field(name)
 
     @property
     def lowest(self) -> float:

@@ -39,9 +39,8 @@ class Record:
 
 
 def read(value: Any, options: ReadOptions) -> Record | Fault:
-    is_bare = isinstance(value, str) or (
-        (options.chat or options.ids or options.takes_words) and isinstance(value, list)
-    )
+    takes_a_list = options.chat or options.ids or options.takes_words
+    is_bare = isinstance(value, str) or (takes_a_list and isinstance(value, list))
     row = {options.text_field: value} if is_bare else value
     if not isinstance(row, Mapping):
         return Fault(f"it is {json.dumps(value)[:40]}, not an object or a text")
@@ -65,10 +64,9 @@ def could_be_one(value: Any, options: ReadOptions) -> bool:
     scored = fields.find(value, _main_field_name(value, options))
     if options.ids:
         return len(options.choice_fields) == 1 or (isinstance(scored, list | str) and id_fields.is_one_row(scored))
-    holds_a_list = (len(options.choice_fields) == 1 and isinstance(scored, list)) or (
-        options.takes_words and as_words(scored) is not None
-    )
-    return isinstance(scored, str) or conversations.looks_like_messages(scored) or holds_a_list
+    holds_choices = len(options.choice_fields) == 1 and isinstance(scored, list)
+    holds_words = options.takes_words and as_words(scored) is not None
+    return isinstance(scored, str) or conversations.looks_like_messages(scored) or holds_choices or holds_words
 
 
 def _rows_of_ids(row: Fields, options: ReadOptions) -> list[TokenIds]:
@@ -76,7 +74,8 @@ def _rows_of_ids(row: Fields, options: ReadOptions) -> list[TokenIds]:
         value = row.numbers(name) if isinstance(row, ArrowRow) and name in row else fields.find(row, name)
         return None if value is fields.MISSING else value
 
-    flag, context = "--choices" if options.choice_fields else "--field", options.context_field
+    flag = "--choices" if options.choice_fields else "--field"
+    context = options.context_field
     names = list(options.choice_fields) or [options.text_field]
     for name, own_flag in (*((name, flag) for name in names), (context, "--context-field")):
         if name is not None and find(name) is None and fields.find(row, name) is fields.MISSING:
@@ -139,7 +138,7 @@ def _example(name: str, value: Any, row: Fields, options: ReadOptions) -> Contex
     label = None if options.label_field is None else _find(row, options.label_field, "--label-field")
     words = as_words(from_cell(value)) if options.takes_words and options.context_field is None else None
     if words is not None:
-        _text(name, "".join(words), options)
+        _text(name, "".join(words), options)  # only to refuse what it refuses in any text
     item: Any = _item(name, value, row, options) if words is None else (None, words)
     first, content = item
     return None, Example(content, first, label, options.label_kind)

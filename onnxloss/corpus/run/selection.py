@@ -8,7 +8,7 @@ from typing import Any
 from onnxloss import notices
 from onnxloss.corpus.figures import Figures, notices_in
 from onnxloss.errors import OnnxLossError
-from onnxloss.options.scoring import OF_A_CLASS, TOTALS, FilterOptions
+from onnxloss.options.scoring import PROBABILITY_PREFIX, TOTALS, FilterOptions
 from onnxloss.scoring.perplexity.totals import exp
 from onnxloss.scoring.text.row_notices import BLANK_SOURCE, CUT_CONTEXT, RowNotice, charge
 
@@ -33,8 +33,8 @@ class Filter(FilterOptions):
 
         Without its whole context, a record's figure is not the one that was asked for.
         """
-        if self.ranked_field.startswith(OF_A_CLASS) and (by_class := figures["probabilities"]):
-            figures = figures | {self.ranked_field: by_class[self.ranked_field.removeprefix(OF_A_CLASS)]}
+        if self.ranked_field.startswith(PROBABILITY_PREFIX) and (by_class := figures["probabilities"]):
+            figures = figures | {self.ranked_field: by_class[self.ranked_field.removeprefix(PROBABILITY_PREFIX)]}
         if figures.get("tokens") == 0 or figures.get(self.ranked_field) is None:
             return None
         own = notices_in(figures)
@@ -42,6 +42,7 @@ class Filter(FilterOptions):
         is_unknown = self.cannot_bound(own)
         if (lacks_context and self.has_bounds) or (is_unknown and (self.keep_above, self.keep_below) != (None, None)):
             return None
+        # A classifier's rows have no perplexity, and no bounds on one, so 0 passes.
         least_perplexity, most_perplexity = _range({"perplexity": 0} | figures, "perplexity", charge(own))
         least, most = _range(figures, self.ranked_field, charge(own))
         is_above = self.lowest <= least_perplexity and (self.keep_above is None or self.keep_above < least)
